@@ -1,0 +1,1 @@
+"""The machine: NVML, the ledger, processes and the history file. Private."""

@@ -1,0 +1,44 @@
+"""File locks, as the ledger and other tools use them."""
+
+import fcntl
+import os
+import resource
+
+# Scripts close low descriptors without a thought, as in `exec 3>log`.
+FIRST_INHERITED_FD = 300
+
+# Anyone can plant a link or a FIFO in a shared directory.
+SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+
+
+def try_lock(fd: int, mode: int) -> bool:
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def unlock(fd: int) -> None:
+    """Closing alone would leave the lock to any child that still has the descriptor."""
+    fcntl.flock(fd, fcntl.LOCK_UN)
+    os.close(fd)
+
+
+def moved_up(fd: int) -> int:
+    """Renumber a descriptor that a job is to inherit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < 1024:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < 1024 else 1024, hard))
+    try:
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, FIRST_INHERITED_FD)
+    finally:
+        os.close(fd)
+
+
+def is_at(fd: int, path: str) -> bool:
+    """Whether the open file is still the one at `path`. A lock on a deleted file guards nothing."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.lstat(path))
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,59 @@
+"""Another tool's lock files, one for each card."""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+
+from ..policy.device import Device
+from ..policy.errors import Refusal
+from .locks import SAFELY, is_at, moved_up, try_lock, unlock
+from .options import Options
+
+
+class OtherLocks:
+    def __init__(self, pattern: str, options: Options) -> None:
+        self._pattern, self._flag = pattern, f"{options.prefix}lock-pattern"
+
+    def path(self, device: Device) -> str:
+        return self._pattern.replace("{gpu_id}", str(device.index))
+
+    def take(self, device: Device, exclusive: bool) -> int | None:
+        """A locked descriptor, or None if the other tool has the card."""
+        path = self.path(device)
+        try:
+            fd = moved_up(_open(path))
+            # The instances of a MIG card have one file between them.
+            if try_lock(fd, fcntl.LOCK_EX if exclusive and device.mig is None else fcntl.LOCK_SH) and is_at(
+                fd, path
+            ):
+                return fd
+        except OSError as error:
+            raise Refusal(
+                f"cannot lock {path}: {error.strerror}. Make it a plain file that everyone can read, "
+                f"or correct {self._flag}."
+            ) from None
+        os.close(fd)
+        return None
+
+    def is_open(self, device: Device, exclusive: bool) -> bool:
+        if not os.path.lexists(self.path(device)):
+            return True
+        fd = self.take(device, exclusive)
+        if fd is None:
+            time.sleep(0.001)  # it may be only another waiter, testing as we do
+            fd = self.take(device, exclusive)
+        if fd is not None:
+            unlock(fd)
+        return fd is not None
+
+
+def _open(path: str) -> int:
+    """The file is never removed, and O_CREAT is refused on another user's file in a sticky directory."""
+    with suppress(FileNotFoundError):
+        return os.open(path, os.O_RDONLY | SAFELY)
+    with suppress(FileExistsError):
+        fd = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        os.fchmod(fd, 0o666)  # the other tool may open it for writing
+        return fd
+    return os.open(path, os.O_RDONLY | SAFELY)

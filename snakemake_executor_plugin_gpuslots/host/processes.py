@@ -1,0 +1,131 @@
+"""A job's processes: finding all of them, and ending them."""
+
+import os
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+from .locks import moved_up
+
+GRACE_SECONDS = 10.0
+
+
+def lineage(pid: int) -> list[int]:
+    """A process and its ancestors, as far as we can see them."""
+    chain: list[int] = []
+    with suppress(psutil.Error, OverflowError):
+        while pid > 1 and pid not in chain:
+            chain.append(pid)
+            pid = psutil.Process(pid).ppid()
+    return chain
+
+
+def lease_of(pid: int) -> str | None:
+    """Known only for our own user's processes."""
+    with suppress(psutil.Error, OverflowError):
+        return psutil.Process(pid).environ().get("GPUSLOTS_LEASE")
+    return None
+
+
+def name_and_uid(pid: int) -> tuple[str, int | None]:
+    with suppress(psutil.Error, OverflowError):
+        process = psutil.Process(pid)
+        return process.name(), process.uids().real
+    return "unknown", None
+
+
+def is_stopped(pid: int) -> bool:
+    with suppress(psutil.Error, OverflowError):
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    return False
+
+
+def started_at(pid: int) -> float | None:
+    """Tells a process from a later one with the same PID. None once it has ended."""
+    with suppress(psutil.Error, OverflowError):
+        process = psutil.Process(pid)
+        return process.create_time() if _is_alive(process) else None
+    return None
+
+
+class Tree:
+    """What one job has started.
+
+    Ancestry is not enough: Ctrl-C kills a job's shell before we can look, and its children that
+    called setsid are orphans by then. Those are known by a descriptor or a variable that they
+    inherited, which no other process has.
+    """
+
+    def __init__(self, lease_id: str | None = None) -> None:
+        reader, writer = os.pipe()
+        os.close(writer)
+        self.marker = moved_up(reader)
+        self._marker_name = f"pipe:[{os.fstat(self.marker).st_ino}]"
+        self._lease_id = lease_id
+        self._roots: list[psutil.Process] = []
+
+    def adopt(self, pid: int) -> None:
+        with suppress(psutil.Error):
+            self._roots.append(psutil.Process(pid))
+
+    def close(self) -> None:
+        """The tree can still be ended afterwards."""
+        os.close(self.marker)
+
+    def claims(self, process: psutil.Process) -> bool:
+        if process in self._roots:  # compares start times too
+            return True
+        with suppress(OSError):
+            # Any child of ours has every job's marker until it execs, so only the roots count.
+            if os.readlink(f"/proc/{process.pid}/fd/{self.marker}") == self._marker_name:
+                return bool(process.ppid() != os.getpid())
+        return self._lease_id is not None and lease_of(process.pid) == self._lease_id
+
+
+def end(trees: Iterable[Tree]) -> None:
+    """TERM, a grace time for traps to run, then KILL. Another Ctrl-C cuts the grace short."""
+    trees = list(trees)
+    members = _members(trees, set())
+    try:
+        _signal(members, signal.SIGTERM)
+        _signal(members, signal.SIGCONT)  # a stopped process runs no trap
+        deadline = time.monotonic() + GRACE_SECONDS
+        while members and time.monotonic() < deadline:
+            time.sleep(0.05)
+            members = _members(trees, members)
+    finally:
+        # A process in the driver may take its time to die, or never do.
+        deadline = time.monotonic() + GRACE_SECONDS
+        while members and time.monotonic() < deadline:
+            _signal(members, signal.SIGKILL)
+            time.sleep(0.02)
+            members = _members(trees, members)
+
+
+def _members(trees: list[Tree], known: set[psutil.Process]) -> set[psutil.Process]:
+    children: dict[int, list[psutil.Process]] = {}
+    found = []
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            children.setdefault(process.ppid(), []).append(process)
+            if pid != os.getpid() and (process in known or any(tree.claims(process) for tree in trees)):
+                found.append(process)
+    for process in found:
+        found += children.pop(process.pid, [])
+    return set(filter(_is_alive, found))
+
+
+def _signal(processes: set[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)  # psutil refuses a PID that has been reused
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False

@@ -1,0 +1,186 @@
+"""The state of each card, from the ledger and from NVML together."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+from ..policy.card import Booking, Card, Party
+from ..policy.device import Device
+from ..policy.text import plain
+from ..policy.waiting import Cause, Wait
+from . import processes
+from .ledger import Entry, Snapshot, user_name
+from .machine import Machine
+from .nvml import GpuProcess, Reading
+from .options import Options
+from .other_locks import OtherLocks
+from .records import LeaseRecord
+
+Leases = list[Entry[LeaseRecord]]
+
+# These hold a compute context without doing anybody's work.
+_BYSTANDERS = (
+    "nvidia-cuda-mps",
+    "Xorg",
+    "Xwayland",
+    "gnome-shell",
+    "gnome-remote-de",
+    "kwin_",
+    "plasmashell",
+)
+# Up to this much memory in use by no listed process is taken for the driver's own.
+_UNLISTED_MIB = 1024
+# An unmanaged process this small is probably an idle notebook.
+_NOTEBOOK_MIB = 2500
+
+
+@dataclass(frozen=True)
+class Stranger:
+    """A compute process that holds no lease on the card."""
+
+    pid: int
+    user: str
+    name: str
+    mib: int | None
+
+
+@dataclass
+class Usage:
+    """Who uses a card's memory."""
+
+    pids: dict[str, list[GpuProcess]] = field(default_factory=dict)  # by lease
+    strangers: list[Stranger] = field(default_factory=list)
+    display_mib: int = 0
+    unlisted_mib: int = 0
+
+    def of(self, lease_id: str) -> int | None:
+        sizes = [process.mib for process in self.pids.get(lease_id, ()) if process.mib is not None]
+        return sum(sizes) if sizes else None
+
+
+def owner_among(pid: int, job_pids: Mapping[str, int | None]) -> str | None:
+    """The lease whose job started a process. `job_pids` has each lease's first process."""
+    if not job_pids:
+        return None
+    lineage = processes.lineage(pid)
+    by_descent = next((lease for lease, job_pid in job_pids.items() if job_pid in lineage), None)
+    inherited = by_descent or processes.lease_of(pid)
+    return inherited if inherited in job_pids else None
+
+
+def usage(reading: Reading, job_pids: Mapping[str, int | None]) -> Usage:
+    result = Usage()
+    sizes_known = True
+    for process in reading.processes:
+        if lease := owner_among(process.pid, job_pids):
+            result.pids.setdefault(lease, []).append(process)
+            continue
+        name, uid = processes.name_and_uid(process.pid)
+        if process.computes and not name.startswith(_BYSTANDERS):
+            user = "unknown" if uid is None else user_name(uid)
+            result.strangers.append(Stranger(process.pid, user, plain(name), process.mib))
+        else:
+            result.display_mib += process.mib or 0
+            sizes_known &= process.mib is not None
+    rest = max(0, (reading.used_mib or 0) - sum(process.mib or 0 for process in reading.processes))
+    if sizes_known:
+        result.unlisted_mib = rest
+    else:
+        result.display_mib += rest
+    return result
+
+
+def on_card(uuid: str, leases: Leases) -> Leases:
+    return [lease for lease in leases if any(holding.uuid == uuid for holding in lease.record.cards)]
+
+
+def with_leases(card: Card, leases: Leases, used: Usage | None = None) -> Card:
+    bookings = []
+    for lease in leases:
+        record = lease.record
+        for holding in record.cards:
+            if holding.uuid == card.device.uuid:
+                bookings.append(
+                    Booking(
+                        Party(record.run, lease.user),
+                        holding.share,
+                        holding.memory_mib,
+                        record.guessed,
+                        (used.of(lease.id) if used else 0) or 0,
+                        record.ends,
+                        record.filler,
+                        stuck=not record.pid
+                        or (record.pid != os.getpid() and processes.is_stopped(record.pid)),
+                        label=record.label,
+                    )
+                )
+    return replace(card, bookings=(*card.bookings, *bookings))
+
+
+class Survey:
+    def __init__(self, machine: Machine, options: Options) -> None:
+        self._machine, self._options = machine, options
+        self.other_locks = OtherLocks(options.lock_pattern, options) if options.lock_pattern else None
+
+    def cards(self, snapshot: Snapshot, readings: Mapping[str, Reading]) -> dict[str, Card]:
+        cards = {}
+        for device in self._machine.devices:
+            leases, reading = on_card(device.uuid, snapshot.leases), readings.get(device.uuid)
+            if reading is None:
+                lost = Wait(Cause.LOST, f"card {device.label} does not answer")
+                card = with_leases(Card(device, obstacle=lost), leases)
+            elif snapshot.parents:
+                # The enclosing lease's part is ours to share out, whatever else runs on the card.
+                card = with_leases(Card(device), leases)
+            else:
+                card = self._with_other_locks(self._measured(device, reading, leases))
+            unknown = next((lease for lease in leases if not lease.record.pid), None)
+            if unknown and not card.obstacle:
+                text = f"card {device.label} is held by {unknown.record.label} (user {unknown.user})"
+                card = replace(card, obstacle=Wait(Cause.OTHERS, text))
+            cards[device.uuid] = card
+        # Cards that only others can see, as from a container, still count for whose turn it is.
+        unseen = {holding.uuid for lease in snapshot.leases for holding in lease.record.cards} - cards.keys()
+        return cards | {
+            uuid: with_leases(Card(Device(-1, uuid, "unseen")), snapshot.leases) for uuid in unseen
+        }
+
+    def _measured(self, device: Device, reading: Reading, leases: Leases) -> Card:
+        used = usage(reading, {lease.id: lease.record.job_pid for lease in leases})
+        card = with_leases(Card(device, driver_mib=reading.driver_mib), leases, used)
+        # Memory of no listed process is put down to bookings first, so as not to count it twice.
+        unspent = sum(max(0, card.memory_of(b.share, b.memory_mib) - b.used_mib) for b in card.bookings)
+        unlisted = max(0, used.unlisted_mib - unspent)
+        hidden = unlisted > _UNLISTED_MIB or any(stranger.mib is None for stranger in used.strangers)
+        unmanaged = sum(stranger.mib or 0 for stranger in used.strangers) + (unlisted if hidden else 0)
+        unmeasured = any(stranger.mib is None for stranger in used.strangers) and not unmanaged
+        busy = unmanaged > self._options.busy_mem or unmeasured
+        return replace(
+            card,
+            standing_mib=used.display_mib
+            + (0 if busy else unmanaged)
+            + (0 if hidden or leases else unlisted),
+            foreign_mib=unmanaged if busy else 0,
+            unmanaged=bool(used.strangers) or hidden,
+            obstacle=self._busy(device, used, unmanaged) if busy and not self._options.ignore_busy else None,
+        )
+
+    def _busy(self, device: Device, used: Usage, mib: int) -> Wait:
+        who = ", ".join(f"{s.name} (PID {s.pid}, user {s.user})" for s in used.strangers[:3])
+        text = f"card {device.label} is busy with {who or 'a process that cannot be seen from here'}"
+        if 0 < mib < _NOTEBOOK_MIB:
+            text += f" (if that is an idle notebook, {self._options.prefix}busy-mem 3GB works beside it)"
+        return Wait(Cause.UNMANAGED, text)
+
+    def _with_other_locks(self, card: Card) -> Card:
+        locks, device = self.other_locks, card.device
+        if locks is None or card.obstacle or any(booking.share == 1 for booking in card.bookings):
+            return card
+        if not locks.is_open(device, exclusive=False):
+            text = f"card {device.label} is locked by another tool ({locks.path(device)})"
+            return replace(card, obstacle=Wait(Cause.UNMANAGED, text))
+        if not card.bookings and not locks.is_open(device, exclusive=True):
+            sharer = Booking(Party("", f"another tool ({locks.path(device)})"), Fraction(0), stuck=True)
+            return replace(card, bookings=(sharer,))
+        return card
