@@ -1,0 +1,1 @@
+"""The `gpuslots` command, one file for each subcommand. Private."""

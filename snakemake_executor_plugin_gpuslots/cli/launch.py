@@ -1,0 +1,50 @@
+"""`gpuslots launch`: one process for each visible card."""
+
+import os
+import re
+from argparse import Namespace
+
+from ..host.directory import new_id
+from ..host.environment import free_port
+from ..host.machine import Machine
+from ..host.options import Options
+from ..policy.device import entries
+from .children import Children, cannot_start, command_in
+from .messages import say, warn
+
+
+def main(arguments: Namespace, options: Options) -> int:
+    command = command_in(arguments.command, "launch")
+    world_size = _visible_cards(options)
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": os.environ.get("MASTER_PORT") or str(free_port()),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+    }
+    group = new_id()[:12]
+    commands = [_filled(command, rank=rank, world_size=world_size, group=group) for rank in range(world_size)]
+    if code := cannot_start(commands[0][0], os.environ):
+        return code
+    children, pids = Children(), []
+    for rank, own in enumerate(commands):
+        environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+        null = [] if rank == 0 else [0] if arguments.all_output else [0, 1]
+        pids.append(children.start(own, environment, null=null))
+    code, culprit = children.wait()
+    if culprit is not None:
+        say(f"rank {pids.index(culprit)} of {world_size} ended with exit code {code}, which ends the launch.")
+    return children.exit_like(code)
+
+
+def _visible_cards(options: Options) -> int:
+    inherited = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    # A plain list needs no NVML, which a container may lack.
+    if re.fullmatch(r"(([0-9]+|(GPU|MIG)-[\w/-]+),?)+", inherited):
+        return len(set(entries(inherited)))
+    return len(Machine(options, warn).pool())
+
+
+def _filled(command: list[str], **values: object) -> list[str]:
+    """Other braces, as in JSON, are left as they are."""
+    return [re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), word) for word in command]

@@ -1,0 +1,124 @@
+"""The command line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ..host.options import SETTINGS, Options
+from ..policy.errors import Refusal
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        options = Options.parse(vars(arguments), prefix="--")
+        # Only the chosen command is imported, so that `run` does not pay for rich or Jinja.
+        code: int = import_module(f"{__package__}.{arguments.subcommand}").main(arguments, options)
+        sys.stdout.flush()
+    except Refusal as refusal:
+        print(f"gpuslots: {refusal}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `gpuslots status | head -1`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    # No abbreviations: a script that used one would break when a similar flag is added.
+    parser = argparse.ArgumentParser(
+        prog="gpuslots",
+        description="Share this machine's GPUs. For workflows, use `snakemake --executor gpuslots -j 8`.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, details: str, usage: str | None = None) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {details}"
+        return commands.add_parser(
+            name, help=summary, description=description, usage=usage, allow_abbrev=False
+        )
+
+    status = command("status", "show the cards, who holds them, and who waits and why", "It changes nothing.")
+    form = status.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+    form.add_argument("--watch", action="store_true", help="Keep the screen up to date, until Ctrl-C.")
+    form.add_argument("--free", action="store_true", help="Print the idle cards that you may use, like 0,2.")
+    _add_settings(status, "devices", "busy_mem", "lock_dir", "lock_pattern", "fallback_gpus")
+
+    run = command(
+        "run",
+        "wait for cards, and run a command on them",
+        "Exits as the command does; with 124 after --timeout, and with 2 if the request is refused.",
+        "gpuslots run [options] -- COMMAND [ARGUMENT ...]",
+    )
+    run.add_argument("--gpus", metavar="N|all", help="How many cards. Default: 1.")
+    run.add_argument(
+        "--gpu-mem", metavar="SIZE", help="Book this much of each card (like 8GB), and share the rest."
+    )
+    run.add_argument(
+        "--jobs-per-gpu",
+        metavar="N",
+        help="Take 1/N of each card, and share the rest. Default: 1, the whole card.",
+    )
+    run.add_argument(
+        "--env",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="Set a variable for the command. Repeatable.",
+    )
+    run.add_argument(
+        "--label", metavar="TEXT", help="What `status` calls the job. Default: the program's name."
+    )
+    _add_settings(
+        run,
+        "devices",
+        "timeout",
+        "stagger",
+        "busy_mem",
+        "ignore_busy",
+        "lock_dir",
+        "lock_pattern",
+        "fallback_gpus",
+    )
+    run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    launch = command(
+        "launch",
+        "start one process for each visible card",
+        "Each gets RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and {rank}, "
+        "{world_size} and {group} are replaced in its arguments. If one fails, the rest are ended. It leases "
+        "nothing: use it in a GPU rule, or under `gpuslots run`.",
+        "gpuslots launch [options] -- COMMAND [ARGUMENT ...]",
+    )
+    launch.add_argument(
+        "--all-output",
+        action="store_true",
+        help="Show every rank's output, not just rank 0's and the others' errors.",
+    )
+    _add_settings(launch, "fallback_gpus")
+    launch.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    report = command(
+        "report",
+        "show where the last run's time went, and what to declare",
+        "Run it in the workflow's working directory. It needs no GPU.",
+    )
+    form = report.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+    form.add_argument("--html", metavar="FILE", help="Write one self-contained page with a timeline.")
+    return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        flag, (metavar, _, text) = f"--{name.replace('_', '-')}", SETTINGS[name]
+        if metavar:
+            parser.add_argument(flag, metavar=metavar, help=text)
+        else:
+            parser.add_argument(flag, action="store_true", help=text)

@@ -1,0 +1,80 @@
+"""`gpuslots report`: the last run in this directory."""
+
+import json
+import time
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from ..host.history import History, PastRun
+from ..host.options import Options
+from ..policy.errors import Refusal
+from ..policy.summary import Summary, summarise
+from . import report_words
+from .messages import say, warn
+
+
+def main(arguments: Namespace, options: Options) -> int:
+    history = History(Path.cwd(), warn)
+    run = history.last_run(time.time())
+    if run is None:
+        raise Refusal(
+            f"no run is recorded in {history.folder}. Run `snakemake --executor gpuslots -j 8` first, "
+            "and ask for the report in the workflow's working directory."
+        )
+    summary = summarise(run.begin, run.jobs, run.until)
+    if arguments.json:
+        print(json.dumps(_as_json(run, summary), indent=2))
+    elif arguments.html is not None:
+        from .report_page import page
+
+        try:
+            Path(arguments.html).write_text(page(run, summary), encoding="utf-8")
+        except OSError as error:
+            raise Refusal(
+                f"cannot write '{arguments.html}': {error.strerror}. Give --html another file."
+            ) from None
+        say(f"wrote {arguments.html}")
+    else:
+        _print(run, summary)
+    return 0
+
+
+def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
+    return {
+        "version": 1,
+        "state": run.state,
+        "started": run.begin.started,
+        "seconds": summary.seconds,
+        "cards": [card.label for card in run.begin.cards],
+        "card_hours_used": summary.card_seconds_used / 3600,
+        "card_hours_idle": summary.card_seconds_idle / 3600,
+        "wait_seconds": summary.waits,
+        "rules": [asdict(rule) for rule in summary.rules],
+    }
+
+
+def _print(run: PastRun, summary: Summary) -> None:
+    # No markup: rule names are the user's text.
+    console = Console(markup=False, emoji=False, highlight=False)
+    first, *figures = report_words.COLUMNS
+    columns = [
+        Column(first, overflow="fold"),
+        *(Column(name, justify="right", no_wrap=True) for name in figures),
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in report_words.rows(summary):
+        table.add_row(*row)
+    console.print(*report_words.overview(run, summary), "", sep="\n")
+    console.print(table)
+    if waits := report_words.waits(summary):
+        console.print("\nWhy GPU jobs waited, summed over jobs", style="bold")
+        for reason, seconds in waits:
+            console.print(f"  {seconds:>8}  {reason}")
+    if advice := report_words.advice(summary):
+        console.print("\nTo declare next time", style="bold")
+        console.print(advice, soft_wrap=True)

@@ -1,0 +1,124 @@
+"""The status, laid out for a terminal."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..policy.text import duration
+
+Json = dict[str, Any]
+
+_COLOURS = {"idle": "green", "leased": "cyan", "busy": "yellow", "lost": "red"}
+
+
+def show(state: Callable[[], Json], watch: bool) -> None:
+    # No markup: labels are other people's text.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not watch:
+        console.print(screen(state()))
+        return
+    with suppress(KeyboardInterrupt), Live(console=console, screen=True, auto_refresh=False) as live:
+        while True:
+            footer = Text(f"\n{time.strftime('%H:%M:%S')}  Ctrl-C to leave", "dim")
+            live.update(Group(screen(state()), footer), refresh=True)
+            time.sleep(1)
+
+
+def screen(state: Json) -> RenderableType:
+    parts: list[RenderableType] = [_cards(state["devices"]), *_holders(state["devices"])]
+    if state["waiting"]:
+        waiting = _table("Waiting", "User", "For", "Why")
+        for waiter in state["waiting"]:
+            more = f" and {waiter['jobs'] - 1} more" if waiter["jobs"] > 1 else ""
+            waiting.add_row(
+                Text(waiter["label"] + more),
+                waiter["user"],
+                duration(waiter["seconds"]),
+                Text(waiter["reason"]),
+            )
+        parts += ["", waiting]
+    if state["pretend"]:
+        parts += ["", Text("This machine has no GPU: these cards are pretend.", "dim")]
+    return Group(*parts)
+
+
+def _cards(devices: list[Json]) -> Table:
+    table = _table("Card", "Name", "Memory", "Load", "State")
+    for device in devices:
+        load = "?" if device["utilisation"] is None else f"{device['utilisation']}%"
+        memory = f"{_gb(device['memory_used_mb'])} / {_gb(device['memory_total_mb'])} GB"
+        state = Text(device["state"], _COLOURS[device["state"]])
+        if device["state"] == "busy" and not device["unmanaged"]:
+            state.append(f": {device['note']}", "default")
+        table.add_row(_card(device), device["name"], memory, load, state)
+    return table
+
+
+def _holders(devices: list[Json]) -> list[RenderableType]:
+    table = _table("Card", "User", "Job", "PID", "Time", "Memory", "Share")
+    for device in devices:
+        for lease in device["leases"]:
+            age = "?" if lease["seconds"] is None else duration(lease["seconds"])
+            row = [
+                lease["user"],
+                Text(lease["label"]),
+                str(lease["pid"] or "?"),
+                age,
+                _used(lease),
+                _share(lease),
+            ]
+            table.add_row(_card(device), *row)
+        for process in device["unmanaged"]:
+            row = [
+                process["user"],
+                Text(process["name"]),
+                str(process["pid"]),
+                "",
+                _used(process),
+                "unmanaged",
+            ]
+            table.add_row(_card(device), *row, style="yellow")
+    return ["", table] if table.rows else []
+
+
+def _table(*headers: str) -> Table:
+    """Free text wraps; figures never do."""
+    wraps = ("Name", "State", "Job", "Waiting", "Why")
+    figures = ("Memory", "Load", "PID", "Time", "For")
+    columns = (
+        Column(
+            header,
+            overflow="fold",
+            no_wrap=header not in wraps,
+            justify="right" if header in figures else "left",
+        )
+        for header in headers
+    )
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+
+
+def _card(device: Json) -> str:
+    return str(device["index"]) if device["mig"] is None else f"{device['index']}:{device['mig']}"
+
+
+def _share(lease: Json) -> str:
+    if lease["share"] == 1:
+        return "whole"
+    booked = lease["memory_booked_mb"]
+    return f"{_gb(booked)} GB" if booked else str(Fraction(lease["share"]).limit_denominator(1000))
+
+
+def _used(holder: Json) -> str:
+    return "-" if holder["memory_used_mb"] is None else f"{_gb(holder['memory_used_mb'])} GB"
+
+
+def _gb(mb: int | None) -> str:
+    return "?" if mb is None else f"{mb / 1000:.1f}"

@@ -1,0 +1,1 @@
+"""Snakemake's side. Private, except for the names that the package exports."""

@@ -1,0 +1,253 @@
+"""All that we use of Snakemake beyond its plugin interface. CONTRIBUTING.md lists the parts."""
+
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from typing import Any
+
+from snakemake.common.tbdstring import TBDString
+from snakemake.exceptions import SpawnedJobError
+from snakemake.executors.local import Executor as LocalExecutor
+from snakemake_interface_common.exceptions import ApiError
+from snakemake_interface_executor_plugins.settings import ExecMode
+
+Job = Any  # a single job, or a group of jobs that pipes join
+Launch = Callable[..., "subprocess.Popen[Any]"]
+
+SUPPORTED = "8.30 to 9.27"
+
+# Not a context variable: each worker keeps one asyncio runner, and with it its first job's context.
+_thread = threading.local()
+
+
+class HookedExecutor(LocalExecutor):
+    """The local executor, with a say in which jobs start and in how their processes are launched."""
+
+    def select_jobs(self, scheduler: "Scheduler") -> list[Job]:
+        raise NotImplementedError
+
+    def run_member(self, job: Job, body: Callable[[Launch], None]) -> None:
+        """Runs in a worker thread. `body` does the job, starting its processes through the given function."""
+        raise NotImplementedError
+
+    def needs_own_process(self, job: Job) -> bool:
+        raise NotImplementedError
+
+    def attach(self) -> None:
+        _install_hooks()
+        _require(self.dag, "ready_jobs", "depending", "needrun_jobs", "get_job_group")
+        self._facade: Scheduler | None = None
+        # A group takes a worker of its own, beside one for each member. Too few could strand half a pipe.
+        self.workers: int = 2 * self.workers
+        self.pool = ThreadPoolExecutor(max_workers=self.workers)
+
+    @property
+    def is_spawned(self) -> bool:
+        """A profile can hand our name to the Snakemake that runs one `run:` block."""
+        return bool(self.workflow.exec_mode == ExecMode.SUBPROCESS)
+
+    def run_single_job(self, job: Job) -> Any:
+        if (job.is_run or job.is_shadow) and not job.is_template_engine and self.needs_own_process(job):
+            # Even under --force-use-threads: a thread can have no environment of its own.
+            return self.pool.submit(self.cached_or_run, job, self.spawn_job, job)
+        return super().run_single_job(job)
+
+    def cached_or_run(self, job: Job, run_func: Callable[..., None], *args: Any) -> None:
+        def body(launch: Launch) -> None:
+            _thread.launch = launch
+            try:
+                run_func(*args)
+            finally:
+                del _thread.launch
+
+        super().cached_or_run(job, lambda: self.run_member(job, body))
+
+    def spawn_job(self, job: Job) -> None:
+        if _thread.launch(self.format_job_exec(job), shell=True).wait():
+            raise SpawnedJobError
+
+    def _select(self, scheduler: Any) -> list[Job]:
+        self._facade = self._facade or Scheduler(scheduler)
+        return self.select_jobs(self._facade)
+
+
+class RunAgain(SpawnedJobError):
+    """A failure of which Snakemake prints nothing."""
+
+
+class Scheduler:
+    """Snakemake's scheduler, which exists only from the first round on."""
+
+    def __init__(self, scheduler: Any) -> None:
+        _require(scheduler, "resources", "global_resources", "job_rate_limiter", "failed", "keepgoing")
+        _require(scheduler, "_open_jobs", "_errors", "_user_kill")
+        self._scheduler, self._dag = scheduler, scheduler.workflow.dag
+        self._throttled = False
+        self._timer: threading.Timer | None = None
+        self._attempts: dict[Job, int] = {}
+        scheduler._schedule_reevalutation = self._wake_later
+
+    @property
+    def limits(self) -> Mapping[str, int]:
+        return dict(self._scheduler.global_resources)
+
+    @property
+    def stopping(self) -> bool:
+        """After SIGTERM or a failure, running jobs finish and no others start."""
+        scheduler = self._scheduler
+        return bool(scheduler._user_kill or (scheduler._errors and not scheduler.keepgoing))
+
+    def ready(self) -> set[Job]:
+        while self._attempts:
+            job, attempt = self._attempts.popitem()
+            job.attempt = attempt
+        ready: set[Job] = self._dag.ready_jobs
+        return ready
+
+    def free(self) -> dict[str, int]:
+        limiter = self._scheduler.job_rate_limiter
+        return {
+            **self._scheduler.resources,
+            "_job_count": limiter.get_free_jobs() if limiter else sys.maxsize,
+        }
+
+    def needs(self, job: Job) -> tuple[tuple[str, int], ...]:
+        """What the job takes of `free`."""
+        limited = self._scheduler.global_resources
+        taken = job.scheduler_resources.items()
+        return tuple((name, n) for name, n in taken if name in limited and isinstance(n, int) and n)
+
+    def take(self, jobs: Collection[Job]) -> None:
+        """Book the jobs as Snakemake's own selector would. They fit, so its solver has nothing to solve."""
+        self._scheduler.update_available_resources(jobs)
+        if limiter := self._scheduler.job_rate_limiter:
+            limiter.register_jobs(len(jobs))
+            self._throttled = limiter.get_free_jobs() == 0
+
+    def fail(self, job: Job) -> None:
+        """Fail a job without starting it. The usual way would delete its outputs, which are not ours."""
+        self._dag.ready_jobs.discard(job)
+        self._scheduler.failed.add(job)
+        self._scheduler._errors = True
+        self.wake()
+
+    def fail_quietly(self, job: Job) -> None:
+        self._scheduler.error_callback(job)
+
+    def retry_for_free(self, job: Job) -> None:
+        """For `handle_job_error`. Snakemake retries any job at attempt 0; `ready` puts the number back."""
+        self._attempts[job] = job.attempt
+        job.attempt = 0
+
+    def wake(self) -> None:
+        self._scheduler._open_jobs.release()
+
+    def _wake_later(self, delay: float) -> None:
+        """Snakemake starts a timer in every round, and each firing starts a round: the chains pile up."""
+        if self._timer is None and (self._throttled or self._dag.has_unfinished_queue_input_jobs()):
+            self._timer = threading.Timer(delay, self._fire)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _fire(self) -> None:
+        self._timer = None
+        self.wake()
+
+
+def members(job: Job) -> list[Job]:
+    return sorted(job, key=lambda member: member.jobid) if job.is_group() else [job]
+
+
+def runs_nothing(job: Job) -> bool:
+    return bool(job.is_norun or job.is_template_engine)
+
+
+def jobs_to_run(dag: Any) -> dict[Job, list[Job]]:
+    """Each job that is still to run, with those of them that wait for it."""
+    jobs = set(dag.needrun_jobs())
+    return {job: [follower for follower in dag.depending.get(job, ()) if follower in jobs] for job in jobs}
+
+
+def groups_of(dag: Any, jobs: Iterable[Job]) -> set[Job]:
+    return {dag.get_job_group(job) for job in jobs} - {None}
+
+
+def resources_of(job: Job, names: Collection[str]) -> dict[str, Any]:
+    """Without those that depend on files which don't exist yet."""
+    return {name: v for name, v in job.resources.items() if name in names and not isinstance(v, TBDString)}
+
+
+def has_callable(rule: Any, names: Collection[str]) -> bool:
+    values = (rule.resources[name] for name in rule.resources if name in names)
+    # Snakemake 9 wraps each value in an object.
+    return any(
+        value.is_evaluable() if hasattr(value, "is_evaluable") else callable(value) for value in values
+    )
+
+
+def set_on_command_line(rule: Any) -> set[str]:
+    return set(rule.workflow.resource_settings.overwrite_resources.get(rule.name, ()))
+
+
+def set_in_rule(rule: Any) -> set[str]:
+    """As opposed to --default-resources."""
+    return set(rule.ruleinfo.resources[1]) if rule.ruleinfo.resources else set()
+
+
+def reads_temp_file(job: Job) -> bool:
+    return any(file.is_flagged("temp") for file in job.input)
+
+
+def command_of(job: Job) -> str:
+    rule = job.rule
+    return str(job.shellcmd or rule.script or rule.notebook or rule.wrapper or "(a run block)")
+
+
+def container_arguments(job: Job) -> str | None:
+    """None if the job runs in no container."""
+    settings = job.dag.workflow.deployment_settings
+    in_use = any(method.name == "APPTAINER" for method in settings.deployment_method)
+    return settings.apptainer_args or "" if in_use and job.container_img_url else None
+
+
+class _Subprocess:
+    """Stands for `subprocess` in `snakemake.shell`. Other executors' threads get the real thing."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_thread, "launch", subprocess.Popen) if name == "Popen" else getattr(subprocess, name)
+
+
+def _install_hooks() -> None:
+    # Imported late: Snakemake loads its plugins while it imports these.
+    shell: Any = import_module("snakemake.shell")
+    workflow = import_module("snakemake.workflow")
+    _require(shell, "sp")
+    _require(workflow, "JobScheduler")
+    scheduler_class = workflow.JobScheduler
+    _require(scheduler_class, "job_selector", "update_available_resources", "_schedule_reevalutation")
+    _require(LocalExecutor, "run_single_job", "cached_or_run", "spawn_job")
+    if isinstance(shell.sp, _Subprocess):
+        return
+    original = scheduler_class.job_selector
+
+    def job_selector(scheduler: Any, jobs: Any) -> Any:
+        _require(scheduler, "_executor")
+        executor = scheduler._executor
+        if isinstance(executor, HookedExecutor) and not executor.is_spawned:
+            return set(executor._select(scheduler))
+        return original(scheduler, jobs)
+
+    scheduler_class.job_selector = job_selector
+    shell.sp = _Subprocess()
+
+
+def _require(owner: Any, *names: str) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            raise ApiError(
+                f"gpuslots: this Snakemake has no '{name}', which we need. We support Snakemake {SUPPORTED}: "
+                "install one of those, or a newer gpuslots."
+            )
