@@ -1,0 +1,2 @@
+# Only on a machine with no GPU: schedule on pretend cards, so that the example runs on a laptop too.
+gpuslots-fallback-gpus: 4x24GB

@@ -1,0 +1,11 @@
+# The same Snakefile, with each job submitted to Slurm. Needs snakemake-executor-plugin-slurm.
+#
+#   snakemake --workflow-profile profiles/slurm
+executor: slurm
+jobs: 16
+default-resources:
+  runtime: 10
+  mem_mb: 1000
+  # Most clusters also want these:
+  # slurm_partition: gpu
+  # slurm_account: my_lab

@@ -1,0 +1,30 @@
+# Run one job on several cards, with one process for each.
+#
+#   snakemake --executor gpuslots -j 8 -s multi_gpu.smk \
+#       --config gpus=4 command="python train.py" outdir=results
+#
+# Optional: launcher (launch or torchrun), prologue, threads.
+
+from snakemake_executor_plugin_gpuslots.recipes import multi_gpu
+
+recipe = multi_gpu(config)
+
+
+rule all:
+    input:
+        recipe.paths("done/{name}"),
+
+
+rule ranks:
+    output:
+        touch(recipe.path("done/{name}")),
+    log:
+        recipe.log,
+    params:
+        command=recipe.command,
+        rerun_if_changed=recipe.signature,
+    threads: recipe.threads
+    resources:
+        gpu=recipe.gpus,
+    shell:
+        "{params.command}"

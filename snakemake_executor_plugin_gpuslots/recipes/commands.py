@@ -1,0 +1,67 @@
+"""What every recipe makes: named jobs, each with a shell command and a log."""
+
+import os
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from ..policy.errors import Refusal
+from ..policy.text import plain
+from .config import Config
+
+
+class _Untracked:
+    """Text that Snakemake puts into a command but does not record, so a change in it reruns nothing."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+class Recipe:
+    def __init__(self, config: Config, gpus: int | None = None) -> None:
+        self._program = config.words("command", "python train.py")
+        self._prologue = config.text("prologue")
+        self._jobs: dict[str, tuple[list[str], str]] = {}
+        self.outdir = os.path.normpath(os.path.expanduser(config.text("outdir") or "results"))
+        if {"{", "}"} & set(self.outdir):
+            raise Refusal(
+                f"outdir '{plain(self.outdir)}' has a brace, which Snakemake reads as a wildcard. Rename it."
+            )
+        self.gpus = config.number("gpus", 1, least=0) if gpus is None else gpus
+        self.threads = config.number("threads", 1)
+        # A rule lists this among its params, to run its jobs again when the command changes.
+        self.signature = shlex.join(self._program)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._jobs)
+
+    def paths(self, pattern: str, names: Iterable[str] | None = None) -> list[str]:
+        """Unlike `expand`, this leaves braces in names alone."""
+        before, _, after = pattern.partition("{name}")
+        return [
+            os.path.normpath(f"{self.outdir}/{before}{name}{after}")
+            for name in (self._jobs if names is None else names)
+        ]
+
+    def path(self, pattern: str) -> str:
+        return self.paths(pattern, ["{name}"])[0]
+
+    @property
+    def log(self) -> str:
+        return self.path("logs/{name}.log")
+
+    def command(self, wildcards: Any) -> object:
+        words, setup = self._jobs[wildcards.name]
+        log = self.paths("logs/{name}.log", [wildcards.name])[0]
+        # Scripts such as conda's `activate` read unset variables.
+        prologue = f"set +u\n{self._prologue}\n" if self._prologue else ""
+        return _Untracked(f"exec > {shlex.quote(log)} 2>&1\n{setup}{prologue}{shlex.join(words)}")
+
+    def add(
+        self, name: str, arguments: Iterable[str] = (), launcher: Iterable[str] = (), setup: str = ""
+    ) -> None:
+        self._jobs[name] = [*launcher, *self._program, *arguments], setup

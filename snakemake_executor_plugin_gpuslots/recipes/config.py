@@ -1,0 +1,117 @@
+"""A recipe's settings, from --config or --configfile."""
+
+import difflib
+import functools
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from ..policy.errors import Refusal
+from ..policy.text import plain
+
+MAX_FILE_BYTES = 16 * 2**20
+MAX_JOBS = 100_000
+MAX_COMMAND_BYTES = 100_000
+
+_COMMON = ("command", "outdir", "prologue", "gpus", "threads")
+
+T = TypeVar("T")
+
+
+class Config:
+    def __init__(self, values: Mapping[str, object], *own: str) -> None:
+        self._values = values
+        known = [*_COMMON, *own]
+        for key in values:
+            close = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0.8)
+            if key not in known and close:
+                raise Refusal(f"this recipe has no setting '{plain(str(key))}'. Did you mean '{close[0]}'?")
+
+    def text(self, key: str, example: str | None = None) -> str:
+        """A setting with an `example` is required."""
+        value = self._values.get(key)
+        if value is None or value == "":
+            if example:
+                raise Refusal(f"'{key}' is missing. Add it like this: --config {key}={shlex.quote(example)}")
+            return ""
+        if not isinstance(value, str):
+            raise Refusal(
+                f"'{key}' must be text, but Snakemake read it as the {type(value).__name__} {value!r}. "
+                "Put it in quotes in a YAML file, and pass that with --configfile."
+            )
+        return value
+
+    def words(self, key: str, example: str | None = None) -> list[str]:
+        try:
+            words = shlex.split(self.text(key, example))
+        except ValueError as error:
+            raise Refusal(f"'{key}' cannot be split as a shell would: {error}. Check its quotes.") from None
+        if example and not words:
+            raise Refusal(f"'{key}' is blank. Give it like this: --config {key}={shlex.quote(example)}")
+        return words
+
+    def names(self, key: str) -> list[str]:
+        value = self._values.get(key)
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return value
+        return self.text(key).replace(",", " ").split()
+
+    def number(self, key: str, default: int | None, least: int = 1) -> int:
+        value = self._values.get(key, default)
+        if value is None:
+            raise Refusal(f"'{key}' is missing. Add it like this: --config {key}=4")
+        if (
+            not (str(value).isascii() and str(value).isdecimal())
+            or not least <= int(str(value)[:12]) <= 10**9
+        ):
+            raise Refusal(f"'{key}' is {value!r}. Give a whole number, {least} or more.")
+        return int(str(value))
+
+    def has(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def file(self, key: str, example: str) -> tuple[str, str]:
+        """The file's name, and its text."""
+        path = self.text(key, example)
+        try:
+            with open(os.path.expanduser(path), "rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+            if len(data) > MAX_FILE_BYTES:
+                raise Refusal(f"{plain(path)} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Split it.")
+            return plain(path), data.decode("utf-8-sig")
+        except OSError as error:
+            raise Refusal(f"cannot read {key}={plain(path)}: {error.strerror}. Check the path.") from None
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise Refusal(f"{plain(path)}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def require_few(count: int, where: str) -> None:
+    if count > MAX_JOBS:
+        raise Refusal(
+            f"{where} makes more jobs than the limit of {MAX_JOBS:,}. Split it, or do more in each job."
+        )
+
+
+def require_passable(words: list[str], where: str) -> None:
+    text = "".join(words)
+    if "\0" in text or any("\ud800" <= character <= "\udfff" for character in text if not text.isascii()):
+        raise Refusal(f"{where}: holds a NUL or a broken character, which no argument can. Save it as UTF-8.")
+    if len(text.encode()) > MAX_COMMAND_BYTES:
+        raise Refusal(
+            f"{where}: its arguments are over {MAX_COMMAND_BYTES:,} bytes. Pass long text in a file."
+        )
+
+
+def refusing_plainly(read: Callable[[Mapping[str, object]], T]) -> Callable[[Mapping[str, object]], T]:
+    """Snakemake prints a traceback with any other error that a Snakefile raises."""
+
+    @functools.wraps(read)
+    def wrapper(config: Mapping[str, object]) -> T:
+        try:
+            return read(config)
+        except Refusal as refusal:
+            raise SystemExit(f"gpuslots: {refusal}") from None
+
+    return wrapper

@@ -1,0 +1,80 @@
+"""experiments_csv.smk: one job for each row of a table."""
+
+import hashlib
+import json
+import re
+import shlex
+from collections.abc import Mapping
+
+from ..policy.errors import Refusal
+from ..policy.text import plain
+from . import table
+from .commands import Recipe
+from .config import Config, refusing_plainly, require_passable
+
+_WORDS = {"true": True, "false": False}
+_SWITCHES = _WORDS | {
+    "1": True,
+    "yes": True,
+    "y": True,
+    "on": True,
+    "0": False,
+    "no": False,
+    "n": False,
+    "off": False,
+}
+
+
+@refusing_plainly
+def experiments(values: Mapping[str, object]) -> Recipe:
+    config = Config(values, "experiments", "extra", "flags", "columns")
+    recipe, extra = Recipe(config), config.words("extra")
+    recipe.signature += f" {shlex.join(extra)}"
+    path, text = config.file("experiments", "experiments.csv")
+    for name, arguments in parse(path, text, config.names("columns"), config.names("flags")).items():
+        recipe.add(name, [*arguments, *extra])
+    return recipe
+
+
+def parse(path: str, text: str, columns: list[str], flags: list[str]) -> dict[str, list[str]]:
+    """Each row's arguments, under a name that depends on that row alone."""
+    columns, rows = table.read(path, text, columns)
+    named = {flag.lstrip("-").lower() for flag in flags}
+    if unknown := named - {column.lstrip("-").lower() for column in columns}:
+        raise Refusal(
+            f"flags= names '{plain(min(unknown))}', which is no column of {path}. It has {', '.join(columns)}."
+        )
+    is_flag = [
+        column.lstrip("-").lower() in named or all(row.cells[i].lower() in ("", *_WORDS) for row in rows)
+        for i, column in enumerate(columns)
+    ]
+    jobs: dict[str, list[str]] = {}
+    lines: dict[str, int] = {}
+    for line, cells in rows:
+        where, arguments = f"{path}, line {line}", []
+        for column, cell, flag in zip(columns, cells, is_flag, strict=True):
+            option = column if column.startswith("-") else f"--{column}"
+            if cell and flag and cell.lower() not in _SWITCHES:
+                raise Refusal(
+                    f"{where}: {column} is a flag, and '{plain(cell)}' is neither on nor off. Write 1 or 0."
+                )
+            if cell:
+                arguments += [option] * _SWITCHES[cell.lower()] if flag else [option, cell]
+        require_passable(arguments, where)
+        name = _name(columns, cells)
+        if name in jobs:
+            raise Refusal(f"{where} repeats line {lines[name]}. Remove it, or add a column such as a seed.")
+        jobs[name], lines[name] = arguments, line
+    return jobs
+
+
+def _name(columns: list[str], cells: list[str]) -> str:
+    """From the cells, not the arguments: a new row can turn a column of flags into one of values."""
+    filled = sorted(
+        (column.lstrip("-"), cell.lower() if cell.lower() in _WORDS else cell)
+        for column, cell in zip(columns, cells, strict=True)
+        if cell
+    )
+    readable = ",".join(f"{column}={cell}" for column, cell in filled)
+    digest = hashlib.sha256(json.dumps(filled).encode()).hexdigest()[:10]
+    return f"{re.sub(r'[^A-Za-z0-9.,=_-]+', '_', readable)[:60]}-{digest}"

@@ -1,0 +1,135 @@
+"""A table, as people and spreadsheets save one."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from ..policy.errors import Refusal
+from ..policy.text import counted, plain
+from .config import MAX_JOBS, require_few
+
+_SEPARATORS = ",;\t|"
+_PREVIEW_ROWS = 30
+_OPTION = re.compile(r"-{0,2}[^\W\d][\w.:/+@-]*")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read(path: str, text: str, columns: list[str]) -> tuple[list[str], list[Row]]:
+    """The column names and the rows. `columns` names them for a file with no header."""
+    separator = max(_SEPARATORS, key=lambda candidate: _fitness(text, candidate, len(columns)))
+    if len(columns) == 1 or not _fitness(text, separator, len(columns))[0]:
+        separator = ","
+    try:
+        rows = _without_titles(list(islice(_rows(text, separator), MAX_JOBS + _PREVIEW_ROWS)), len(columns))
+    except _Broken as broken:
+        raise Refusal(
+            f"{path}, line {broken.line}: {broken.error}. Check the quotes from there on."
+        ) from None
+    where = "columns="
+    if rows and (not columns or _trimmed(rows[0].cells) == columns):
+        where, columns = f"{path}, line {rows[0].line}", _trimmed(rows.pop(0).cells)
+    _check_names(columns, where)
+    if not rows:
+        raise Refusal(f"{path} has no rows of experiments. If it has no header either, name its columns=a,b.")
+    require_few(len(rows), path)
+    for row in rows:
+        if len(row.cells) < len(columns) or any(row.cells[len(columns) :]):
+            raise Refusal(
+                f"{path}, line {row.line}: {counted(len(row.cells), 'cell')} for {counted(len(columns), 'column')}. "
+                f"Give every row one cell for each, and put quotes around a cell that holds {separator!r}."
+            )
+        del row.cells[len(columns) :]
+        if separator == ";" and (
+            cell := next((c for c in row.cells if re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", c)), None)
+        ):
+            raise Refusal(
+                f"{path}, line {row.line}: '{cell}' may be a number with a decimal comma. If so, write it with a "
+                "point. If it is meant as it stands, save the file with commas between the cells."
+            )
+    return columns, rows
+
+
+class _Broken(Exception):
+    def __init__(self, line: int, error: csv.Error) -> None:
+        self.line, self.error = line, error
+
+
+def _rows(text: str, separator: str) -> Iterator[Row]:
+    """Without empty rows, and without the spaces around cells that have no quotes."""
+    escaped = re.escape(separator)
+    quoted_or_padding = rf'((?:^|(?<=[{escaped}\r\n])) *"[^"]*(?:""[^"]*)*")|(?<! ) +(?=[{escaped}\r\n]|$)'
+    text = re.sub(quoted_or_padding, lambda match: match[1] or "", text)
+    reader = csv.reader(
+        io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True
+    )
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise _Broken(line, error) from None
+
+
+def _fitness(text: str, separator: str, width: int) -> tuple[bool, int]:
+    """How well a separator explains the file's start: whether it splits a first row, and how many more alike."""
+    rows: list[Row] = []
+    try:
+        rows.extend(islice(_rows(text[:200_000], separator), _PREVIEW_ROWS))
+    except _Broken:
+        pass
+    rows = _without_titles(rows, width)
+    if not rows or len(rows[0].cells) < 2:
+        return False, 0
+    first = rows[0].cells
+    fits = (
+        len(_trimmed(first)) <= width <= len(first) if width else all(map(_OPTION.fullmatch, _trimmed(first)))
+    )
+    return True, 100 * fits + sum(len(row.cells) == len(first) for row in rows)
+
+
+def _without_titles(rows: list[Row], width: int) -> list[Row]:
+    """A title is a comment, or a row with one filled cell above a wider table."""
+
+    def may_be_title(row: Row) -> bool:
+        return row.cells[0].startswith("#") or sum(map(bool, row.cells)) == 1
+
+    if width:
+        # With no header, a row that has every cell is data, however many are empty.
+        start = next((i for i, row in enumerate(rows) if len(row.cells) > 1 or width == 1), 0)
+        return rows[start:]
+    start = next((i for i, row in enumerate(rows) if not may_be_title(row)), 0)
+    below = rows[start:]
+    # Under a single column's name, a cell such as `a;b` is data, not a header.
+    is_table = len(below) > 1 and len(below[0].cells) == len(below[1].cells)
+    return (
+        below
+        if is_table
+        else [row for i, row in enumerate(rows) if i >= start or not row.cells[0].startswith("#")]
+    )
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Spreadsheets pad rows with empty cells."""
+    return cells[: max((number for number, cell in enumerate(cells, 1) if cell), default=0)]
+
+
+def _check_names(columns: list[str], where: str) -> None:
+    seen = set()
+    for name in columns:
+        if not _OPTION.fullmatch(name):
+            raise Refusal(
+                f"{where}: '{plain(name[:60])}' cannot name an option. Name each column by one word, like "
+                "batch_size; remove a title; or, if the file has no header, name its columns=a,b."
+            )
+        if name.lstrip("-") in seen:
+            raise Refusal(f"{where}: the column '{name}' is there twice. Rename one.")
+        seen.add(name.lstrip("-"))
