@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-STEPS = 1500
+STEPS = 500
 
 
 def card():

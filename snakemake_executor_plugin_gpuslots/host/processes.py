@@ -88,7 +88,7 @@ class Tree:
 def end(trees: Iterable[Tree]) -> None:
     """TERM, a grace time for traps to run, then KILL. Another Ctrl-C cuts the grace short."""
     trees = list(trees)
-    members = _members(trees, set())
+    members = _members(trees, [])
     try:
         _signal(members, signal.SIGTERM)
         _signal(members, signal.SIGCONT)  # a stopped process runs no trap
@@ -105,7 +105,8 @@ def end(trees: Iterable[Tree]) -> None:
             members = _members(trees, members)
 
 
-def _members(trees: list[Tree], known: set[psutil.Process]) -> set[psutil.Process]:
+def _members(trees: list[Tree], known: list[psutil.Process]) -> list[psutil.Process]:
+    """Parents first: a shell whose child died before it did would go on to its next command."""
     children: dict[int, list[psutil.Process]] = {}
     found = []
     for pid in psutil.pids():
@@ -116,10 +117,10 @@ def _members(trees: list[Tree], known: set[psutil.Process]) -> set[psutil.Proces
                 found.append(process)
     for process in found:
         found += children.pop(process.pid, [])
-    return set(filter(_is_alive, found))
+    return sorted(filter(_is_alive, set(found)), key=lambda process: len(lineage(process.pid)))
 
 
-def _signal(processes: set[psutil.Process], number: int) -> None:
+def _signal(processes: list[psutil.Process], number: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(number)  # psutil refuses a PID that has been reused

@@ -32,8 +32,7 @@ class Recipe:
             )
         self.gpus = config.number("gpus", 1, least=0) if gpus is None else gpus
         self.threads = config.number("threads", 1)
-        # A rule lists this among its params, to run its jobs again when the command changes.
-        self.signature = shlex.join(self._program)
+        self.extra: list[str] = []  # arguments that follow each job's own
 
     @property
     def names(self) -> list[str]:
@@ -61,7 +60,11 @@ class Recipe:
         prologue = f"set +u\n{self._prologue}\n" if self._prologue else ""
         return _Untracked(f"exec > {shlex.quote(log)} 2>&1\n{setup}{prologue}{shlex.join(words)}")
 
+    def signature(self, wildcards: Any) -> str:
+        """A rule lists this among its params, to run its jobs again when the command changes."""
+        return shlex.join([*self._program, *self.extra])
+
     def add(
         self, name: str, arguments: Iterable[str] = (), launcher: Iterable[str] = (), setup: str = ""
     ) -> None:
-        self._jobs[name] = [*launcher, *self._program, *arguments], setup
+        self._jobs[name] = [*launcher, *self._program, *arguments, *self.extra], setup

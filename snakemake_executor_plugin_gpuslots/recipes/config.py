@@ -3,7 +3,9 @@
 import difflib
 import functools
 import os
+import re
 import shlex
+import sys
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -40,7 +42,7 @@ class Config:
                 f"'{key}' must be text, but Snakemake read it as the {type(value).__name__} {value!r}. "
                 "Put it in quotes in a YAML file, and pass that with --configfile."
             )
-        return value
+        return _as_typed(key) or value
 
     def words(self, key: str, example: str | None = None) -> list[str]:
         try:
@@ -85,6 +87,19 @@ class Config:
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise Refusal(f"{plain(path)}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _as_typed(key: str) -> str | None:
+    """--config strips a closing quote, folds lines and cuts at ` #`, so text is taken from the command line."""
+    typed, in_config = None, False
+    for argument in sys.argv[1:]:
+        if argument.startswith("-"):
+            flag, _, argument = argument.partition("=")
+            in_config = flag in ("--config", "-C")
+        if in_config and argument.startswith(f"{key}="):
+            typed = argument.partition("=")[2]
+    # Quotes around the whole are for Snakemake, as its manual advises.
+    return typed[1:-1] if typed and re.fullmatch("'[^']*'|\"[^\"]*\"", typed) else typed
 
 
 def require_few(count: int, where: str) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import shlex
 from collections.abc import Mapping
 
 from ..policy.errors import Refusal
@@ -28,11 +27,11 @@ _SWITCHES = _WORDS | {
 @refusing_plainly
 def experiments(values: Mapping[str, object]) -> Recipe:
     config = Config(values, "experiments", "extra", "flags", "columns")
-    recipe, extra = Recipe(config), config.words("extra")
-    recipe.signature += f" {shlex.join(extra)}"
+    recipe = Recipe(config)
+    recipe.extra = config.words("extra")
     path, text = config.file("experiments", "experiments.csv")
     for name, arguments in parse(path, text, config.names("columns"), config.names("flags")).items():
-        recipe.add(name, [*arguments, *extra])
+        recipe.add(name, arguments)
     return recipe
 
 
@@ -42,7 +41,7 @@ def parse(path: str, text: str, columns: list[str], flags: list[str]) -> dict[st
     named = {flag.lstrip("-").lower() for flag in flags}
     if unknown := named - {column.lstrip("-").lower() for column in columns}:
         raise Refusal(
-            f"flags= names '{plain(min(unknown))}', which is no column of {path}. It has {', '.join(columns)}."
+            f"flags= names '{plain(min(unknown))}', which {path} lacks. It has {', '.join(columns)}."
         )
     is_flag = [
         column.lstrip("-").lower() in named or all(row.cells[i].lower() in ("", *_WORDS) for row in rows)

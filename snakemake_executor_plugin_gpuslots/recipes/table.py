@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -42,16 +43,17 @@ def read(path: str, text: str, columns: list[str]) -> tuple[list[str], list[Row]
     for row in rows:
         if len(row.cells) < len(columns) or any(row.cells[len(columns) :]):
             raise Refusal(
-                f"{path}, line {row.line}: {counted(len(row.cells), 'cell')} for {counted(len(columns), 'column')}. "
-                f"Give every row one cell for each, and put quotes around a cell that holds {separator!r}."
+                f"{path}, line {row.line}: {counted(len(row.cells), 'cell')} for "
+                f"{counted(len(columns), 'column')}. Give every row one cell for each, and put quotes "
+                f"around a cell that holds {separator!r}."
             )
         del row.cells[len(columns) :]
         if separator == ";" and (
             cell := next((c for c in row.cells if re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", c)), None)
         ):
             raise Refusal(
-                f"{path}, line {row.line}: '{cell}' may be a number with a decimal comma. If so, write it with a "
-                "point. If it is meant as it stands, save the file with commas between the cells."
+                f"{path}, line {row.line}: '{cell}' may be a number with a decimal comma. If so, write it "
+                "with a point. If it is meant as it stands, save the file with commas between cells."
             )
     return columns, rows
 
@@ -80,12 +82,10 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
 
 
 def _fitness(text: str, separator: str, width: int) -> tuple[bool, int]:
-    """How well a separator explains the file's start: whether it splits a first row, and how many more alike."""
+    """Whether a separator splits the first row, and how well it explains the file's start."""
     rows: list[Row] = []
-    try:
+    with suppress(_Broken):
         rows.extend(islice(_rows(text[:200_000], separator), _PREVIEW_ROWS))
-    except _Broken:
-        pass
     rows = _without_titles(rows, width)
     if not rows or len(rows[0].cells) < 2:
         return False, 0

@@ -1,0 +1,36 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from . import standin
+from .lab import Lab
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def public():
+    """A folder that other users can enter, which pytest's own is not."""
+    folder = Path(tempfile.mkdtemp(prefix="gpuslots-tests-"))
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def library(public):
+    return standin.build(public / "library")
+
+
+@pytest.fixture
+def lab(public, library):
+    lab = Lab(Path(tempfile.mkdtemp(dir=public)), library)
+    yield lab
+    lab.close()
+    # pytest shows this only for a test that has failed.
+    for process in lab.processes[-12:]:
+        print(f"--- {process.args}\n{process.output[-3000:]}")

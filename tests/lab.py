@@ -1,0 +1,226 @@
+"""A machine for one test: stand-in cards, a ledger of its own, and real processes."""
+
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from .standin import StandIn
+
+REPO = Path(__file__).parent.parent
+PACKAGE = "snakemake_executor_plugin_gpuslots"
+PATIENCE = 60
+
+
+def until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the awaited event did not come"
+        time.sleep(0.02)
+    return result
+
+
+def alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def require(present, what):
+    """A user may lack an optional program. CI may not."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def clean_environment():
+    ours = ("CUDA_", "GPUSLOTS_", "SNAKEMAKE_", "MASTER_", "XLA_", "TF_", "PYTHONDONTWRITEBYTECODE")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    return env | {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}"}
+
+
+@dataclass
+class Job:
+    name: str
+    pid: int
+    start: float
+    env: dict
+    end: float = math.inf
+
+    @property
+    def cards(self):
+        return self.env.get("CUDA_VISIBLE_DEVICES")
+
+    def overlaps(self, other):
+        return self.start < other.end and other.start < self.end
+
+
+class Process(subprocess.Popen):
+    """In a session of its own, with both streams in a file."""
+
+    def __init__(self, command, log, **options):
+        self.log = log
+        with open(log, "ab") as file:
+            defaults = {
+                "stdin": subprocess.DEVNULL,
+                "stdout": file,
+                "stderr": file,
+                "start_new_session": True,
+            }
+            super().__init__(list(map(str, command)), **defaults | options)
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def says(self, text):
+        until(lambda: text in self.output or self.poll() is not None)
+        assert text in self.output, self.output
+
+    def succeeds(self):
+        assert self.wait(PATIENCE) == 0, self.output
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def fails(self):
+        assert self.wait(PATIENCE) != 0, self.output
+        return self.output
+
+    def refuses(self, *texts):
+        output = self.fails()
+        assert "Traceback" not in output and '  File "' not in output, output
+        assert all(text in output for text in texts), output
+        return output
+
+
+class Lab:
+    def __init__(self, root, library):
+        self.root, self.work, self.events, self.ledger = root, root / "work", root / "events", root / "ledger"
+        self.work.mkdir()
+        self.events.mkdir()
+        (self.events / "log").touch()
+        self.gpus = StandIn(root / "standin", library)
+        self.gpus.show(2)
+        self.job_script = shutil.copy(Path(__file__).with_name("job.sh"), root)
+        self.env = clean_environment() | self.gpus.env
+        self.env |= {
+            "SNAKEMAKE_GPUSLOTS_LOCK_DIR": str(self.ledger),
+            "EVENTS": str(self.events),
+            "JOB": self.job_script,
+        }
+        self.processes = []
+
+    def start(self, *command, env=None, cwd=None, **options):
+        log = self.root / f"output{len(self.processes)}"
+        self.processes.append(
+            Process(command, log, env=self.env | (env or {}), cwd=cwd or self.work, **options)
+        )
+        return self.processes[-1]
+
+    def write(self, name, text):
+        path = self.work / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def rules(self, folder=".", **rules):
+        """Write a Snakefile. Each rule is (jobs, resources, arguments of job.sh, further directives...)."""
+        targets = [f"{name}.{i}" for name, (jobs, *_) in rules.items() for i in range(jobs)]
+        text = f"rule all:\n    input: {targets}\n"
+        for name, (_, resources, arguments, *directives) in rules.items():
+            lines = [
+                f'output: touch("{name}.{{i}}")',
+                *directives,
+                *([f"resources: {resources}"] * bool(resources)),
+            ]
+            lines.append(f'shell: "$JOB {name}{{wildcards.i}} {arguments}"')
+            text += f"rule {name}:\n" + "".join(f"    {line}\n" for line in lines)
+        return self.write(f"{folder}/Snakefile", text).parent
+
+    def snakemake(self, *arguments, jobs=8, **options):
+        return self.start("snakemake", "--executor", "gpuslots", "-j", jobs, *arguments, **options)
+
+    def gpuslots(self, *arguments, **options):
+        return self.start("gpuslots", *arguments, **options)
+
+    def run(self, name, *flags, job="hold", **options):
+        """`gpuslots run` of job.sh."""
+        return self.gpuslots(
+            "run", "--label", name, *flags, "--", self.job_script, name, *job.split(), **options
+        )
+
+    def hold(self, name, *flags, **options):
+        process = self.run(name, *flags, **options)
+        self.started(name)
+        return process
+
+    def unmanaged(self, index, mib, kind="C", program="sleep"):
+        process = self.start(program, 600)
+        self.gpus.add_process(index, process.pid, mib, kind)
+        return process
+
+    def stdout(self, *arguments, **options):
+        process = self.gpuslots(*arguments, stdout=subprocess.PIPE, text=True, **options)
+        text = process.communicate(timeout=PATIENCE)[0]
+        process.succeeds()
+        return text
+
+    def status(self, *flags):
+        return json.loads(self.stdout("status", "--json", *flags))
+
+    def free(self, *flags):
+        return self.stdout("status", "--free", *flags).strip()
+
+    def report(self):
+        return json.loads(self.stdout("report", "--json"))
+
+    def jobs(self, prefix=""):
+        """In order of their starts."""
+        jobs = {}
+        for line in (self.events / "log").read_text().splitlines():
+            event, name, pid, moment = line.split()
+            moment = float(moment.replace(",", "."))
+            if event == "start":
+                pairs = (self.events / f"{pid}.env").read_text().split("\0")[:-1]
+                jobs[pid] = Job(name, int(pid), moment, dict(pair.split("=", 1) for pair in pairs))
+            else:
+                jobs[pid].end = moment
+        return sorted(
+            (job for job in jobs.values() if job.name.startswith(prefix)), key=lambda job: job.start
+        )
+
+    def started(self, prefix="", count=1):
+        """Wait for so many jobs to have started, and return the last."""
+        return until(lambda: self.jobs(prefix)[count - 1 :])[0]
+
+    def release(self, *names):
+        """Let held jobs end: those named, or all."""
+        for marker in [f"go.{name}" for name in names] or ["go"]:
+            (self.events / marker).touch()
+
+    def most_on_a_card(self, prefix=""):
+        jobs = [(job, set(job.cards.split(","))) for job in self.jobs(prefix) if job.cards]
+        return max(
+            sum(card in others and other.start <= job.start < other.end for other, others in jobs)
+            for job, cards in jobs
+            for card in cards
+        )
+
+    def close(self):
+        """End what the test has left: it alone has this $EVENTS."""
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("EVENTS") == str(self.events):
+                    process.kill()
+        for process in self.processes:
+            process.kill()
+            process.wait()

@@ -1,0 +1,65 @@
+"""Cards that exist only in a stand-in NVML library, below the real pynvml. See nvml.c."""
+
+import hashlib
+import subprocess
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 4, 9, 15, 18, 999
+PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
+
+
+@dataclass
+class Gpu:
+    name: str = "NVIDIA GeForce RTX 3090"
+    total_mib: int = 24576
+    reserved_mib: int = 320
+    unlisted_mib: int = 0
+    mode: int = 0
+    error: int = 0
+    mig_of: int | None = None
+    nvlink: int = 0
+    pci: int = 0
+
+
+def build(folder, *flags):
+    folder.mkdir(parents=True, exist_ok=True)
+    source = Path(__file__).with_name("nvml.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-O1", *flags, "-o", folder / "libnvidia-ml.so.1", source], check=True
+    )
+    return folder
+
+
+class StandIn:
+    def __init__(self, folder, library):
+        self.folder, self.gpus = folder, []
+        (folder / "procs").mkdir(parents=True)
+        self.env = {"STANDIN": str(folder), "LD_LIBRARY_PATH": str(library)}
+
+    def uuid(self, index):
+        kind = "GPU" if self.gpus[index].mig_of is None else "MIG"
+        return f"{kind}-{uuid.UUID(hashlib.md5(bytes([index])).hexdigest())}"
+
+    def show(self, gpus):
+        """A number of ordinary cards, or a list of Gpu."""
+        self.gpus = [Gpu() for _ in range(gpus)] if isinstance(gpus, int) else gpus
+        self.save()
+
+    def save(self):
+        lines = [
+            f"{self.uuid(index)} {g.total_mib} {g.reserved_mib} {g.unlisted_mib} {g.mode} {g.error} "
+            f"{0 if g.mig_of is None else g.mig_of + 1} {g.nvlink} {g.pci} {g.name}\n"
+            for index, g in enumerate(self.gpus)
+        ]
+        (self.folder / "draft").write_text("".join(lines))
+        (self.folder / "draft").replace(self.folder / "cards")
+
+    def break_driver(self, error):
+        (self.folder / "driver").write_text(str(error))
+
+    def add_process(self, index, pid, mib, kind="C", util=0):
+        (self.folder / "procs" / f"{pid}-{index}").write_text(
+            f"{self.uuid(index)} {pid} {mib} {kind} {util}\n"
+        )

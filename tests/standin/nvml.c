@@ -1,0 +1,175 @@
+/* A stand-in libnvidia-ml.so.1. Every call reads the machine's state from the folder $STANDIN:
+ *
+ *   driver    optional: the error that nvmlInit returns
+ *   cards     a line for each: uuid total_mib reserved_mib unlisted_mib mode error mig_parent
+ *             nvlink_group pci_group name          (total_mib 0: memory is not supported)
+ *   procs/*   a line for each: uuid pid mib kind util
+ *             kind: C compute, G graphics, M MPS client, X compute in another PID namespace
+ *             (mib -1: not available). Except for X, a process shows only while it lives.
+ *
+ * Built with -DOLD_DRIVER, it lacks the newer versions of the functions.
+ */
+#include <dirent.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15, MAX = 256 };
+typedef unsigned long long u64;
+typedef struct { char uuid[96], name[96]; long total, reserved, unlisted; int mode, error, parent, link, pci; } Card;
+typedef struct { unsigned pid; long mib; char kind; unsigned util; } Proc;
+typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } ProcessInfo;
+typedef struct { unsigned pid; u64 time; unsigned sm, mem, enc, dec; } Sample;
+typedef struct { u64 total, free, used; } Memory;
+typedef struct { unsigned version; u64 total, reserved, free, used; } Memory2;
+
+static FILE *open_in(const char *folder, const char *name) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%s%s", getenv("STANDIN"), folder, name);
+    return fopen(path, "re");
+}
+
+static int read_cards(Card *all) {
+    FILE *file = open_in("", "cards");
+    int n = 0;
+    for (Card *c = all; file && n < MAX; c++, n++)
+        if (fscanf(file, "%95s %ld %ld %ld %d %d %d %d %d %95[^\n]", c->uuid, &c->total, &c->reserved,
+                   &c->unlisted, &c->mode, &c->error, &c->parent, &c->link, &c->pci, c->name) != 10) break;
+    if (file) fclose(file);
+    return n;
+}
+
+/* A handle is a line number, from 1. */
+static int read_card(long handle, Card *card) {
+    Card all[MAX];
+    if (handle > read_cards(all)) return LOST;
+    *card = all[handle - 1];
+    return card->error;
+}
+#define CARD(c, handle) Card c; { int error = read_card(handle, &c); if (error) return error; }
+
+static int lives(unsigned pid) {
+    char path[64], state = 'Z';
+    snprintf(path, sizeof path, "/proc/%u/stat", pid);
+    FILE *file = fopen(path, "re");
+    if (file && fscanf(file, "%*d (%*[^)]) %c", &state) != 1) state = 'Z';
+    if (file) fclose(file);
+    return state != 'Z';
+}
+
+static unsigned read_procs(const Card *card, const char *kinds, Proc *all) {
+    char path[4096], uuid[96];
+    snprintf(path, sizeof path, "%s/procs", getenv("STANDIN"));
+    DIR *folder = opendir(path);
+    unsigned n = 0;
+    for (struct dirent *entry; folder && (entry = readdir(folder));) {
+        FILE *file = entry->d_name[0] == '.' ? NULL : open_in("procs/", entry->d_name);
+        Proc p;
+        while (file && n < MAX && fscanf(file, "%95s %u %ld %c %u", uuid, &p.pid, &p.mib, &p.kind, &p.util) == 5)
+            if (!strcmp(uuid, card->uuid) && strchr(kinds, p.kind) && (p.kind == 'X' || lives(p.pid))) all[n++] = p;
+        if (file) fclose(file);
+    }
+    if (folder) closedir(folder);
+    return n;
+}
+
+/* The nth card whose MIG parent is `parent`, where 0 is none. */
+static int find(int parent, unsigned nth, long *handle) {
+    Card all[MAX];
+    for (int i = 0, n = read_cards(all); i < n; i++)
+        if (all[i].parent == parent && !nth--) return *handle = i + 1, all[i].error;
+    return NOT_FOUND;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    int error = OK;
+    FILE *file = open_in("", "driver");
+    if (file && fscanf(file, "%d", &error) != 1) error = OK;
+    if (file) fclose(file);
+    return error;
+}
+int nvmlShutdown(void) { return OK; }
+const char *nvmlErrorString(int error) { return "Stand-in error"; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    long handle;
+    for (*count = 0; find(0, *count, &handle) != NOT_FOUND;) ++*count;
+    return OK;
+}
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { return find(0, index, handle); }
+int nvmlDeviceGetMigDeviceHandleByIndex(long h, unsigned index, long *handle) { return find(h, index, handle); }
+int nvmlDeviceGetMaxMigDeviceCount(long h, unsigned *count) { return *count = 7, OK; }
+int nvmlDeviceGetMigMode(long h, unsigned *current, unsigned *pending) {
+    long instance;
+    return find(h, 0, &instance) == NOT_FOUND ? NOT_SUPPORTED : (*current = *pending = 1, OK);
+}
+int nvmlDeviceGetUUID(long h, char *out, unsigned size) { CARD(c, h) snprintf(out, size, "%s", c.uuid); return OK; }
+int nvmlDeviceGetName(long h, char *out, unsigned size) { CARD(c, h) snprintf(out, size, "%s", c.name); return OK; }
+int nvmlDeviceGetComputeMode(long h, int *mode) { CARD(c, h) *mode = c.mode; return OK; }
+
+int nvmlDeviceGetMemoryInfo(long h, Memory *out) {
+    CARD(c, h)
+    Proc all[MAX];
+    u64 used = c.reserved + c.unlisted;
+    for (unsigned i = 0, n = read_procs(&c, "CGMX", all); i < n; i++) used += all[i].mib > 0 ? all[i].mib : 0;
+    *out = (Memory){(u64)c.total << 20, (c.total - used) << 20, used << 20};
+    return c.total ? OK : NOT_SUPPORTED;
+}
+
+static int list(long h, const char *kinds, unsigned *count, ProcessInfo *out) {
+    CARD(c, h)
+    Proc all[MAX];
+    unsigned room = *count;
+    if ((*count = read_procs(&c, kinds, all)) > room) return TOO_SMALL;
+    for (unsigned i = 0; i < *count; i++)
+        out[i] = (ProcessInfo){all[i].pid, all[i].mib < 0 ? ~0ULL : (u64)all[i].mib << 20, ~0U, ~0U};
+    return OK;
+}
+#define LISTS(v) \
+    int nvmlDeviceGetComputeRunningProcesses_##v(long h, unsigned *n, void *o) { return list(h, "CX", n, o); } \
+    int nvmlDeviceGetGraphicsRunningProcesses_##v(long h, unsigned *n, void *o) { return list(h, "G", n, o); } \
+    int nvmlDeviceGetMPSComputeRunningProcesses_##v(long h, unsigned *n, void *o) { return list(h, "M", n, o); }
+LISTS(v2)
+
+int nvmlDeviceGetUtilizationRates(long h, unsigned *out) {
+    CARD(c, h)
+    Proc all[MAX];
+    unsigned sum = 0;
+    for (unsigned i = 0, n = read_procs(&c, "CGMX", all); i < n; i++) sum += all[i].util;
+    out[0] = out[1] = sum > 100 ? 100 : sum;
+    return c.parent ? NOT_SUPPORTED : OK;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(long a, long b, unsigned *level) {
+    CARD(x, a) CARD(y, b)
+    return *level = x.pci == y.pci ? 10 : 50, OK;
+}
+
+#ifndef OLD_DRIVER
+LISTS(v3)
+
+int nvmlDeviceGetMemoryInfo_v2(long h, Memory2 *out) {
+    CARD(c, h)
+    Memory m;
+    int error = nvmlDeviceGetMemoryInfo(h, &m);
+    u64 reserved = (u64)c.reserved << 20;
+    *out = (Memory2){out->version, m.total, reserved, m.free, m.used - reserved};
+    return error;
+}
+
+int nvmlDeviceGetP2PStatus(long a, long b, int capability, unsigned *status) {
+    CARD(x, a) CARD(y, b)
+    return *status = capability == 2 && x.link && x.link == y.link ? 0 : 5, OK;
+}
+
+int nvmlDeviceGetProcessUtilization(long h, Sample *out, unsigned *count, u64 since) {
+    CARD(c, h)
+    Proc all[MAX];
+    unsigned room = *count, busy = 0;
+    if (c.parent) return NOT_SUPPORTED;
+    if (!out) return *count = MAX, TOO_SMALL;
+    for (unsigned i = 0, n = read_procs(&c, "CMX", all); i < n && busy < room; i++)
+        if (all[i].util) out[busy++] = (Sample){all[i].pid, since, all[i].util};
+    return (*count = busy) ? OK : NOT_FOUND;
+}
+#endif

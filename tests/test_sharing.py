@@ -1,0 +1,223 @@
+"""Runs, commands, unmanaged processes and other tools on one machine."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from .lab import PACKAGE, alive, require, until
+
+
+def waiting(lab, count):
+    return until(lambda: len(found := lab.status()["waiting"]) == count and found)
+
+
+def test_two_runs_and_a_command_never_book_one_card_twice(lab):
+    runs = [lab.snakemake(cwd=lab.rules(name, **{name: (12, "gpu=1", "sleep=0.05")})) for name in "ab"]
+    lab.started()
+    lab.run("c", "--gpus", "2", job="sleep=0.05").succeeds()
+    for run in runs:
+        run.succeeds()
+    assert len(lab.jobs()) == 25 and lab.most_on_a_card() == 1
+
+
+def test_a_newcomer_does_not_wait_behind_anothers_hundred(lab):
+    lab.gpus.show(1)
+    lab.snakemake(cwd=lab.rules("a", many=(100, "gpu=1", "hold")))
+    first = lab.started()
+    few = lab.snakemake(cwd=lab.rules("b", few=(2, "gpu=1", "")))
+    few.says("taken by other jobs of")
+    lab.release(first.name)
+    lab.release(lab.started("many", 2).name)
+    few.succeeds()
+    assert [job.name.rstrip("0123456789") for job in lab.jobs()[:4]] == ["many", "few", "many", "few"]
+
+
+def test_the_oldest_ticket_goes_first(lab):
+    lab.gpus.show(1)
+    lab.hold("holder")
+    waiters = []
+    for name in "abcd":
+        waiters.append(lab.run(name, job=""))
+        waiters[-1].says("waits")
+    lab.release()
+    for waiter in waiters:
+        waiter.succeeds()
+    assert [job.name for job in lab.jobs()] == ["holder", *"abcd"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_killed_or_stopped_waiter_holds_nobody_up(lab, number):
+    lab.hold("holder")
+    wide = lab.run("wide", "--gpus", "2", job="")
+    waiting(lab, 1)
+    small = lab.run("small", job="")
+    small.says("waits")  # the idle card is kept for the wide job
+    wide.send_signal(number)
+    small.succeeds()
+
+
+def test_a_claim_that_was_never_confirmed_lapses_and_its_owner_backs_off(lab):
+    code = f"""
+import os, signal, sys
+from {PACKAGE}.cli.main import main
+def stop_before_confirming(frame, event, argument):
+    if event == "call" and frame.f_code.co_name == "confirm":
+        sys.setprofile(None)
+        print("stopping", flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+sys.setprofile(stop_before_confirming)
+sys.exit(main(["run", "--", os.environ["JOB"], "late"]))
+"""
+    lab.gpus.show(1)
+    late = lab.start("python", "-c", code)
+    late.says("stopping")
+    lab.hold("other")
+    late.send_signal(signal.SIGCONT)
+    late.says("waits")
+    lab.release()
+    late.succeeds()
+    assert lab.most_on_a_card() == 1
+
+
+def test_a_wide_job_drains_the_cards_of_anothers_stream(lab):
+    lab.gpus.show(4)
+    lab.snakemake(cwd=lab.rules("a", many=(100, "gpu=1", "hold")))
+    lab.started(count=4)
+    wide = lab.run("wide", "--gpus", "4", job="")
+    waiting(lab, 2)
+    for job in lab.jobs():
+        lab.release(job.name)
+        until(lambda job=job: not alive(job.pid))
+    wide.succeeds()
+    assert lab.jobs()[4].name == "wide"
+
+
+def test_a_wide_job_reserves_nothing_while_an_unmanaged_process_is_in_its_way(lab):
+    lab.unmanaged(0, 8000)
+    lab.run("wide", "--gpus", "2").says("is busy")
+    lab.run("small", "--timeout", "0", job="").succeeds()
+
+
+def test_a_busy_card_is_left_alone_until_the_process_ends(lab):
+    lab.gpus.show(1)
+    notebook = lab.unmanaged(0, 600)
+    lab.rules(train=(2, "gpu=1", "mib=1000"))
+    run = lab.snakemake()
+    run.says(f"card 0 is busy with sleep (PID {notebook.pid}")
+    assert "--gpuslots-busy-mem" in run.output and not lab.jobs()
+    notebook.kill()
+    assert run.succeeds().count("is busy") == 1
+
+
+def test_displays_and_the_mps_server_are_not_busy_but_mps_clients_are(lab):
+    lab.gpus.show(3)
+    lab.unmanaged(0, 1500, kind="G")
+    lab.unmanaged(1, 30, program=shutil.copy(shutil.which("sleep"), lab.root / "nvidia-cuda-mps-server"))
+    lab.unmanaged(2, 500, kind="M")
+    assert lab.free() == "0,1"
+
+
+def test_processes_that_nvml_cannot_name_or_measure_still_count(lab):
+    lab.gpus.show(4)
+    lab.gpus.add_process(0, 4_000_000, 2000, kind="X")
+    lab.unmanaged(1, -1)
+    lab.gpus.gpus[2].unlisted_mib = 9000
+    lab.gpus.save()
+    assert lab.free() == "3"
+
+
+def test_busy_mem_and_ignore_busy_use_what_memory_is_left(lab):
+    lab.gpus.show(1)
+    lab.unmanaged(0, 10_000)
+
+    def code(*flags):
+        return lab.run("a", "--timeout", "0", *flags, job="").wait()
+
+    assert (code("--busy-mem", "9GB"), code("--busy-mem", "11GB"), code("--ignore-busy")) == (124, 0, 0)
+    assert (code("--ignore-busy", "--gpu-mem", "14GB"), code("--ignore-busy", "--gpu-mem", "16GB")) == (
+        0,
+        124,
+    )
+
+
+def test_a_timeout_counts_only_waits_for_others_and_deletes_nothing(lab):
+    lab.hold("colleague")
+    lab.rules(own=(3, "gpu=1", "sleep=0.4"), pinned=(1, "gpu=1, gpu_devices=0", ""))
+    lab.write("pinned.0", "an earlier result")
+    lab.snakemake("--gpuslots-timeout", "0.3s", "-k", "-F").refuses(
+        "pinned[i=0]: timed out", "--gpuslots-timeout"
+    )
+    assert len(lab.jobs("own")) == 3 and (lab.work / "pinned.0").read_text() == "an earlier result"
+
+
+def test_a_job_that_strays_to_another_card_is_named(lab):
+    lab.rules(train=(1, "gpu=1", f"hold mib=500 on={lab.gpus.uuid(1)}"))
+    run = lab.snakemake()
+    run.says("train[i=0] computes on card 1, but its own is 0")
+    assert lab.free() == ""
+
+
+def test_another_tools_locks_are_honoured_and_taken(lab):
+    require(shutil.which("flock"), "util-linux")
+    lab.gpus.show(1)
+    pattern, path = ["--lock-pattern", f"{lab.root}/gpu_{{gpu_id}}.lock"], lab.root / "gpu_0.lock"
+
+    def flock(mode):
+        return lab.start("flock", "-n", mode, path, "true").wait() == 0
+
+    lab.start("flock", path, lab.job_script, "tool", "hold")
+    lab.started("tool")
+    whole = lab.run("whole", *pattern)
+    whole.says("locked by another tool")
+    lab.release("tool")
+    lab.started("whole")
+    assert not flock("-s")
+    lab.release("whole")
+    whole.succeeds()
+
+    lab.start("flock", "-s", path, lab.job_script, "sharer", "hold")
+    lab.started("sharer")
+    assert lab.run("c", *pattern, "--timeout", "0").wait() == 124
+    half = lab.hold("half", *pattern, "--jobs-per-gpu", "2")
+    lab.release("sharer")
+    until(lambda: not alive(lab.started("sharer").pid))
+    assert flock("-s") and not flock("-x")
+    lab.release()
+    half.succeeds()
+    assert flock("-x")
+
+
+def test_a_run_inside_a_lease_shares_out_that_leases_cards(lab):
+    lab.gpus.show(3)
+    lab.hold("colleague")
+    lab.rules(train=(4, "gpu=1", "mib=1000 sleep=0.3"))
+    pattern = f"{lab.root}/{{gpu_id}}.lock"
+    inner = ["snakemake", "--executor", "gpuslots", "-j", 4, "--gpuslots-lock-pattern", pattern]
+    lab.gpuslots("run", "--gpus", 2, "--lock-pattern", pattern, "--", *inner).succeeds()
+    assert {job.cards for job in lab.jobs("train")} == {"1", "2"} and lab.most_on_a_card() == 1
+
+
+def test_a_nested_command_gets_no_more_than_the_enclosing_share(lab):
+    outer = ["run", "--gpu-mem", "8GB", "--", "gpuslots", "run", "--gpu-mem"]
+    lab.gpuslots(*outer, "8GB", "--", "true").succeeds()
+    lab.gpuslots(*outer, "9GB", "--", "true").refuses("largest card has 8.0 GB")
+
+
+def test_nesting_works_on_pretend_cards(lab):
+    lab.gpus.show(0)
+    inner = ["gpuslots", "run", "--gpus", "all", "--", lab.job_script, "a"]
+    lab.gpuslots(
+        "run", "--fallback-gpus", "4x8GB", "--devices", "3,1", "--gpus", "2", "--", *inner
+    ).succeeds()
+    assert lab.jobs()[0].cards == "3,1"
+
+
+def test_a_nested_job_that_outlives_its_parent_keeps_its_card(lab):
+    lab.gpus.show(1)
+    script = 'gpuslots run -- $JOB inner hold & until grep -q inner "$EVENTS/log"; do sleep 0.05; done'
+    lab.gpuslots("run", "--", "sh", "-c", script).succeeds()
+    assert lab.free() == ""
+    stale = {"GPUSLOTS_LEASE": os.urandom(12).hex(), "GPUSLOTS_UUIDS": lab.gpus.uuid(0)}
+    assert lab.run("b", "--timeout", "0", env=stale).wait() == 124
