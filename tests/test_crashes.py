@@ -16,7 +16,9 @@ def test_a_job_keeps_its_card_after_snakemake_is_killed_and_a_rerun_waits_for_it
         rule train:
             output: "out"
             resources: gpu=1
-            shell: "exec 3>log 9>log; echo partial > {output}; $JOB train hold; echo survived; echo whole >> {output}"
+            shell:
+                "exec 3>log 9>log; echo partial > {output}; $JOB train hold; "
+                "echo survived; echo whole >> {output}"
         """,
     )
     first = lab.snakemake("--gpuslots-log-dir", "logs")

@@ -2,7 +2,6 @@
 
 import pytest
 
-
 AUTO = ("--gpuslots-jobs-per-gpu", "auto")
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
 

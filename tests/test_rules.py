@@ -246,7 +246,7 @@ from snakemake import api
 from snakemake.settings import types
 for executor in ("gpuslots", "local"):
     with api.SnakemakeApi() as snakemake:
-        workflow = snakemake.workflow(resource_settings=types.ResourceSettings(cores=2), snakefile=Path("Snakefile"))
+        workflow = snakemake.workflow(types.ResourceSettings(cores=2), snakefile=Path("Snakefile"))
         workflow.dag().execute_workflow(executor=executor)
     os.remove("train.0")
 """

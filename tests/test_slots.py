@@ -85,7 +85,9 @@ def test_each_gpu_job_has_a_log_and_wildcards_stay_text(lab):
         rule train:
             output: "out/{name}.txt"
             resources: gpu=1
-            shell: "echo to-stdout; printf to-stderr > /dev/stderr; touch {output:q}; [ {wildcards.name:q} != fails ]"
+            shell:
+                "echo to-stdout; printf to-stderr > /dev/stderr; touch {output:q}; "
+                "[ {wildcards.name:q} != fails ]"
         """,
     )
     output = lab.snakemake("--gpuslots-log-dir", "logs/gpu", "--keep-going").fails()

@@ -1,5 +1,6 @@
 """Two real unprivileged users, and a Python that they can run."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ def as_user(uid, umask=0o077):
     return {"user": uid, "group": uid, "extra_groups": [], "umask": umask}
 
 
+@functools.cache
 def shared_python(folder):
     """Our own Python and checkout may lie in a private home. Returns a command and its variables, or None."""
     if os.geteuid():

@@ -29,7 +29,7 @@ from .options import LOCK_DIR_VARIABLE, Options
 from .survey import Survey
 from .waitlist import Waitlist
 
-POLL_SECONDS = 0.02  # between calls of `is_due`
+POLL_SECONDS = 0.05  # between calls of `is_due`
 _LOOK_SECONDS = 0.5  # killed holders and unmanaged processes change no file, so we look anyway
 _CLAIM_TRIES = 8
 

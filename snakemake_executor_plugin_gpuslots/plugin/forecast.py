@@ -19,8 +19,6 @@ class Forecast:
         self._dag, self._demands, self.estimates = dag, demands, estimates
         self._foreseen: dict[Job, Demand] = {}
         self._outlooks: dict[Hashable, Outlook] = {}
-        self._finished = 0
-        self._seen_rules: set[str] = set()
         self.stale = True
 
     def preflight(self) -> bool:
@@ -36,10 +34,7 @@ class Forecast:
 
     def learn(self, outcome: Outcome) -> None:
         self.estimates.learn(outcome)
-        self._finished += 1
-        # Ranking walks the whole DAG, so it happens only when what we know has doubled, or a rule is new.
-        self.stale |= self._finished.bit_count() == 1 or outcome.rule not in self._seen_rules
-        self._seen_rules.add(outcome.rule)
+        self.stale |= self.estimates.has_news()
 
     def knows(self, job: Job) -> bool:
         """A checkpoint can add jobs."""

@@ -49,11 +49,20 @@ class Estimates:
         self._memory: defaultdict[str, _Recent] = defaultdict(_Recent)
         self._utilisation: defaultdict[str, _Recent] = defaultdict(_Recent)
 
+        self._lessons, self._news = 0, False
+
+    def has_news(self) -> bool:
+        """Whether it is worth walking the DAG to rank anew: a rule is new, or what we know has doubled."""
+        news, self._news = self._news, False
+        return news
+
     def learn(self, job: Outcome) -> None:
         if job.out_of_memory and job.shared and job.booked_mib:
             self._memory[job.rule].add(max(job.booked_mib, job.peak_mib or 0) * 1.25)
         if job.exit_code != 0 or job.seconds is None:
             return
+        self._lessons += 1
+        self._news |= self._lessons.bit_count() == 1 or not self._seconds[job.rule].values
         self._of_job[job.label] = job.seconds
         self._seconds[job.rule].add(job.seconds)
         if job.runtime:

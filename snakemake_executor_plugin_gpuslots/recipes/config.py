@@ -90,7 +90,7 @@ class Config:
 
 
 def _as_typed(key: str) -> str | None:
-    """--config strips a closing quote, folds lines and cuts at ` #`, so text is taken from the command line."""
+    """From the command line itself: --config strips a closing quote, folds lines and cuts at ` #`."""
     typed, in_config = None, False
     for argument in sys.argv[1:]:
         if argument.startswith("-"):

@@ -1,0 +1,150 @@
+"""Two users lease cards at once while their owners, jobs and waiters are killed and stopped. Needs root.
+
+It is judged from the jobs' own start and end times, never from the ledger.
+"""
+
+import argparse
+import heapq
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from fractions import Fraction
+from itertools import count
+
+import psutil
+
+from tests.lab import PACKAGE, alive, until
+from tests.users import ALICE, BOB, as_user, shared_python
+
+from .bench import machine
+
+CARDS, CARD_MIB, AT_ONCE = 4, 24576, 10
+
+# Flags, and the slots and MiB that they book on each card.
+REQUESTS = [
+    *[("--gpus 1", 1, CARD_MIB)] * 4,
+    ("--gpus 2", 1, CARD_MIB),
+    ("--gpus 4", 1, CARD_MIB),
+    *[("--jobs-per-gpu 2", Fraction(1, 2), 12000)] * 2,
+    ("--jobs-per-gpu 3 --gpus 2", Fraction(1, 3), 8000),
+    ("--gpu-mem 7000MiB", 0, 7000),
+    ("--gpu-mem 15000MiB", 0, 15000),
+]
+
+# Preloaded to take locking out: every lock is granted, and none is recorded.
+NO_LOCKS = """
+#define _GNU_SOURCE
+#include <sys/syscall.h>
+#include <unistd.h>
+int flock(int fd, int how) { return 0; }
+int fcntl64(int fd, int command, long argument) {
+    return command == 37 /* F_OFD_SETLK */ ? 0 : syscall(SYS_fcntl, fd, command, argument);
+}
+"""
+
+
+class Soak:
+    def __init__(self, lab, python, seed):
+        self.lab, self.rng = lab, random.Random(seed)
+        self.command = (python[0], "-m", PACKAGE, "run")
+        lab.env |= python[1]
+        for path in (lab.root, lab.events):
+            path.chmod(0o1777)
+        (lab.events / "log").chmod(0o666)
+        self.owners, self.stopped, self.order = [], [], count()
+        self.killed_at, self.harmed, self.blows, self.crashes = {}, set(), Counter(), []
+
+    def run(self, leases):
+        """Returns what went wrong."""
+        while (more := self._starts() < leases) or self.owners:
+            if more and len(self.owners) < AT_ONCE:
+                self._start()
+            if more and self.rng.random() < 0.08:
+                with suppress(psutil.Error):
+                    self._strike()
+            self._tidy()
+            time.sleep(0.01)
+        self._tidy(until=float("inf"))
+        until(lambda: not any(alive(job.pid) for job in self.lab.jobs() if job.end > time.time()))
+        free = self.lab.start(*self.command, "--gpus", "all", "--timeout", "2s", "--", "true").wait() == 0
+        return [*self._overbookings(), *self.crashes, *["a card is not free at the end"] * (not free)]
+
+    def _starts(self):
+        return (self.lab.events / "log").read_bytes().count(b"start")
+
+    def _start(self):
+        kind = self.rng.randrange(len(REQUESTS))
+        job = (self.lab.job_script, kind, f"sleep={self.rng.uniform(0.01, 0.3):.3f}")
+        user = as_user(self.rng.choice([ALICE, BOB]), self.rng.choice([0o022, 0o077]))
+        self.owners.append(self.lab.start(*self.command, *REQUESTS[kind][0].split(), "--", *job, **user))
+
+    def _strike(self):
+        owner = psutil.Process(self.rng.choice(self.owners).pid)
+        jobs = owner.children()
+        role, victim = self.rng.choice([("owner", owner), ("job", jobs[0])]) if jobs else ("waiter", owner)
+        if self.rng.random() < 0.4:
+            self.killed_at.setdefault(victim.pid, time.time())
+            self.harmed.add(owner.pid)
+            victim.kill()
+            self.blows[f"KILL {role}"] += 1
+        else:
+            victim.suspend()
+            # Now and then for so long that its ticket or its claim lapses.
+            pause = 6 if self.rng.random() < 0.03 else self.rng.uniform(0, 0.4)
+            heapq.heappush(self.stopped, (time.monotonic() + pause, next(self.order), victim))
+            self.blows[f"STOP {role}"] += 1
+
+    def _tidy(self, until=None):
+        while self.stopped and self.stopped[0][0] <= (until or time.monotonic()):
+            with suppress(psutil.Error):
+                heapq.heappop(self.stopped)[2].send_signal(signal.SIGCONT)
+        for owner in [owner for owner in self.owners if owner.poll() is not None]:
+            self.owners.remove(owner)
+            if "Traceback" in owner.output or (owner.returncode and owner.pid not in self.harmed):
+                self.crashes.append(f"an owner failed: {owner.output}")
+
+    def _overbookings(self):
+        events = []
+        for job in self.lab.jobs():
+            end = min(job.end, self.killed_at.get(job.pid, job.end))
+            if end > job.start:
+                events += [(job.start, 1, job), (end, -1, job)]
+        running = []
+        for _, change, job in sorted(events, key=lambda event: event[:2]):
+            running = [*running, job] if change > 0 else [other for other in running if other is not job]
+            for card in job.cards.split(",") if change > 0 else ():
+                booked = [REQUESTS[int(other.name)] for other in running if card in other.cards.split(",")]
+                if sum(slots for _, slots, _ in booked) > 1 or sum(mib for _, _, mib in booked) > CARD_MIB:
+                    yield f"card {card} is overbooked by {[flags for flags, _, _ in booked]}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--leases", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--without-locks", action="store_true", help="show that the soak can fail")
+    args = parser.parse_args()
+    with machine(CARDS) as lab:
+        python = shared_python(lab.root)
+        if not python:
+            sys.exit("The soak needs root, and a Python of this version that other users can run.")
+        if args.without_locks:
+            lab.env["LD_PRELOAD"] = str(lab.root / "nolocks.so")
+            source = lab.write("nolocks.c", NO_LOCKS)
+            subprocess.run(["cc", "-shared", "-fPIC", "-o", lab.env["LD_PRELOAD"], source], check=True)
+        soak = Soak(lab, python, args.seed)
+        faults = soak.run(args.leases)
+        print(
+            f"{len(lab.jobs())} leases, {dict(sorted(soak.blows.items()))}: {len(faults)} faults",
+            *faults[:5],
+            sep="\n",
+        )
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()

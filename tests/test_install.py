@@ -1,0 +1,42 @@
+"""The package as users install it, and the example."""
+
+import csv
+import shutil
+import sys
+import sysconfig
+
+import pytest
+
+from .lab import PACKAGE, REPO
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_runs_the_example(lab, source):
+    """The dependencies come from this environment; our own package must not."""
+    copy, venv = lab.root / "checkout", lab.root / "venv"
+    shutil.copytree(REPO, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "results"))
+    pip = (sys.executable, "-m", "pip", "--quiet")
+    if source == "wheel":
+        lab.start(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", lab.root, copy).succeeds()
+        (target,) = lab.root.glob("*.whl")
+    else:
+        commit = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm test"
+        lab.start("sh", "-c", commit, cwd=copy).succeeds()
+        target = f"git+{copy.as_uri()}"
+    lab.start(sys.executable, "-m", "venv", "--without-pip", venv).succeeds()
+    (site,) = venv.glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    python = venv / "bin/python"
+    lab.start(python, *pip[1:], "install", "--no-deps", "--no-build-isolation", "--ignore-installed", target).succeeds()
+    shutil.copytree(copy / "example_workflow", lab.work, dirs_exist_ok=True)
+    shutil.rmtree(copy)
+    assert str(site) in lab.start(python, "-c", f"import {PACKAGE} as p; print(p.__file__)").succeeds()
+
+    lab.gpus.show(0)
+    example = (python, "-m", "snakemake", "--executor", "gpuslots", "-j", 8)
+    assert lab.start(*example).succeeds().count("trained on the CPU") == 12
+    scores = [float(row["accuracy"]) for row in csv.DictReader((lab.work / "results/accuracy.csv").open())]
+    assert len(scores) == 12 and max(scores) > 0.9
+    assert (lab.work / "results/accuracy.png").read_bytes().startswith(b"\x89PNG")
+    assert "Nothing to be done" in lab.start(*example).succeeds()
+    lab.start(venv / "bin/gpuslots", "report", "--html", "report.html").succeeds()
