@@ -75,9 +75,7 @@ def auto():
             lab.rules(train=(18, "gpu=1", "mib=5000 util=15 sleep=2.5"))
             seconds(lab, *OURS, "-j", 8, "--gpuslots-jobs-per-gpu", slots)
             took[slots] = span(lab.jobs())
-    print(
-        f"auto: {took['auto']:.1f} s against {took['1']:.1f} s exclusive, ratio {took['auto'] / took['1']:.2f}"
-    )
+    print(f"auto: {took['auto']:.1f} s against {took['1']:.1f} s, ratio {took['auto'] / took['1']:.2f}")
 
 
 PARTS = {part.__name__: part for part in (passing, handover, idle, wide, auto)}

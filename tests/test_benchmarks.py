@@ -12,7 +12,8 @@ from .users import shared_python
 
 
 @pytest.mark.parametrize(
-    ("flags", "code", "text"), [("--leases 80", 0, ": 0 faults"), ("--leases 20 --without-locks", 1, "overbooked")]
+    ("flags", "code", "text"),
+    [("--leases 80", 0, ": 0 faults"), ("--leases 20 --without-locks", 1, "overbooked")],
 )
 def test_the_soak_passes_with_locks_and_fails_without(lab, public, flags, code, text):
     require(shared_python(public), "root, and a Python of this version that other users can run")
@@ -28,7 +29,11 @@ def test_simulated_schedules_keep_to_the_dag_the_cards_and_the_cores(seed):
     for job, (start, cards) in simulation.schedule.items():
         assert len(cards) == job.gpus
         assert all(simulation.schedule[before][0] + before.seconds <= start for before in job.after)
-        beside = [held for other, (began, held) in simulation.schedule.items() if began <= start < began + other.seconds]
+        beside = [
+            held
+            for other, (began, held) in simulation.schedule.items()
+            if began <= start < began + other.seconds
+        ]
         assert len(beside) <= 6 and len(sum(beside, ())) == len(set(sum(beside, ())))
 
 

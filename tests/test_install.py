@@ -20,14 +20,18 @@ def test_installed_outside_the_checkout_it_runs_the_example(lab, source):
         lab.start(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", lab.root, copy).succeeds()
         (target,) = lab.root.glob("*.whl")
     else:
-        commit = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm test"
+        commit = (
+            "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm test"
+        )
         lab.start("sh", "-c", commit, cwd=copy).succeeds()
         target = f"git+{copy.as_uri()}"
     lab.start(sys.executable, "-m", "venv", "--without-pip", venv).succeeds()
     (site,) = venv.glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     python = venv / "bin/python"
-    lab.start(python, *pip[1:], "install", "--no-deps", "--no-build-isolation", "--ignore-installed", target).succeeds()
+    lab.start(
+        python, *pip[1:], "install", "--no-deps", "--no-build-isolation", "--ignore-installed", target
+    ).succeeds()
     shutil.copytree(copy / "example_workflow", lab.work, dirs_exist_ok=True)
     shutil.rmtree(copy)
     assert str(site) in lab.start(python, "-c", f"import {PACKAGE} as p; print(p.__file__)").succeeds()

@@ -18,7 +18,7 @@ dist.init_process_group("gloo")
 total = torch.tensor([int(sys.argv[1]) * (dist.get_rank() + 1)])
 subprocess.run([os.environ["JOB"], "rank", "hold"])
 dist.all_reduce(total)
-print("sum", total.item())
+os.write(1, f"sum {total.item()}\\n".encode())
 dist.destroy_process_group()
 """
 
@@ -29,13 +29,21 @@ def tools(lab):
     return lambda name: require(shutil.which(name, path=lab.env["PATH"]), name)
 
 
-@pytest.mark.parametrize(("launcher", "command"), [("launch", "python"), ("torchrun", "python"), ("torchrun", "")])
+@pytest.mark.parametrize(
+    ("launcher", "command"), [("launch", "python"), ("torchrun", "python"), ("torchrun", "")]
+)
 def test_two_gloo_all_reduce_jobs_run_at_once(lab, launcher, command):
     require(importlib.util.find_spec("torch"), "PyTorch")
     lab.gpus.show(4)
     lab.env["GLOO_SOCKET_IFNAME"] = "lo"
     lab.write("reduce.py", ALL_REDUCE)
-    recipe = ("-s", REPO / "example_workflow/recipes/multi_gpu.smk", "--config", "gpus=2", f"launcher={launcher}")
+    recipe = (
+        "-s",
+        REPO / "example_workflow/recipes/multi_gpu.smk",
+        "--config",
+        "gpus=2",
+        f"launcher={launcher}",
+    )
     runs = [lab.snakemake(*recipe, f"command={command} reduce.py {n}", f"outdir=out{n}") for n in (1, 10)]
     lab.started(count=4)
     lab.release()
@@ -49,7 +57,7 @@ def test_two_gloo_all_reduce_jobs_run_at_once(lab, launcher, command):
 
 def test_a_conda_rule_sees_its_card(lab, tools):
     tools("conda")
-    lab.write("env.yaml", "channels: [conda-forge, nodefaults]\ndependencies: [libzlib]\n")
+    lab.write("env.yaml", "channels: [conda-forge]\ndependencies: [libzlib]\n")
     lab.rules(train=(1, "gpu=1", "", 'conda: "env.yaml"'))
     assert lab.snakemake("--sdm", "conda", "--gpuslots-devices", "1").wait() == 0
     (job,) = lab.jobs()
@@ -74,6 +82,9 @@ def test_the_card_arrives_in_an_apptainer_container_under_cleanenv(lab, tools, a
             shell: "echo $CUDA_VISIBLE_DEVICES $GPUSLOTS_UUIDS ${{JOB:-clean}} ${{APPTAINER_NAME}} > {output}"
         """,
     )
-    output = lab.snakemake("--sdm", "apptainer", f"--apptainer-args={arguments}", "--gpuslots-devices", "1").succeeds()
+    arguments += " --no-privs"  # as for any user but root, for whom it would ask for every capability
+    output = lab.snakemake(
+        "--sdm", "apptainer", f"--apptainer-args={arguments}", "--gpuslots-devices", "1"
+    ).succeeds()
     assert (lab.work / "out").read_text().split() == ["1", lab.gpus.uuid(1), "clean", "image.sif"]
     assert ("without --nv" in output) == warned

@@ -100,6 +100,7 @@ def test_quoted_cells_come_back_unchanged(rows, separator):
         ("Sweep 3, second try\n" + CLEAN, {}, "line 1: 'Sweep 3' cannot"),
         ('a,b\n1,"2\n3,4\n', {}, "line 2: unexpected end of data"),
         ("a;b\n0,001;2\n", {}, "line 2: '0,001' may be a number with a decimal comma"),
+        ("Sweep,\n1,2\n", {"columns": "a,b"}, "line 1: its one filled cell may be a title"),
         ("a,b\n", {}, "no rows"),
         ("", {}, "no rows"),
         ("a,b\n1,é\n".encode("latin-1"), {}, "line 2: this is not UTF-8"),

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -100,6 +101,19 @@ def test_a_wide_job_reserves_nothing_while_an_unmanaged_process_is_in_its_way(la
     lab.run("small", "--timeout", "0", job="").succeeds()
 
 
+def test_memory_that_lingers_after_a_job_is_not_at_once_taken_for_a_strangers(lab):
+    lab.hold("holder")
+    wide = lab.run("wide", "--gpus", "2", job="")
+    wide.says("waits")
+    lab.gpus.gpus[0].unlisted_mib = 9000
+    lab.gpus.save()
+    lab.release()
+    wide.says("is busy")
+    assert time.time() > lab.jobs()[0].end + 1.5
+    lab.gpus.show(2)
+    wide.succeeds()
+
+
 def test_a_busy_card_is_left_alone_until_the_process_ends(lab):
     lab.gpus.show(1)
     notebook = lab.unmanaged(0, 600)
@@ -153,9 +167,11 @@ def test_a_timeout_counts_only_waits_for_others_and_deletes_nothing(lab):
 
 
 def test_a_job_that_strays_to_another_card_is_named(lab):
-    lab.rules(train=(1, "gpu=1", f"hold mib=500 on={lab.gpus.uuid(1)}"))
+    stray = f"hold mib=500 on={lab.gpus.uuid(1)}"
+    lab.rules(train=(1, "gpu=1", stray), other=(1, "", stray))
     run = lab.snakemake()
     run.says("train[i=0] computes on card 1, but its own is 0")
+    run.says("other[i=0] computes on card 1, but asked for none")
     assert lab.free() == ""
 
 

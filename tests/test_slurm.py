@@ -1,4 +1,4 @@
-"""The example under a real one-node Slurm on loopback, with both shipped profiles. `make test-slow` installs it."""
+"""The example under a real one-node Slurm on loopback, with both shipped profiles."""
 
 import os
 import shutil
@@ -56,19 +56,38 @@ def slurm(lab):
     (root / "munge.key").write_bytes(os.urandom(128))
     (root / "munge.key").chmod(0o600)
     lab.env["SLURM_CONF"] = str(root / "slurm.conf")
-    files = {"socket": "munge.socket", "key-file": "munge.key", "pid-file": "munge.pid", "seed-file": "munge.seed"}
-    lab.start("munged", "--foreground", "--force", *(f"--{flag}={root / name}" for flag, name in files.items()))
+    # The Slurm plugin drops that variable, and our configuration is not in the system's place.
+    for name in ("sacct", "sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sshare"):
+        script = f'#!/bin/sh\nSLURM_CONF={root}/slurm.conf exec {shutil.which(name)} "$@"\n'
+        lab.write(root / "bin" / name, script).chmod(0o755)
+    lab.env["PATH"] = f"{root}/bin:{lab.env['PATH']}"
+    files = {
+        "socket": "munge.socket",
+        "key-file": "munge.key",
+        "pid-file": "munge.pid",
+        "seed-file": "munge.seed",
+    }
+    lab.start(
+        "munged", "--foreground", "--force", *(f"--{flag}={root / name}" for flag, name in files.items())
+    )
     until((root / "munge.socket").exists)
     lab.start("slurmctld", "-D")
     lab.start("slurmd", "-D")
     until(lambda: "idle" in (probe := lab.start("sinfo"), probe.wait())[0].output)
     lab.gpus.show(4)
-    shutil.copytree(REPO / "example_workflow", lab.work, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "results"))
+    shutil.copytree(
+        REPO / "example_workflow",
+        lab.work,
+        dirs_exist_ok=True,
+        ignore=shutil.ignore_patterns(".*", "results"),
+    )
     return lab
 
 
 def test_the_example_runs_under_the_slurm_executor_with_only_the_profile_changed(slurm):
-    run = slurm.start("snakemake", "--workflow-profile", "profiles/slurm")
+    # This Slurm has no accounting database, and the plugin's own pace suits hours, not seconds.
+    polling = "--slurm-status-command squeue --slurm-init-seconds-before-status-checks 2"
+    run = slurm.start("snakemake", "--workflow-profile", "profiles/slurm", *polling.split())
     assert run.wait() == 0
     assert run.output.count("has been submitted with SLURM jobid") == 15
     assert (slurm.work / "results/accuracy.png").exists()
@@ -80,5 +99,7 @@ def test_inside_an_allocation_jobs_keep_to_the_granted_cards(slurm):
     command = ("snakemake", "--workflow-profile", "profiles/slurm-allocation", "--cores", 8)
     run = slurm.start("srun", "--gres=gpu:2", "--cpus-per-task=8", *command, "--gpuslots-jobs-per-gpu", 2)
     assert run.wait() == 0
-    cards = [line.split("starts on card ")[1][0] for line in run.output.splitlines() if "starts on card" in line]
+    cards = [
+        line.split("starts on card ")[1][0] for line in run.output.splitlines() if "starts on card" in line
+    ]
     assert len(cards) == 12 and sorted(cards[:4]) == list("2233") and set(cards) == {"2", "3"}

@@ -73,7 +73,7 @@ def test_a_freed_card_goes_to_the_user_who_holds_fewest(lab, by):
     lab.started(count=2)
     for uid, name in ((ALICE, "alices-other"), (BOB, "bob")):
         by(uid, *job(lab, name)).says("waits")
-    until(lambda: len(lab.status()["waiting"]) == 3)
+    until(lambda: len(list(lab.ledger.glob("*.ticket"))) == 3)
     lab.release(lab.jobs()[0].name)
     assert lab.started(count=3).name == "bob"
 

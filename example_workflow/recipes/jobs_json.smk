@@ -18,13 +18,13 @@ rule all:
     input:
         results.values(),
         # Asking for a job's other, temporary output is what runs it again.
-        recipe.paths(".again/{name}", empty),
+        recipe.paths("logs/{name}.again", empty),
 
 
 rule job:
     output:
         ensure(recipe.path("{name}.json"), non_empty=True),
-        temp(touch(recipe.path(".again/{name}"))),
+        temp(touch(recipe.path("logs/{name}.again"))),
     log:
         recipe.log,
     params:

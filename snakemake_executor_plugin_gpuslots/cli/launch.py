@@ -38,10 +38,10 @@ def main(arguments: Namespace, options: Options) -> int:
 
 
 def _visible_cards(options: Options) -> int:
-    inherited = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    inherited = entries(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     # A plain list needs no NVML, which a container may lack.
-    if re.fullmatch(r"(([0-9]+|(GPU|MIG)-[\w/-]+),?)+", inherited):
-        return len(set(entries(inherited)))
+    if all(re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w/-]+", entry) for entry in inherited):
+        return len(set(inherited))
     return len(Machine(options, warn).pool())
 
 

@@ -35,7 +35,7 @@ def rows(summary: Summary) -> list[tuple[str, ...]]:
             str(rule.jobs),
             str(rule.failures),
             duration(rule.run_seconds),
-            duration(rule.wait_seconds) if rule.gpus else "-",
+            duration(rule.wait_seconds),
             _measured(rule.gpus, rule.peak_memory_mb and rule.peak_memory_mb / 1000, "{:.1f} GB"),
             _measured(rule.gpus, rule.utilisation, "{:.0f}%"),
         )

@@ -43,7 +43,9 @@ def main(arguments: Namespace, options: Options) -> int:
         broker.started(
             lease, children.start(command, {**os.environ, **broker.environment(lease), **extra}, lease.fds)
         )
-        Monitor(broker.machine, warn).watch(lease)
+        monitor = Monitor(warn)
+        monitor.watch(lease)
+        monitor.start(broker.machine)
         code, _ = children.wait()
     finally:
         broker.release(lease)

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from argparse import Namespace
+from operator import itemgetter
 from typing import Any
 
 from ..host.ledger import Entry, Ledger
@@ -81,9 +82,10 @@ def _state(machine: Machine, options: Options) -> Json:
             "jobs": waiter.jobs,
             "seconds": round(max(0, now - waiter.since), 1),
         }
-        for ticket in sorted(snapshot.tickets, key=lambda ticket: ticket.record.since)
+        for ticket in snapshot.tickets
         for waiter in ticket.record.waiting
     ]
+    waiting.sort(key=itemgetter("seconds"), reverse=True)
     return {"version": 1, "pretend": machine.pretend, "devices": devices, "waiting": waiting}
 
 

@@ -256,4 +256,6 @@ class Broker:
         self._draining = any(map(is_wide, wants))
         self._since = min(self._since, now) if wants else math.inf
         self.waitlist.note(look.plan.waits, look.twins, now)
-        self._ledger.post(self.waitlist.ticket(self.me, min(self._since, now), wants, look.snapshot.parents))
+        self._ledger.post(
+            self.waitlist.ticket(self.me, self._since if wants else 0, wants, look.snapshot.parents)
+        )

@@ -11,7 +11,7 @@ from ..policy.text import size
 from .lease import Lease
 from .machine import Machine
 from .nvml import Nvml
-from .survey import Usage, usage
+from .survey import Usage, owner_among, usage
 
 _FAST_SECONDS, _SLOW_SECONDS = 0.2, 1.0
 _YOUNG_SECONDS = 10  # short jobs need dense samples
@@ -38,13 +38,19 @@ class Watch:
 
 
 class Monitor:
-    def __init__(self, machine: Machine, warn: Callable[[str], None]) -> None:
-        self._machine, self._warn = machine, warn
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._started = False
         self._watches: dict[str, Watch] = {}
+        self.cpu_jobs: dict[str, int] = {}  # label -> PID; they should use no card
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        if machine.nvml:
-            threading.Thread(target=self._run, args=(machine.nvml,), daemon=True).start()
+
+    def start(self, machine: Machine) -> None:
+        """Does nothing the second time."""
+        if machine.nvml and not self._started:
+            self._started = True
+            threading.Thread(target=self._run, args=(machine, machine.nvml), daemon=True).start()
 
     def watch(self, lease: Lease) -> Watch:
         watch = Watch(lease)
@@ -64,24 +70,29 @@ class Monitor:
     def close(self) -> None:
         self._closed.set()
 
-    def _run(self, nvml: Nvml) -> None:
+    def _run(self, machine: Machine, nvml: Nvml) -> None:
         last = time.monotonic()
         while not self._closed.wait(_FAST_SECONDS):
             now = time.monotonic()
             with self._lock:
                 watches = {lease_id: w for lease_id, w in self._watches.items() if w.lease.record.job_pid}
-            if not watches:
+            if not watches and not self.cpu_jobs:
                 last = now
             elif now - last >= _SLOW_SECONDS or any(now - w.since < _YOUNG_SECONDS for w in watches.values()):
-                self._sample(nvml, watches, now - last)
+                self._sample(machine, nvml, watches, now - last)
                 last = now
 
-    def _sample(self, nvml: Nvml, watches: dict[str, Watch], seconds: float) -> None:
-        readings = self._machine.read()
+    def _sample(self, machine: Machine, nvml: Nvml, watches: dict[str, Watch], seconds: float) -> None:
+        readings = machine.read()
         job_pids = {lease_id: watch.lease.record.job_pid for lease_id, watch in watches.items()}
         loads: dict[Watch, list[int]] = {}
-        for device in (device for device in self._machine.devices if device.uuid in readings):
+        for device in (device for device in machine.devices if device.uuid in readings):
             used = usage(readings[device.uuid], job_pids)
+            for stranger in used.strangers:
+                if label := owner_among(stranger.pid, self.cpu_jobs.copy()):
+                    self._warn(
+                        f"{label} computes on card {device.label}, but asked for none. Give its rule gpu=1."
+                    )
             here = [watch for watch in watches.values() if device in watch.lease.devices]
             for lease_id, processes in used.pids.items():
                 watch = watches[lease_id]

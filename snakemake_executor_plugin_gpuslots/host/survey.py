@@ -1,6 +1,7 @@
 """The state of each card, from the ledger and from NVML together."""
 
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -33,6 +34,8 @@ _BYSTANDERS = (
 _UNLISTED_MIB = 1024
 # An unmanaged process this small is probably an idle notebook.
 _NOTEBOOK_MIB = 2500
+# NVML shows a job's memory for a moment after the job has ended.
+_SETTLE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -122,9 +125,10 @@ class Survey:
     def __init__(self, machine: Machine, options: Options) -> None:
         self._machine, self._options = machine, options
         self.other_locks = OtherLocks(options.lock_pattern, options) if options.lock_pattern else None
+        self._seen: dict[str, tuple[float, Entry[LeaseRecord]]] = {}  # each lease, and when we last saw it
 
     def cards(self, snapshot: Snapshot, readings: Mapping[str, Reading]) -> dict[str, Card]:
-        cards = {}
+        cards, ended = {}, self._just_ended(snapshot.leases)
         for device in self._machine.devices:
             leases, reading = on_card(device.uuid, snapshot.leases), readings.get(device.uuid)
             if reading is None:
@@ -134,7 +138,8 @@ class Survey:
                 # The enclosing lease's part is ours to share out, whatever else runs on the card.
                 card = with_leases(Card(device), leases)
             else:
-                card = self._with_other_locks(self._measured(device, reading, leases))
+                card = self._settled(device, reading, leases, on_card(device.uuid, ended))
+                card = self._with_other_locks(card)
             unknown = next((lease for lease in leases if not lease.record.pid), None)
             if unknown and not card.obstacle:
                 text = f"card {device.label} is held by {unknown.record.label} (user {unknown.user})"
@@ -145,6 +150,21 @@ class Survey:
         return cards | {
             uuid: with_leases(Card(Device(-1, uuid, "unseen")), snapshot.leases) for uuid in unseen
         }
+
+    def _just_ended(self, leases: Leases) -> Leases:
+        now = time.monotonic()
+        recent = {key: seen for key, seen in self._seen.items() if now - seen[0] < _SETTLE_SECONDS}
+        self._seen = recent | {lease.id: (now, lease) for lease in leases}
+        return [lease for when, lease in self._seen.values() if when != now]
+
+    def _settled(self, device: Device, reading: Reading, leases: Leases, ended: Leases) -> Card:
+        """A job keeps its booking until its memory is back. As unmanaged, it would void a reservation."""
+        card = self._measured(device, reading, leases)
+        if card.obstacle and ended:
+            living = tuple(process for process in reading.processes if processes.started_at(process.pid))
+            settling = self._measured(device, replace(reading, processes=living), leases + ended)
+            return card if settling.obstacle else settling
+        return card
 
     def _measured(self, device: Device, reading: Reading, leases: Leases) -> Card:
         used = usage(reading, {lease.id: lease.record.job_pid for lease in leases})

@@ -34,6 +34,7 @@ class Admission:
         self.passes: dict[Job, Pass] = {}  # from admission until the job is reported done
         self.alone: set[Job] = set()  # jobs that ran out of memory on a card that we chose to share
         self._tasks: dict[Job, tuple[Task, dict[Job, Demand]]] = {}
+        self._checkpoints: list[Job] = []  # those that run: the DAG changes when one ends
         self._free: dict[str, int] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -77,7 +78,6 @@ class Admission:
             if admitted and admitted.lease and not admitted.lease.record.job_pid:
                 self._broker.release(admitted.lease)
             self.passes.pop(member, None)
-            self._forecast.stale |= member.is_checkpoint
 
     def close(self) -> None:
         """Stop waiting for cards."""
@@ -89,6 +89,8 @@ class Admission:
     def _follow(self, scheduler: Scheduler) -> None:
         """Bring our queue in step with Snakemake's ready jobs."""
         ready, forecast = scheduler.ready(), self._forecast
+        if not all(map(scheduler.is_running, self._checkpoints)):
+            self._checkpoints, forecast.stale = list(filter(scheduler.is_running, self._checkpoints)), True
         # Only we and checkpoints take jobs off that set, so most rounds need not look through it.
         if len(ready) == len(self._tasks) and not forecast.stale:
             return
@@ -147,6 +149,8 @@ class Admission:
     def _issue(self, grant: Grant) -> Job:
         task, demands = self._tasks.pop(grant.task.job)
         leases = iter(grant.leases)
+        if any(member.is_checkpoint for member in demands):
+            self._checkpoints.append(task.job)
         for member, demand in demands.items():
             self.passes[member] = Pass(demand, task, next(leases) if demand.request else None)
         return task.job

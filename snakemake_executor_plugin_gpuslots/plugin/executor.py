@@ -42,7 +42,8 @@ class Executor(HookedExecutor):
         if self.is_spawned:
             return
         try:
-            if forecast.preflight() and options.log_dir:
+            forecast.preflight()
+            if options.log_dir:
                 prepare_log_dir(options.log_dir)
         except Refusal as refusal:
             raise ApiError(f"gpuslots: {refusal}") from None
@@ -62,6 +63,8 @@ class Executor(HookedExecutor):
         self._journal.begin()
         jobs = self._admission.select(scheduler)
         self._journal.begin()  # the first GPU job may have come just now, from a checkpoint
+        if self._broker.pool_size:
+            self._runner.monitor.start(self._broker.machine)
         return jobs
 
     def needs_own_process(self, job: Job) -> bool:
@@ -105,7 +108,7 @@ class Executor(HookedExecutor):
         self._admission.close()
         # Snakemake also cancels after an error of its own. Running jobs then finish, as they do locally.
         if isinstance(sys.exception(), KeyboardInterrupt | SystemExit):
-            self._runner.stop()
+            self._runner.launcher.stop()
         self.shutdown()
 
     def shutdown(self) -> None:
@@ -114,7 +117,7 @@ class Executor(HookedExecutor):
         for admitted in self._admission.passes.values():
             if admitted.lease:
                 admitted.lease.release()
-        self._runner.close()
+        self._runner.monitor.close()
         self._broker.close()
         self._journal.end()
         _hear_hangups(False)

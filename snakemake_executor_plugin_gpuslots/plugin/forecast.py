@@ -21,8 +21,8 @@ class Forecast:
         self._outlooks: dict[Hashable, Outlook] = {}
         self.stale = True
 
-    def preflight(self) -> bool:
-        """Refuse what can never run, before anything does. Tells whether any job needs a card."""
+    def preflight(self) -> None:
+        """Refuse what can never run, before anything does."""
         jobs = internals.jobs_to_run(self._dag)
         pending = {follower for followers in jobs.values() for follower in followers}
         seen = {job: self._demands.foresee(job, job in pending) for job in jobs}
@@ -30,7 +30,6 @@ class Forecast:
         for group in internals.groups_of(self._dag, jobs):
             if all(job in self._foreseen for job in internals.members(group)):
                 self._demands.together(internals.members(group))
-        return any(demand.request for demand in self._foreseen.values())
 
     def learn(self, outcome: Outcome) -> None:
         self.estimates.learn(outcome)

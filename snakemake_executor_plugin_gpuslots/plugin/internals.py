@@ -83,7 +83,7 @@ class Scheduler:
 
     def __init__(self, scheduler: Any) -> None:
         _require(scheduler, "resources", "global_resources", "job_rate_limiter", "failed", "keepgoing")
-        _require(scheduler, "_open_jobs", "_errors", "_user_kill")
+        _require(scheduler, "running", "_open_jobs", "_errors", "_user_kill")
         self._scheduler, self._dag = scheduler, scheduler.workflow.dag
         self._throttled = False
         self._timer: threading.Timer | None = None
@@ -106,6 +106,9 @@ class Scheduler:
             job.attempt = attempt
         ready: set[Job] = self._dag.ready_jobs
         return ready
+
+    def is_running(self, job: Job) -> bool:
+        return job in self._scheduler.running
 
     def free(self) -> dict[str, int]:
         limiter = self._scheduler.job_rate_limiter

@@ -100,9 +100,11 @@ class Board:
             mildest = min(obstacles, key=lambda wait: wait.cause is Cause.LOST)
             return Wait(mildest.cause, "; ".join(notes))
         else:
-            parties = [b.party for card in clear.values() for b in card.bookings]
-            parties += [self.reserved[uuid].party for uuid in clear if uuid in self.reserved]
-            users = ", ".join(sorted({party.user for party in parties if party.run != me.run}))
+            holders = {
+                b.party.user for card in clear.values() for b in card.bookings if b.party.run != me.run
+            }
+            ahead = {self.reserved[uuid].party.user for uuid in clear.keys() - ours.keys()}
+            users = ", ".join(sorted(holders or ahead))
             cause, text = Cause.OTHERS, f"the cards are taken by other jobs of {users or me.user}"
         return Wait(cause, "; ".join([text, *notes]))
 

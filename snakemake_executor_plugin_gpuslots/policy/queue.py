@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .ordering import Rank
 from .request import Request
-from .waiting import Wait
+from .waiting import Cause, Wait
 
 _by_rank = attrgetter("rank")
 
@@ -86,7 +86,9 @@ class Queue:
         lane = self.lanes[task.kind]
         del lane.tasks[lane.tasks.index(task, bisect_left(lane.tasks, task.rank, key=_by_rank))]
         waits = {cause: total - task.waits.get(cause, 0) for cause, total in lane.totals(now).items()}
-        task.waits = {cause: seconds for cause, seconds in waits.items() if seconds > 0}
+        if not task.kind.requests:
+            waits = {Cause.CORES: now - task.arrived}
+        task.waits = {cause: round(seconds, 3) for cause, seconds in waits.items() if seconds >= 0.01}
         for twin in task.twins:
             self.by_twin.pop(twin, None)
         if not lane.tasks:

@@ -34,8 +34,13 @@ def read(path: str, text: str, columns: list[str]) -> tuple[list[str], list[Row]
             f"{path}, line {broken.line}: {broken.error}. Check the quotes from there on."
         ) from None
     where = "columns="
-    if rows and (not columns or _trimmed(rows[0].cells) == columns):
+    if rows and (not columns or _lower(_trimmed(rows[0].cells)) == _lower(columns)):
         where, columns = f"{path}, line {rows[0].line}", _trimmed(rows.pop(0).cells)
+    elif [row for row in rows if sum(map(bool, row.cells)) == 1 < len(columns)] == rows[:1] != rows:
+        raise Refusal(
+            f"{path}, line {rows[0].line}: its one filled cell may be a title. If so, remove the line. "
+            "If it is an experiment, put a header above it."
+        )
     _check_names(columns, where)
     if not rows:
         raise Refusal(f"{path} has no rows of experiments. If it has no header either, name its columns=a,b.")
@@ -120,6 +125,10 @@ def _without_titles(rows: list[Row], width: int) -> list[Row]:
 def _trimmed(cells: list[str]) -> list[str]:
     """Spreadsheets pad rows with empty cells."""
     return cells[: max((number for number, cell in enumerate(cells, 1) if cell), default=0)]
+
+
+def _lower(names: list[str]) -> list[str]:
+    return [name.lower() for name in names]
 
 
 def _check_names(columns: list[str], where: str) -> None:
