@@ -1,21 +1,20 @@
 # Each target does its own set-up, in virtual environments inside this folder.
 PYTHON ?= python3
 OLDEST := snakemake==8.30.0
-export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: example test test-oldest test-newest test-slow lint benchmarks pictures
 
 example: .venv/.example
-	cd example_workflow && snakemake --executor gpuslots -j 8
+	cd example_workflow && ../.venv/bin/snakemake --executor gpuslots -j 8
 
 test: .venv/.dev
-	pytest -n 4 -m "not slow"
+	.venv/bin/pytest -n 4 -m "not slow"
 
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest -n 3 -m core
 
 test-newest: .venv/.dev
-	pip install --quiet --upgrade --upgrade-strategy eager snakemake
+	.venv/bin/pip install --quiet --upgrade --upgrade-strategy eager snakemake
 	$(MAKE) test
 
 # PyTorch, conda, Apptainer and Slurm. Needs root, Debian's apt, and micromamba for conda-forge.
@@ -24,24 +23,24 @@ test-slow: .venv/.dev
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 		slurmctld slurmd slurm-client munge busybox-static
 	test -x .tools/bin/apptainer || micromamba create -y -q -p $(CURDIR)/.tools -c conda-forge conda apptainer
-	pip install --quiet torch==2.13.0 snakemake-executor-plugin-slurm
-	CI=true pytest -m slow
+	.venv/bin/pip install --quiet torch==2.13.0 snakemake-executor-plugin-slurm
+	CI=true .venv/bin/pytest -m slow
 
 lint: .venv/.dev
-	ruff check .
-	ruff format --check .
-	mypy
-	lint-imports
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 benchmarks: .venv/.dev
-	python -m benchmarks.simulator
-	python -m benchmarks.waiting
-	python -m benchmarks.makespan --plot docs/makespan.png
-	python -m benchmarks.overhead
-	python -m benchmarks.soak
+	.venv/bin/python -m benchmarks.simulator
+	.venv/bin/python -m benchmarks.waiting
+	.venv/bin/python -m benchmarks.makespan --plot docs/makespan.png
+	.venv/bin/python -m benchmarks.overhead
+	.venv/bin/python -m benchmarks.soak
 
 pictures: .venv/.dev
-	python -m docs.pictures
+	.venv/bin/python -m docs.pictures
 
 .venv/bin/pip .venv-oldest/bin/pip:
 	$(PYTHON) -m venv $(patsubst %/bin/pip,%,$@)

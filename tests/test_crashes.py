@@ -90,6 +90,16 @@ def test_a_job_that_ignores_term_keeps_its_card_until_it_is_killed(lab):
     run.fails()
 
 
+def test_a_second_ctrl_c_kills_at_once(lab):
+    lab.rules(train=(1, "gpu=1", "; (trap '' TERM; $JOB stubborn hold) & trap 'touch termed' TERM; wait"))
+    run = lab.snakemake()
+    stubborn = lab.started("stubborn")
+    run.send_signal(signal.SIGINT)
+    until((lab.work / "termed").exists)
+    run.send_signal(signal.SIGINT)
+    assert "Traceback" not in run.fails() and not alive(stubborn.pid)
+
+
 def test_a_hangup_under_nohup_ends_nothing(lab):
     lab.rules(train=(1, "gpu=1", "hold"))
     run = lab.start("nohup", "snakemake", "--executor", "gpuslots", "-j", 1)

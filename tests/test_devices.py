@@ -111,6 +111,15 @@ def test_a_model_chooses_among_mixed_cards(lab):
     assert {job.name: job.cards for job in lab.jobs()} == {"a0": "1", "a1": "1", "b0": "2"}
 
 
+def test_a_job_fails_when_the_only_card_that_it_could_use_stays_lost(lab):
+    lab.hold("holder")
+    waiter = lab.run("a", "--devices", "0")
+    waiter.says("waits")
+    lab.gpus.gpus[0].error = standin.GPU_IS_LOST
+    lab.gpus.save()
+    waiter.refuses("card 0 does not answer. See what nvidia-smi says")
+
+
 @pytest.mark.parametrize("error", [standin.GPU_IS_LOST, standin.UNKNOWN])
 def test_a_card_that_fails_in_mid_run_costs_that_card_alone(lab, error):
     lab.rules(train=(6, "gpu=1", "hold"))

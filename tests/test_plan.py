@@ -89,6 +89,12 @@ def test_a_run_asks_others_only_for_cards_that_it_has_cores_for():
     assert len(play([job(f"gpu{i}", ONE) for i in range(9)], [BOB] * 4, cores=2).wants) == 2
 
 
+def test_jobs_of_countless_sizes_make_few_lanes_and_still_book_their_own_size():
+    result = play([job(f"gpu{mib}", Request(1, ALL, Fraction(0), mib)) for mib in range(20_000, 10_000, -1)])
+    assert [start.requests[0].memory_mib for start in result.starts] == [20_000, 19_999, 19_998, 19_997]
+    assert len(result.waits) < 10
+
+
 def test_estimates_come_from_the_job_else_runtime_to_scale_else_the_rule():
     estimates = Estimates()
     assert (estimates.seconds("r", "r", None), estimates.seconds("r", "r", 2)) == (None, 120)

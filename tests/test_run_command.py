@@ -68,6 +68,10 @@ def test_bad_input_is_refused(lab, arguments, code, text):
     assert run.returncode == code
 
 
+def test_it_works_under_a_low_limit_of_open_files(lab):
+    lab.start("sh", "-c", "ulimit -Sn 256; gpuslots run -- true").succeeds()
+
+
 def test_a_request_gets_all_its_cards_or_none(lab):
     lab.hold("holder", "--devices", "1")
     wide = lab.run("wide", "--gpus", "2", "--timeout", "1s")

@@ -42,12 +42,17 @@ def test_spellings_fractions_and_device_pools_reach_the_job(lab):
     lab.rules(
         quarter=(4, 'gpu="0.25", gpu_devices="3"', "hold"),
         slurm=(1, """slurm_extra="'--gres=gpu:tesla:2'", slurm_partition="gpu", gpus=1""", "hold"),
-        moved=(1, "gpus=4", "hold"),
+        moved=(1, "gpus=4, gpu_memory=9, tasks_per_gpu=1", "hold"),
     )
     run = lab.snakemake("--set-resources", "moved:gpu=1", "moved:gpu_devices='2,3'")
     lab.started(count=6)
     lab.release()
     assert run.succeeds().count("no card here is a 'tesla'") == 1
+    assert (
+        run.output.count("Did you mean")
+        == run.output.count("'gpu_memory', which we ignore. Did you mean 'gpu_mem'")
+        == 1
+    )
     assert [job.cards for job in lab.jobs("quarter")] == ["3"] * 4
     assert (lab.jobs("slurm")[0].cards, lab.jobs("moved")[0].cards) == ("0,1", "2")
 

@@ -84,7 +84,8 @@ class Broker:
         return min(len(self.pool), self.me.max_cards or len(self.pool)) if "pool" in vars(self) else 0
 
     def request(self, ask: Ask) -> Request:
-        request = resolve(ask, self.machine.devices, self.pool, self.options.jobs_per_gpu or 1, self._warn)
+        pool = self.pool  # first, since inside a lease it cuts the machine's cards down to size
+        request = resolve(ask, self.machine.devices, pool, self.options.jobs_per_gpu or 1, self._warn)
         if self.me.max_cards and request.count > self.me.max_cards:
             raise Refusal(
                 f"it asks for {request.count} cards, and {self.options.prefix}max-gpus allows "

@@ -76,6 +76,7 @@ class Directory:
                 errno.EDQUOT: "Free some space there",
                 errno.EACCES: "Have its owner run `chmod 1777` on it",
                 errno.EMFILE: "Raise `ulimit -n`",
+                errno.EINVAL: "Raise `ulimit -n`",
             }
             no_flock = error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
             cause = "its file system does not support flock" if no_flock else str(error.strerror)

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import resource
+from contextlib import suppress
 
 # Scripts close low descriptors without a thought, as in `exec 3>log`.
 FIRST_INHERITED_FD = 300
@@ -27,10 +28,12 @@ def unlock(fd: int) -> None:
 
 def moved_up(fd: int) -> int:
     """Renumber a descriptor that a job is to inherit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 1024:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < 1024 else 1024, hard))
     try:
+        with suppress(OSError):
+            return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, FIRST_INHERITED_FD)
+        # Hundreds of jobs at once, or a low limit. Only then is it raised, since jobs inherit it.
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < 10_240 else 10_240, hard))
         return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, FIRST_INHERITED_FD)
     finally:
         os.close(fd)

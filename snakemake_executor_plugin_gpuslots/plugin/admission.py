@@ -158,7 +158,7 @@ class Admission:
     def _guess_shares(self) -> None:
         for kind, lane in self._broker.queue.lanes.items():
             if kind.auto:
-                lane.requests = (self._forecast.estimates.guess(kind.rule, kind.requests[0]),)
+                lane.guess = (self._forecast.estimates.guess(kind.rule, kind.requests[0]),)
 
     def _update_ends(self) -> None:
         for admitted in self.passes.copy().values():

@@ -11,7 +11,7 @@ from ..policy.request import Ask, Request, largest
 from ..policy.text import counted, job_label
 from . import internals
 from .internals import Job
-from .resources import NAMES, NO_CARD, BadSize, ask_of
+from .resources import NAMES, NO_CARD, BadSize, ask_of, misspelt
 from .voice import Voice
 
 _READ = NAMES | {"runtime"}
@@ -85,8 +85,13 @@ class Demands:
         resources = internals.resources_of(job, _READ)
         runtime = resources.get("runtime")
         runtime = runtime if isinstance(runtime, int) and 0 < runtime < 10**9 else None
+        own, overridden = internals.set_in_rule(rule), internals.set_on_command_line(rule)
+        for name, nearest in misspelt(own | overridden).items():
+            self._voice.warn(
+                f"rule {rule.name} has the resource '{name}', which we ignore. Did you mean '{nearest}'?"
+            )
         try:
-            ask = ask_of(resources, internals.set_in_rule(rule), internals.set_on_command_line(rule))
+            ask = ask_of(resources, own, overridden)
         except BadSize as refusal:
             raise Refusal(f"{refusal} {largest(broker.pool)}") from None
         if ask == NO_CARD:

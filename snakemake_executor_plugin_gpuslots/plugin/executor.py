@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +48,14 @@ class Executor(HookedExecutor):
                 prepare_log_dir(options.log_dir)
         except Refusal as refusal:
             raise ApiError(f"gpuslots: {refusal}") from None
-        for line in history.read():
-            if line.job:
-                forecast.estimates.learn(line.job)
+        self._past = (line.job for line in history.read() if line.job)
 
     def select_jobs(self, scheduler: Scheduler) -> list[Job]:
         if self._scheduler is None:
             self._scheduler = scheduler
             _hear_hangups(True)
+            for outcome in self._past:  # not before, so that a run with nothing to do reads nothing
+                self._admission.learn(outcome)
             if "gpu" in scheduler.limits:
                 self._voice.warn(
                     "--resources gpu=N is Snakemake's own count: it cuts larger requests down to N and "
@@ -108,7 +109,8 @@ class Executor(HookedExecutor):
         self._admission.close()
         # Snakemake also cancels after an error of its own. Running jobs then finish, as they do locally.
         if isinstance(sys.exception(), KeyboardInterrupt | SystemExit):
-            self._runner.launcher.stop()
+            with suppress(KeyboardInterrupt):  # a second one only hurries it
+                self._runner.launcher.stop()
         self.shutdown()
 
     def shutdown(self) -> None:

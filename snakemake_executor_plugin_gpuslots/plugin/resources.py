@@ -1,5 +1,6 @@
 """From a job's resources, in any of their spellings, to what it asks of the cards."""
 
+import difflib
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -58,6 +59,15 @@ def ask_of(resources: Mapping[str, object], own: Collection[str], overridden: Co
         models,
         given.get("gpu_devices") or None,
     )
+
+
+def misspelt(names: Collection[str]) -> dict[str, str]:
+    """Names that speak of GPUs but mean nothing to us or to Slurm, each with the nearest of ours."""
+    slurms = re.compile(r"(tasks|cpus|mem|mem_mb)_per_gpu|slurm_.*")
+    odd = (
+        name for name in names if "gpu" in name.lower() and name not in NAMES and not slurms.fullmatch(name)
+    )
+    return {name: difflib.get_close_matches(name.lower(), NAMES, n=1, cutoff=0)[0] for name in odd}
 
 
 def _text(value: object) -> str:

@@ -4,7 +4,6 @@ import heapq
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
 
 from .board import Board, is_wide
 from .card import Party
@@ -62,8 +61,8 @@ class _Round:
         self.turns = Turns(self.board, scene.me, scene.since, scene.rivals)
         self.free = dict(scene.free)
         self.result = Plan()
-        self.blocked: list[Lane] = []
-        self.hungry = not any(lane.requests for lane in self.lanes) and any(
+        self.blocked: list[Task] = []  # the best of each lane that must wait
+        self.hungry = not any(lane.kind.requests for lane in self.lanes) and any(
             card.idle and not card.obstacle for card in scene.cards.values()
         )
 
@@ -72,88 +71,82 @@ class _Round:
 
         def offer(number: int, tasks: Iterator[Task], first: bool = False) -> None:
             if task := next(tasks, None):
-                heapq.heappush(heap, (self._key(self.lanes[number], task, first), number, task, tasks))
+                heapq.heappush(heap, (self._key(task, first), number, task, tasks))
 
         for number, lane in enumerate(self.lanes):
             offer(number, (t for t in reversed(lane.tasks) if t not in self.scene.held_back), first=True)
         while heap:
             _, number, task, tasks = heapq.heappop(heap)
-            lane = self.lanes[number]
-            if self._try(lane, task):
+            if self._try(task):
                 offer(number, tasks)
-            elif lane.requests:
-                self._wait(lane)
+            elif task.requests:
+                self._wait(task)
         self._want()
         return self.result
 
-    def _key(self, lane: Lane, task: Task, first: bool) -> tuple[float, ...]:
-        overdue = first and is_wide(lane.requests) and lane.passed >= PATIENCE * len(self.scene.cards)
+    def _key(self, task: Task, first: bool) -> tuple[float, ...]:
+        overdue = first and is_wide(task.requests) and task.lane.passed >= PATIENCE * len(self.scene.cards)
         priority, frees_disk, *rest = task.rank
-        return tuple(-x for x in (priority, overdue, frees_disk, self.hungry and lane.kind.feeds, *rest))
+        return tuple(-x for x in (priority, overdue, frees_disk, self.hungry and task.kind.feeds, *rest))
 
-    def _try(self, lane: Lane, task: Task, ends: float = math.inf) -> bool:
-        if not self._has_cores(lane.kind):
+    def _try(self, task: Task, ends: float = math.inf) -> bool:
+        if not self._has_cores(task.kind):
             return False
         start = Start(task)
-        if lane.requests:
+        if requests := task.requests:
             me, now = self.scene.me, self.scene.now
             self.turns.serve_those_ahead()
-            at = self.board.find(lane.requests, me, ends)
+            at = self.board.find(requests, me, ends)
             if at is None:
                 return False
             expected = None if task.seconds is None else now + task.seconds
-            filler = self.board.book(lane.requests, at, me, expected, now + self.scene.stagger)
+            filler = self.board.book(requests, at, me, expected, now + self.scene.stagger)
             if not filler:
                 self.turns.served(me)
-            start = Start(task, lane.requests, at, filler)
-        self._take_cores(lane.kind)
+            start = Start(task, requests, at, filler)
+        self._take_cores(task.kind)
         self.result.starts.append(start)
         return True
 
-    def _wait(self, lane: Lane) -> None:
-        """The lane's best job cannot start: fill a gap from the lane, then keep cards for that job."""
-        me = self.scene.me
+    def _wait(self, task: Task) -> None:
+        """A lane's best job cannot start: fill a gap from that lane, then keep cards for the job."""
+        me, requests = self.scene.me, task.requests
         self.turns.serve_those_ahead()
-        if self._fill_gap(lane) == len(lane.tasks):
+        self._fill_gap(task.lane)
+        if not self._left(task.lane):
             return
-        has_cards = self.board.find(lane.requests, me) is not None
-        self.result.waits[lane] = _NO_CORES if has_cards else self.board.explain(lane.requests)
+        has_cards = self.board.find(requests, me) is not None
+        self.result.waits[task.lane] = _NO_CORES if has_cards else self.board.explain(requests)
         # A job that waits holds no core, unless it keeps cards idle: else they would idle for nothing.
-        if (is_wide(lane.requests) or self._has_cores(lane.kind)) and self.turns.reserve(lane.requests, me):
-            self._take_cores(lane.kind)
-        self.blocked.append(lane)
+        if (is_wide(requests) or self._has_cores(task.kind)) and self.turns.reserve(requests, me):
+            self._take_cores(task.kind)
+        self.blocked.append(task)
 
-    def _fill_gap(self, lane: Lane) -> int:
-        """Start the lane's jobs that end before a reservation is due. Returns how many of it have started."""
-        started = {start.task for start in self.result.starts if start.task.kind is lane.kind}
-        kept = self.board.reserved.values()
-        gap = max((r.until - self.scene.now for r in kept if r.party == self.scene.me), default=0)
-        if gap > 0:
-            ends = chain(islice(reversed(lane.tasks), GAP_CANDIDATES), reversed(lane.tasks[:GAP_CANDIDATES]))
-            for task in dict.fromkeys(ends):
-                if (
-                    task in started
-                    or task in self.scene.held_back
-                    or task.seconds is None
-                    or task.seconds > gap
-                ):
-                    continue
-                if not self._try(lane, task, self.scene.now + task.seconds):
-                    break
-                started.add(task)
-        return len(started)
+    def _fill_gap(self, lane: Lane) -> None:
+        """Start the lane's jobs that will end before a reservation of ours is due."""
+        now, kept = self.scene.now, self.board.reserved.values()
+        gap = max((r.until - now for r in kept if r.party == self.scene.me), default=0)
+        if gap <= 0:
+            return
+        skip = {*(start.task for start in self.result.starts), *self.scene.held_back}
+        for task in dict.fromkeys([*lane.tasks[: -GAP_CANDIDATES - 1 : -1], *lane.tasks[GAP_CANDIDATES::-1]]):
+            short = task not in skip and task.seconds is not None and task.seconds <= gap
+            if short and not self._try(task, now + (task.seconds or 0)):
+                break
 
     def _want(self) -> None:
         """Ask rivals only for cards that we could use at once, or that a wide job is draining."""
-        for lane in self.blocked[:MAX_WANTS]:
-            requests = tuple(map(self.board.attainable, lane.requests))
-            left = len(lane.tasks) - sum(start.task.kind is lane.kind for start in self.result.starts)
-            for number in range(min(left, MAX_WANTS - len(self.result.wants))):
-                if self._has_cores(lane.kind):
-                    self._take_cores(lane.kind)
+        for task in self.blocked[:MAX_WANTS]:
+            requests = tuple(map(self.board.attainable, task.requests))
+            for number in range(min(self._left(task.lane), MAX_WANTS - len(self.result.wants))):
+                if self._has_cores(task.kind):
+                    self._take_cores(task.kind)
                 elif number or not is_wide(requests):
                     break
                 self.result.wants.append(requests)
+
+    def _left(self, lane: Lane) -> int:
+        return len(lane.tasks) - sum(start.task.lane is lane for start in self.result.starts)
 
     def _has_cores(self, kind: Kind) -> bool:
         return all(self.free.get(name, amount) >= amount for name, amount in kind.needs)
