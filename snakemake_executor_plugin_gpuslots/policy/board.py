@@ -104,8 +104,8 @@ class Board:
                 b.party.user for card in clear.values() for b in card.bookings if b.party.run != me.run
             }
             ahead = {self.reserved[uuid].party.user for uuid in clear.keys() - ours.keys()}
-            users = ", ".join(sorted(holders or ahead))
-            cause, text = Cause.OTHERS, f"the cards are taken by other jobs of {users or me.user}"
+            users, verb = ", ".join(sorted(holders or ahead)), "taken by" if holders else "promised to"
+            cause, text = Cause.OTHERS, f"the cards are {verb} other jobs of {users or me.user}"
         return Wait(cause, "; ".join([text, *notes]))
 
     def _held(self, party: Party) -> frozenset[str]:
