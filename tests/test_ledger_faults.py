@@ -89,6 +89,16 @@ def test_a_ledger_that_breaks_in_mid_run_fails_waiting_jobs_and_spares_running_o
     assert len(lab.jobs()) == len(list(lab.work.glob("train.*"))) == 2
 
 
+def test_cpu_jobs_go_on_while_the_ledger_is_broken(lab):
+    lab.rules(
+        first=(1, "", f"; rm -r {lab.ledger}; ln -s /nowhere {lab.ledger}"),
+        second=(1, "", "", 'input: "first.0"'),
+        train=(1, "gpu=1", "", 'input: "second.0"'),
+    )
+    lab.snakemake().refuses("symbolic link")
+    assert [job.name for job in lab.jobs()] == ["first0", "second0"]
+
+
 def test_deleting_the_ledger_frees_no_card_even_if_the_owner_is_dead(lab):
     lab.hold("owned")
     owner = lab.hold("orphan")

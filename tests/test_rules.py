@@ -205,6 +205,15 @@ def test_a_pipe_group_that_can_never_fit_is_refused_before_any_job_starts(lab):
 
 
 @core
+def test_a_cluster_group_or_an_inherited_rule_runs_as_it_would_locally(lab):
+    path = lab.rules(a=(1, "gpu=2", "", 'group: "g"'), b=(1, "gpu=2", "", 'group: "g"', 'input: "a.0"'))
+    with open(path / "Snakefile", "a") as snakefile:
+        snakefile.write('use rule a as c with:\n    output: touch("c.{i}")\n    resources: gpu=0\n')
+    lab.snakemake("b.0", "c.1").succeeds()
+    assert {job.name: job.cards for job in lab.jobs()} == {"a0": "0,1", "b0": "0,1", "a1": ""}
+
+
+@core
 def test_only_a_rule_that_itself_asks_for_0_sees_no_card(lab):
     lab.rules(none=(1, "gpu=0", ""), half=(1, "gpu=0.5", ""), silent=(1, "", ""), told=(1, "gpus=2", ""))
     output = lab.snakemake("--default-resources", "gpu=0", "--set-resources", "told:gpu=0").succeeds()

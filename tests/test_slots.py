@@ -142,6 +142,25 @@ def test_priority_comes_first_then_the_longest_path_and_history_beats_runtime(la
     assert order[:2] == ["urgent", "head"] and order[4:] == ["urgent", "short", "long", "head"]
 
 
+def test_temp_files_are_used_up_before_more_are_made(lab):
+    lab.write(
+        "Snakefile",
+        """
+        rule all:
+            input: expand("used.{i}", i=range(3))
+        rule make:
+            output: temp(touch("made.{i}"))
+            shell: "$JOB make"
+        rule use:
+            input: "made.{i}"
+            output: touch("used.{i}")
+            shell: "$JOB use"
+        """,
+    )
+    lab.snakemake(jobs=1).succeeds()
+    assert [job.name for job in lab.jobs()] == ["make", "use"] * 3
+
+
 def test_cpu_jobs_that_feed_idle_cards_go_first(lab):
     lab.rules(
         other=(2, "runtime=100", ""),

@@ -5,6 +5,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -153,11 +154,10 @@ class Broker:
 
     def greedy_neighbours(self, lease: Lease) -> set[str]:
         """The jobs, of any run, that are beyond their share on one of the lease's cards just now."""
-        uuids = [device.uuid for device in lease.devices]
-        cards = self._survey.cards(self._ledger.read(uuids), self.machine.read())
+        _, cards = self._read()
         return {
             booking.label
-            for card in map(cards.__getitem__, uuids)
+            for card in (cards[device.uuid] for device in lease.devices)
             for booking in card.bookings
             if booking.used_mib > card.memory_of(booking.share, booking.memory_mib)
         } - {lease.record.label}
@@ -196,10 +196,8 @@ class Broker:
 
     def _within_lease(self, pool: list[Device]) -> list[Device]:
         """Only the enclosing lease's cards, and only its share of their memory."""
-        granted, share = (
-            os.environ.get("GPUSLOTS_UUIDS", "").split(","),
-            os.environ.get("GPUSLOTS_MEM_MB", ""),
-        )
+        granted = os.environ.get("GPUSLOTS_UUIDS", "").split(",")
+        share = os.environ.get("GPUSLOTS_MEM_MB", "")
         if share.isdecimal():
             mib = math.ceil(int(share) * 1e6 / MIB)
             self.machine.devices = [replace(device, memory_mib=mib) for device in self.machine.devices]
@@ -215,10 +213,13 @@ class Broker:
     def _look(self, free: Mapping[str, int]) -> _Look:
         now, snapshot = time.time(), Snapshot([], [], (), [])
         cards: dict[str, Card] = {}
-        if any(kind.requests or kind.feeds for kind in self.queue.lanes):
+        if any(kind.requests for kind in self.queue.lanes):
             self._pace()
-            snapshot = self._ledger.read([device.uuid for device in self.machine.devices])
-            cards = self._staggered(self._survey.cards(snapshot, self.machine.read()), snapshot, now)
+            snapshot, cards = self._read()
+            cards = self._staggered(cards, snapshot, now)
+        elif any(kind.feeds for kind in self.queue.lanes):
+            with suppress(Refusal):  # for CPU jobs, idle cards only decide the order
+                snapshot, cards = self._read()
         twins = self.waitlist.twins(snapshot, self.me)
         rivals = [
             Ticket(Party(t.record.run, t.user, t.record.max_cards), t.record.since, t.record.wants)
@@ -227,6 +228,10 @@ class Broker:
         ]
         scene = Scene(now, cards, self.me, free, min(self._since, now), rivals, self.options.stagger, twins)
         return _Look(snapshot, scene, plan(self.queue, scene), twins)
+
+    def _read(self) -> tuple[Snapshot, dict[str, Card]]:
+        snapshot = self._ledger.read([device.uuid for device in self.machine.devices])
+        return snapshot, self._survey.cards(snapshot, self.machine.read())
 
     def _pace(self) -> None:
         clock, stamp = time.monotonic(), self._ledger.directory.stamp()

@@ -82,7 +82,7 @@ def _record(
         twin=task.twins[member] if task.twins else None,
         guessed=request.guessed,
         filler=start.filler,
-        ends=None if task.seconds is None else min(now + task.seconds, 2**39),
+        ends=None if task.seconds is None else now + task.seconds,
     )
 
 

@@ -92,7 +92,7 @@ class Waitlist:
                 for task in (task for task in lane.tasks if now - task.arrived >= timeout):
                     late[task] = _timed_out(timeout, wait, flag)
         for task, wait in self._twins.items():
-            if timeout is not None and now - task.arrived >= timeout:
+            if timeout is not None and now - task.arrived >= timeout and task in task.lane.tasks:
                 late[task] = _timed_out(timeout, wait, flag)
         return list(late.items())
 

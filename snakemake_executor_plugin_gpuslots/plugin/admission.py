@@ -180,8 +180,8 @@ class Admission:
                 elif not self._woken and self._broker.is_due():
                     try:
                         self._woken = self._broker.review(self._free)
-                    except Refusal:
-                        self._woken = True  # the next round meets it again, and fails the jobs
+                    except Exception:
+                        self._woken = True  # the next round meets it again, where it can be reported
                     if self._woken:
                         scheduler.wake()
 

@@ -79,7 +79,7 @@ class Estimates:
         if label in self._of_job:
             return self._of_job[label]
         if runtime:
-            return runtime * (self._scale[rule].median or self._scale[None].median or 60)
+            return min(runtime * (self._scale[rule].median or self._scale[None].median or 60), 1e9)
         return self._seconds[rule].median
 
     def guess(self, rule: str, request: Request) -> Request:

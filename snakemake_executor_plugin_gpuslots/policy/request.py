@@ -9,6 +9,7 @@ from .errors import Refusal
 from .text import counted, size
 
 WHOLE = Fraction(1)
+_BEYOND_ANY_CARD_MIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _of_model(
 
 
 def _with_memory(mib: int, count: int, cards: list[Device]) -> list[Device]:
-    roomy = [device for device in cards if device.memory_mib is None or device.memory_mib >= mib]
+    roomy = [device for device in cards if mib <= (device.memory_mib or _BEYOND_ANY_CARD_MIB)]
     if len(roomy) < count:
         raise Refusal(
             f"it asks for {size(mib)} ({mib} MiB) on {counted(count, 'card')}, and "
