@@ -80,7 +80,8 @@ def test_script_wrapper_run_and_shadow_rules_see_their_card(lab, flags):
         """,
     )
     lab.write("profiles/default/config.yaml", "executor: gpuslots\ngpuslots-devices: 1\n")
-    lab.snakemake(*flags, env={"CUDA_VISIBLE_DEVICES": "0,1"}).succeeds()
+    # Snakemake 8 would call conda to record a wrapper's metadata.
+    lab.snakemake("--drop-metadata", *flags, env={"CUDA_VISIBLE_DEVICES": "0,1"}).succeeds()
     assert [path.read_text() for path in lab.work.glob("*.out")] == ["1"] * 4
     assert len((lab.work / "bench.tsv").read_text().splitlines()) == 2
     assert sum(rule["jobs"] for rule in lab.report()["rules"]) == 4
@@ -215,7 +216,12 @@ def test_a_cluster_group_or_an_inherited_rule_runs_as_it_would_locally(lab):
 
 @core
 def test_only_a_rule_that_itself_asks_for_0_sees_no_card(lab):
-    lab.rules(none=(1, "gpu=0", ""), half=(1, "gpu=0.5", ""), silent=(1, "", ""), told=(1, "gpus=2", ""))
+    lab.rules(
+        none=(1, "gpu=0", ""),
+        half=(1, "gpu=lambda wildcards: 0.5", ""),
+        silent=(1, "", ""),
+        told=(1, "gpus=2", ""),
+    )
     output = lab.snakemake("--default-resources", "gpu=0", "--set-resources", "told:gpu=0").succeeds()
     assert {job.name: job.cards for job in lab.jobs()} == {
         "none0": "",

@@ -69,12 +69,18 @@ class HookedExecutor(LocalExecutor):
         if _thread.launch(self.format_job_exec(job), shell=True).wait():
             raise SpawnedJobError
 
+    def _callback(self, job_info: Any, future: Any) -> None:
+        if isinstance(future.exception(), RunAgain):
+            self.report_job_error(job_info)
+        else:
+            super()._callback(job_info, future)
+
     def _select(self, scheduler: Any) -> list[Job]:
         self._facade = self._facade or Scheduler(scheduler)
         return self.select_jobs(self._facade)
 
 
-class RunAgain(SpawnedJobError):
+class RunAgain(Exception):
     """A failure of which Snakemake prints nothing."""
 
 
@@ -231,7 +237,7 @@ def _install_hooks() -> None:
     _require(workflow, "JobScheduler")
     scheduler_class = workflow.JobScheduler
     _require(scheduler_class, "job_selector", "update_available_resources", "_schedule_reevalutation")
-    _require(LocalExecutor, "run_single_job", "cached_or_run", "spawn_job")
+    _require(LocalExecutor, "run_single_job", "cached_or_run", "spawn_job", "_callback")
     if isinstance(shell.sp, _Subprocess):
         return
     original = scheduler_class.job_selector
