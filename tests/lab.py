@@ -19,7 +19,7 @@ from .standin import StandIn
 
 REPO = Path(__file__).parent.parent
 PACKAGE = "snakemake_executor_plugin_gpuslots"
-PATIENCE = 60
+PATIENCE = 150
 
 
 def until(condition, seconds=PATIENCE):

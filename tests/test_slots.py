@@ -142,6 +142,7 @@ def test_priority_comes_first_then_the_longest_path_and_history_beats_runtime(la
     assert order[:2] == ["urgent", "head"] and order[4:] == ["urgent", "short", "long", "head"]
 
 
+@pytest.mark.core
 def test_temp_files_are_used_up_before_more_are_made(lab):
     lab.write(
         "Snakefile",

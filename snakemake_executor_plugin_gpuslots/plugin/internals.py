@@ -38,7 +38,7 @@ class HookedExecutor(LocalExecutor):
 
     def attach(self) -> None:
         _install_hooks()
-        _require(self.dag, "ready_jobs", "depending", "needrun_jobs", "get_job_group")
+        _require(self.dag, "ready_jobs", "depending", "needrun_jobs", "get_job_group", "temp_input")
         self._facade: Scheduler | None = None
         # A group takes a worker of its own, beside one for each member. Too few could strand half a pipe.
         self.workers: int = 2 * self.workers
@@ -207,7 +207,7 @@ def set_in_rule(rule: Any) -> set[str]:
 
 
 def reads_temp_file(job: Job) -> bool:
-    return any(file.is_flagged("temp") for file in job.input)
+    return any(job.dag.temp_input(job))
 
 
 def command_of(job: Job) -> str:
