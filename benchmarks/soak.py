@@ -5,12 +5,12 @@ It is judged from the jobs' own start and end times, never from the ledger.
 
 import argparse
 import heapq
+import math
 import random
 import signal
-import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from fractions import Fraction
 from itertools import count
@@ -56,7 +56,7 @@ class Soak:
             path.chmod(0o1777)
         (lab.events / "log").chmod(0o666)
         self.owners, self.stopped, self.order = [], [], count()
-        self.killed_at, self.harmed, self.blows, self.crashes = {}, set(), Counter(), []
+        self.kills, self.harmed, self.blows, self.crashes = defaultdict(list), set(), Counter(), []
 
     def run(self, leases):
         """Returns what went wrong."""
@@ -68,10 +68,10 @@ class Soak:
                     self._strike()
             self._tidy()
             time.sleep(0.01)
-        self._tidy(until=float("inf"))
-        until(lambda: not any(alive(job.pid) for job in self.lab.jobs() if job.end > time.time()))
+        self._tidy(until=math.inf)
+        until(lambda: not any(alive(job.pid) for job in self.lab.jobs() if self._end(job) == math.inf))
         free = self.lab.start(*self.command, "--gpus", "all", "--timeout", "2s", "--", "true").wait() == 0
-        return [*self._overbookings(), *self.crashes, *["a card is not free at the end"] * (not free)]
+        return [*self.crashes, *self._overbookings(), *["a card is not free at the end"] * (not free)]
 
     def _starts(self):
         return (self.lab.events / "log").read_bytes().count(b"start")
@@ -83,12 +83,17 @@ class Soak:
         self.owners.append(self.lab.start(*self.command, *REQUESTS[kind][0].split(), "--", *job, **user))
 
     def _strike(self):
-        owner = psutil.Process(self.rng.choice(self.owners).pid)
-        jobs = owner.children()
-        role, victim = self.rng.choice([("owner", owner), ("job", jobs[0])]) if jobs else ("waiter", owner)
+        # The role first, since nearly all processes are waiters.
+        role = self.rng.choice(["waiter", "waiter", "owner", "job"])
+        found = [(owner, psutil.Process(owner.pid).children()) for owner in self.owners]
+        found = [(owner, jobs) for owner, jobs in found if bool(jobs) == (role != "waiter")]
+        if not found:
+            return
+        owner, jobs = self.rng.choice(found)
+        victim = jobs[0] if role == "job" else psutil.Process(owner.pid)
         if self.rng.random() < 0.4:
-            self.killed_at.setdefault(victim.pid, time.time())
-            self.harmed.add(owner.pid)
+            self.kills[victim.pid].append(time.time())
+            self.harmed.add(owner)
             victim.kill()
             self.blows[f"KILL {role}"] += 1
         else:
@@ -104,22 +109,32 @@ class Soak:
                 heapq.heappop(self.stopped)[2].send_signal(signal.SIGCONT)
         for owner in [owner for owner in self.owners if owner.poll() is not None]:
             self.owners.remove(owner)
-            if "Traceback" in owner.output or (owner.returncode and owner.pid not in self.harmed):
+            if "Traceback" in owner.output or (owner.returncode and owner not in self.harmed):
                 self.crashes.append(f"an owner failed: {owner.output}")
+
+    def _end(self, job):
+        """A killed job notes none. Its PID may have been another victim's, minutes away."""
+        kills = [moment for moment in self.kills[job.pid] if abs(moment - job.start) < 60]
+        return min([job.end, *kills])
 
     def _overbookings(self):
         events = []
         for job in self.lab.jobs():
-            end = min(job.end, self.killed_at.get(job.pid, job.end))
-            if end > job.start:
+            if (end := self._end(job)) == math.inf:
+                yield f"PID {job.pid} died, and not of our doing"
+            elif end > job.start:
                 events += [(job.start, 1, job), (end, -1, job)]
         running = []
         for _, change, job in sorted(events, key=lambda event: event[:2]):
             running = [*running, job] if change > 0 else [other for other in running if other is not job]
             for card in job.cards.split(",") if change > 0 else ():
-                booked = [REQUESTS[int(other.name)] for other in running if card in other.cards.split(",")]
+                here = [other for other in running if card in other.cards.split(",")]
+                booked = [REQUESTS[int(other.name)] for other in here]
                 if sum(slots for _, slots, _ in booked) > 1 or sum(mib for _, _, mib in booked) > CARD_MIB:
-                    yield f"card {card} is overbooked by {[flags for flags, _, _ in booked]}"
+                    yield f"card {card} is overbooked by {' and '.join(map(self._describe, here))}"
+
+    def _describe(self, job):
+        return f"PID {job.pid} ({REQUESTS[int(job.name)][0]}, {job.start:.3f} to {self._end(job):.3f})"
 
 
 def main():
@@ -133,14 +148,12 @@ def main():
         if not python:
             sys.exit("The soak needs root, and a Python of this version that other users can run.")
         if args.without_locks:
-            lab.env["LD_PRELOAD"] = str(lab.root / "nolocks.so")
-            source = lab.write("nolocks.c", NO_LOCKS)
-            subprocess.run(["cc", "-shared", "-fPIC", "-o", lab.env["LD_PRELOAD"], source], check=True)
+            lab.env |= lab.preload(NO_LOCKS)
         soak = Soak(lab, python, args.seed)
         faults = soak.run(args.leases)
         print(
             f"{len(lab.jobs())} leases, {dict(sorted(soak.blows.items()))}: {len(faults)} faults",
-            *faults[:5],
+            *faults[:20],
             sep="\n",
         )
     sys.exit(bool(faults))

@@ -7,7 +7,7 @@ for word in "${@:2}"; do
 done
 started=$EPOCHREALTIME
 [ -z "$mib" ] || echo "$on $$ $mib C $util" > "$STANDIN/procs/$$"
-env -0 > "$EVENTS/$$.env"
+env -0 > "$EVENTS/$$-$started.env"
 echo "start $name $$ $started" >> "$EVENTS/log"
 [ -z "$sleep" ] || sleep "$sleep"
 while [ -n "$hold" ] && [ ! -e "$EVENTS/go.$name" ] && [ ! -e "$EVENTS/go" ]; do sleep 0.05; done

@@ -36,6 +36,10 @@ def alive(pid):
     return False
 
 
+def stopped(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
 def require(present, what):
     """A user may lack an optional program. CI may not."""
     if not present:
@@ -132,6 +136,29 @@ class Lab:
         path.write_text(textwrap.dedent(text))
         return path
 
+    def preload(self, source):
+        """The variable that puts C functions in the place of libc's."""
+        library = self.root / "preload.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, self.write("preload.c", source)], check=True)
+        return {"LD_PRELOAD": str(library)}
+
+    def interrupted(self, when, action, *arguments, **options):
+        """`gpuslots`, doing `action` once, at the first call or return for which `when` holds."""
+        code = f"""
+            import os, signal, sys
+            from {PACKAGE}.cli.main import main
+            def watch(frame, event, argument):
+                if {when}:
+                    sys.setprofile(None)
+                    print("interrupting", flush=True)
+                    {action}
+            sys.setprofile(watch)
+            sys.exit(main())
+        """
+        process = self.start(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
+        process.says("interrupting")
+        return process
+
     def rules(self, folder=".", **rules):
         """Write a Snakefile. Each rule is (jobs, resources, arguments of job.sh, further directives...)."""
         targets = [f"{name}.{i}" for name, (jobs, *_) in rules.items() for i in range(jobs)]
@@ -185,18 +212,17 @@ class Lab:
 
     def jobs(self, prefix=""):
         """In order of their starts."""
-        jobs = {}
+        jobs, latest = [], {}  # a long run uses a PID more than once
         for line in (self.events / "log").read_text().splitlines():
             event, name, pid, moment = line.split()
-            moment = float(moment.replace(",", "."))
+            seconds = float(moment.replace(",", "."))
             if event == "start":
-                pairs = (self.events / f"{pid}.env").read_text().split("\0")[:-1]
-                jobs[pid] = Job(name, int(pid), moment, dict(pair.split("=", 1) for pair in pairs))
+                pairs = (self.events / f"{pid}-{moment}.env").read_text().split("\0")[:-1]
+                latest[pid] = Job(name, int(pid), seconds, dict(pair.split("=", 1) for pair in pairs))
+                jobs.append(latest[pid])
             else:
-                jobs[pid].end = moment
-        return sorted(
-            (job for job in jobs.values() if job.name.startswith(prefix)), key=lambda job: job.start
-        )
+                latest[pid].end = seconds
+        return sorted((job for job in jobs if job.name.startswith(prefix)), key=lambda job: job.start)
 
     def started(self, prefix="", count=1):
         """Wait for so many jobs to have started, and return the last."""

@@ -64,13 +64,8 @@ def test_a_ledger_that_takes_no_more_bytes_is_refused(lab):
 
 
 def test_a_file_system_without_flock_is_refused(lab):
-    source = lab.write(
-        "noflock.c", "#include <errno.h>\nint flock(int fd, int how) { errno = ENOLCK; return -1; }\n"
-    )
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", lab.root / "noflock.so", source], check=True)
-    lab.run("a", env={"LD_PRELOAD": str(lab.root / "noflock.so")}).refuses(
-        "does not support flock", "local disk"
-    )
+    env = lab.preload("#include <errno.h>\nint flock(int fd, int how) { errno = ENOLCK; return -1; }\n")
+    lab.run("a", env=env).refuses("does not support flock", "local disk")
     assert not lab.jobs()
 
 

@@ -93,6 +93,41 @@ def test_a_command_that_is_killed_gives_a_shells_exit_code(lab):
     assert lab.gpuslots("run", "--", "sh", "-c", "kill -9 $$").wait() == 137
 
 
+# Fills the answer with a signal beforehand, as uninitialised memory now and then does.
+STALE_ANSWER = """
+    #define _GNU_SOURCE
+    #include <signal.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    int sigtimedwait(const sigset_t *set, siginfo_t *info, const struct timespec *timeout) {
+        info->si_signo = SIGUSR1;
+        return syscall(SYS_rt_sigtimedwait, set, info, timeout, 8);
+    }
+"""
+
+
+def test_stopping_and_resuming_it_sends_the_command_no_signal(lab):
+    pause = "for i in 1 2 3; do sleep 0.05; kill -STOP $PPID; sleep 0.3; kill -CONT $PPID; done; sleep 0.05"
+    lab.gpuslots("run", "--", "sh", "-c", pause, env=lab.preload(STALE_ANSWER)).succeeds()
+
+
+def test_an_error_of_our_own_leaves_the_card_to_the_running_command(lab):
+    when = "frame.f_code.co_qualname == 'Children.wait'"
+    owner = lab.interrupted(when, "raise MemoryError", "run", "--", lab.job_script, "a", "hold")
+    assert "MemoryError" in owner.fails()
+    job = lab.started()
+    assert lab.free() == "1"
+    lab.release()
+    until(lambda: not alive(job.pid))
+    assert lab.free() == "0,1"
+
+
+def test_a_command_that_cannot_start_leaves_no_lease(lab):
+    lab.write("script", "#!/nowhere\n").chmod(0o755)
+    lab.gpuslots("run", "--", "./script").refuses("#! line")
+    assert not list(lab.ledger.iterdir())
+
+
 def test_ctrl_c_ends_the_tree_and_the_shells_loop(lab):
     loop = "for i in 1 2; do gpuslots run -- sh -c 'setsid $JOB rank hold & wait'; done"
     terminal = Terminal(lab, "bash", "-c", loop)

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from .lab import PACKAGE, alive, require, until
+from .lab import alive, require, stopped, until
 
 
 def waiting(lab, count):
@@ -60,20 +60,9 @@ def test_a_killed_or_stopped_waiter_holds_nobody_up(lab, number):
 
 
 def test_a_claim_that_was_never_confirmed_lapses_and_its_owner_backs_off(lab):
-    code = f"""
-import os, signal, sys
-from {PACKAGE}.cli.main import main
-def stop_before_confirming(frame, event, argument):
-    if event == "call" and frame.f_code.co_name == "confirm":
-        sys.setprofile(None)
-        print("stopping", flush=True)
-        os.kill(os.getpid(), signal.SIGSTOP)
-sys.setprofile(stop_before_confirming)
-sys.exit(main(["run", "--", os.environ["JOB"], "late"]))
-"""
     lab.gpus.show(1)
-    late = lab.start("python", "-c", code)
-    late.says("stopping")
+    when, stop = "frame.f_code.co_name == 'confirm'", "signal.raise_signal(signal.SIGSTOP)"
+    late = lab.interrupted(when, stop, "run", "--", lab.job_script, "late")
     lab.hold("other")
     late.send_signal(signal.SIGCONT)
     late.says("waits")
@@ -203,6 +192,24 @@ def test_another_tools_locks_are_honoured_and_taken(lab):
     lab.release()
     half.succeeds()
     assert flock("-x")
+
+
+def test_ctrl_z_never_stops_a_waiter_while_it_tests_another_tools_lock(lab):
+    lab.gpus.show(1)
+    pattern = ["--lock-pattern", f"{lab.root}/{{gpu_id}}.lock"]
+    (lab.root / "0.lock").touch()
+    when = "frame.f_code.co_name == 'unlock' and frame.f_back.f_code.co_name == 'is_open'"
+    half = lab.hold("half", *pattern, "--jobs-per-gpu", "2")
+    # As a shell starts it: the kernel drops Ctrl-Z for a group that has no parent in its session.
+    job_control = {"start_new_session": False, "process_group": 0}
+    ctrl_z = "os.kill(os.getpid(), signal.SIGTSTP)"
+    waiter = lab.interrupted(when, ctrl_z, "run", *pattern, "--", "true", **job_control)
+    until(lambda: stopped(waiter.pid))
+    lab.release()
+    half.succeeds()
+    lab.run("next", *pattern, "--timeout", "10s", job="").succeeds()
+    waiter.send_signal(signal.SIGCONT)
+    waiter.succeeds()
 
 
 def test_a_run_inside_a_lease_shares_out_that_leases_cards(lab):

@@ -1,5 +1,6 @@
 """Running commands in the foreground: their terminal, their signals and their exit code."""
 
+import math
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ from .messages import say
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _PATIENCE_SECONDS = 5  # for a command to answer SIGINT or SIGHUP in its own way
+_POLL_SECONDS = 0.02
 _FROM_TERMINAL = 0x80  # SI_KERNEL
 
 
@@ -45,10 +47,15 @@ class Children:
     def __init__(self, lease_id: str | None = None) -> None:
         self._tree = processes.Tree(lease_id)
         self._pids: list[int] = []
-        self._signals = {signal.SIGCHLD, *(s for s in _PASSED_ON if signal.getsignal(s) != signal.SIG_IGN)}
+        self._signals = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, exit codes would be lost
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
-        self._ctrl_c = False
+        self._ctrl_c = self._interactive = False
+        self._deadline = math.inf  # for ending them, once a signal has asked for that
+
+    @property
+    def running(self) -> bool:
+        return bool(self._pids)
 
     def start(
         self,
@@ -80,37 +87,22 @@ class Children:
 
     def wait(self) -> tuple[int, int | None]:
         """The first failure's exit code and PID, or 0 and None. Only success may leave a process behind."""
-        deadline: float | None = None
-        interactive = False
         while self._pids:
-            info = signal.sigtimedwait(self._signals, 0.2)
-            # A prompt such as Python's or a debugger's takes Ctrl-C as "stop this line".
-            interactive = interactive or _reads_keys()
-            if info and info.si_signo != signal.SIGCHLD:
-                keyed = info.si_code == _FROM_TERMINAL and info.si_signo in (signal.SIGINT, signal.SIGQUIT)
-                self._ctrl_c = keyed and info.si_signo == signal.SIGINT
-                if info.si_signo == signal.SIGTERM:
-                    deadline = 0
-                elif not keyed:  # else the terminal has told them itself
-                    for pid in self._pids:
-                        os.kill(pid, info.si_signo)
-                if (
-                    deadline is None
-                    and info.si_signo in (signal.SIGINT, signal.SIGHUP)
-                    and not (keyed and interactive)
-                ):
-                    deadline = time.monotonic() + _PATIENCE_SECONDS
-            if deadline is not None and time.monotonic() >= deadline:
+            time.sleep(_POLL_SECONDS)
+            # Before the signals, so that we hear the Ctrl-C of which a command has died.
+            failure = self._reap()
+            self._interactive = self._interactive or _reads_keys()
+            # Never with a timeout: if a stop outlasts it, CPython returns uninitialised memory as a signal.
+            while info := signal.sigtimedwait(self._signals, 0):
+                self._pass_on(info)
+            if (
+                failure
+                or time.monotonic() >= self._deadline
+                or (self._deadline < math.inf and not self._pids)
+            ):
                 processes.end([self._tree])
-            for pid in list(self._pids):
-                ended, status = os.waitpid(pid, os.WNOHANG)
-                if ended:
-                    self._pids.remove(pid)
-                if ended and (code := os.waitstatus_to_exitcode(status)):
-                    processes.end([self._tree])
-                    return 128 - code if code < 0 else code, pid
-        if deadline is not None:
-            processes.end([self._tree])
+            if failure:
+                return failure
         return 0, None
 
     def exit_like(self, code: int) -> int:
@@ -120,6 +112,29 @@ class Children:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             signal.raise_signal(signal.SIGINT)
         return code
+
+    def _reap(self) -> tuple[int, int] | None:
+        for pid in list(self._pids):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                self._pids.remove(pid)
+                if code := os.waitstatus_to_exitcode(status):
+                    return 128 - code if code < 0 else code, pid
+        return None
+
+    def _pass_on(self, info: signal.struct_siginfo) -> None:
+        number = info.si_signo
+        keyed = info.si_code == _FROM_TERMINAL and number in (signal.SIGINT, signal.SIGQUIT)
+        self._ctrl_c = keyed and number == signal.SIGINT
+        if number == signal.SIGTERM:
+            self._deadline = 0
+        elif not keyed:  # else the terminal has told them itself
+            for pid in self._pids:
+                with suppress(PermissionError):  # as for sudo
+                    os.kill(pid, number)
+        # A prompt such as Python's or a debugger's takes Ctrl-C as "stop this line".
+        if number in (signal.SIGINT, signal.SIGHUP) and not (keyed and self._interactive):
+            self._deadline = min(self._deadline, time.monotonic() + _PATIENCE_SECONDS)
 
 
 def _reads_keys() -> bool:

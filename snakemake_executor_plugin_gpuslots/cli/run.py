@@ -36,10 +36,10 @@ def main(arguments: Namespace, options: Options) -> int:
     lease = _wait_for(broker, Task(None, Kind(label, (request,)), (label,)))
     if lease is None:
         return TIMED_OUT
+    children = Children(lease.id)
     try:
         pretend = "pretend " if broker.machine.pretend else ""
         say(f"{label} starts on {pretend}card{'s' if ask.count > 1 else ''} {labels(lease.devices)}")
-        children = Children(lease.id)
         broker.started(
             lease, children.start(command, {**os.environ, **broker.environment(lease), **extra}, lease.fds)
         )
@@ -48,7 +48,9 @@ def main(arguments: Namespace, options: Options) -> int:
         monitor.start(broker.machine)
         code, _ = children.wait()
     finally:
-        broker.release(lease)
+        # After an error of ours the command lives on, and keeps the lease by its own descriptors.
+        if not children.running:
+            broker.release(lease)
     return children.exit_like(code)
 
 

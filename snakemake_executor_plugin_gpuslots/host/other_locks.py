@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import signal
+import threading
 import time
 from contextlib import suppress
 
@@ -10,10 +12,16 @@ from ..policy.errors import Refusal
 from .locks import SAFELY, is_at, moved_up, try_lock, unlock
 from .options import Options
 
+# A lock can be tested only by taking it. Stopped just then, a waiter would keep everyone from the card.
+_testing = threading.Lock()
+
 
 class OtherLocks:
     def __init__(self, pattern: str, options: Options) -> None:
         self._pattern, self._flag = pattern, f"{options.prefix}lock-pattern"
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, _stop_between_tests)
 
     def path(self, device: Device) -> str:
         return self._pattern.replace("{gpu_id}", str(device.index))
@@ -39,13 +47,27 @@ class OtherLocks:
     def is_open(self, device: Device, exclusive: bool) -> bool:
         if not os.path.lexists(self.path(device)):
             return True
-        fd = self.take(device, exclusive)
-        if fd is None:
-            time.sleep(0.001)  # it may be only another waiter, testing as we do
+        with _testing:
             fd = self.take(device, exclusive)
-        if fd is not None:
-            unlock(fd)
+            if fd is None:
+                time.sleep(0.001)  # it may be only another waiter, testing as we do
+                fd = self.take(device, exclusive)
+            if fd is not None:
+                unlock(fd)
         return fd is not None
+
+
+def _stop_between_tests(number: int, frame: object) -> None:
+    # It cannot wait for the test, which may be this very thread's.
+    if not _testing.acquire(blocking=False):
+        threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+        return
+    try:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    finally:
+        _testing.release()
+        signal.signal(number, _stop_between_tests)
 
 
 def _open(path: str) -> int:
