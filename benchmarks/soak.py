@@ -85,12 +85,12 @@ class Soak:
     def _strike(self):
         # The role first, since nearly all processes are waiters.
         role = self.rng.choice(["waiter", "waiter", "owner", "job"])
-        found = [(owner, psutil.Process(owner.pid).children()) for owner in self.owners]
-        found = [(owner, jobs) for owner, jobs in found if bool(jobs) == (role != "waiter")]
-        if not found:
+        jobs = {process.info["ppid"]: process for process in psutil.process_iter(["ppid"])}
+        owners = [owner for owner in self.owners if (owner.pid in jobs) == (role != "waiter")]
+        if not owners:
             return
-        owner, jobs = self.rng.choice(found)
-        victim = jobs[0] if role == "job" else psutil.Process(owner.pid)
+        owner = self.rng.choice(owners)
+        victim = jobs[owner.pid] if role == "job" else psutil.Process(owner.pid)
         if self.rng.random() < 0.4:
             self.kills[victim.pid].append(time.time())
             self.harmed.add(owner)

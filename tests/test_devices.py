@@ -59,6 +59,22 @@ def test_real_cards_are_preferred_to_pretend_ones(lab):
     assert cards_for(lab, "--gpus", "all", "--fallback-gpus", "4x24GB")[0] == "0,1"
 
 
+@pytest.mark.parametrize("flags", [(), ("-DRESERVE_IN_USED",)])
+def test_the_drivers_reserve_is_nobodys_work(lab, flags):
+    lab.gpus.show([Gpu(reserved_mib=2000)])
+    lab.env["LD_LIBRARY_PATH"] = str(standin.build(lab.root / "driver", *flags))
+    (card,) = lab.status()["devices"]
+    assert (card["state"], card["memory_used_mb"]) == ("idle", 0)
+
+
+def test_a_garbled_sample_is_not_taken_for_a_busy_job(lab):
+    lab.gpus.show(1)
+    lab.unmanaged(0, 100)
+    lab.rules(train=(1, "gpu=1", "mib=1000 util=2147483632 sleep=1"))
+    lab.snakemake("--gpuslots-busy-mem", "1GB").succeeds()
+    assert lab.report()["rules"][0]["utilisation"] == 0
+
+
 def test_an_old_driver_still_shows_processes(lab):
     lab.gpus.show(3)
     lab.unmanaged(0, 4000)

@@ -8,10 +8,11 @@ import signal
 import subprocess
 import sys
 import termios
+import tomllib
 
 import pytest
 
-from .lab import PACKAGE, PATIENCE, alive, until
+from .lab import PACKAGE, PATIENCE, REPO, alive, until
 
 
 class Terminal:
@@ -66,6 +67,12 @@ def test_bad_input_is_refused(lab, arguments, code, text):
     run = lab.gpuslots("run", *arguments.split())
     run.refuses(text)
     assert run.returncode == code
+
+
+def test_it_names_its_commands_and_its_version(lab):
+    lab.gpuslots().refuses("status|run|launch|report")
+    version = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["version"]
+    assert lab.stdout("--version") == f"gpuslots {version}\n"
 
 
 def test_it_works_under_a_low_limit_of_open_files(lab):

@@ -5,9 +5,9 @@ import re
 from argparse import Namespace
 
 from ..host.directory import new_id
-from ..host.environment import free_port
 from ..host.machine import Machine
 from ..host.options import Options
+from ..host.ports import free_port
 from ..policy.device import entries
 from .children import Children, cannot_start, command_in
 from .messages import say, warn

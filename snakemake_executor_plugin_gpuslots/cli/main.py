@@ -28,6 +28,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # too slow to import for every command
+
+        print(f"gpuslots {version('snakemake-executor-plugin-gpuslots')}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     # No abbreviations: a script that used one would break when a similar flag is added.
     parser = argparse.ArgumentParser(
@@ -35,7 +43,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Share this machine's GPUs. For workflows, use `snakemake --executor gpuslots -j 8`.",
         allow_abbrev=False,
     )
-    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="subcommand", metavar="status|run|launch|report", required=True)
 
     def command(name: str, summary: str, details: str, usage: str | None = None) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}. {details}"

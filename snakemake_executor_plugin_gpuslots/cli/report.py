@@ -6,16 +6,13 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
 from ..host.history import History, PastRun
 from ..host.options import Options
 from ..policy.errors import Refusal
 from ..policy.summary import Summary, summarise
 from . import report_words
 from .messages import say, warn
+from .terminal import plain_console, table_of
 
 
 def main(arguments: Namespace, options: Options) -> int:
@@ -59,14 +56,8 @@ def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
 
 
 def _print(run: PastRun, summary: Summary) -> None:
-    # No markup: rule names are the user's text.
-    console = Console(markup=False, emoji=False, highlight=False)
-    first, *figures = report_words.COLUMNS
-    columns = [
-        Column(first, overflow="fold"),
-        *(Column(name, justify="right", no_wrap=True) for name in figures),
-    ]
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    console, columns = plain_console(), report_words.COLUMNS
+    table = table_of(columns, wrapping=columns[:1], figures=columns[1:])
     for row in report_words.rows(summary):
         table.add_row(*row)
     console.print(*report_words.overview(run, summary), "", sep="\n")

@@ -6,10 +6,11 @@ from argparse import Namespace
 from fractions import Fraction
 
 from ..host.broker import POLL_SECONDS, Broker
+from ..host.environment import variables_of
 from ..host.lease import Lease
 from ..host.monitor import Monitor
 from ..host.options import Options, parse_count, parse_flag, parse_mib
-from ..policy.device import labels
+from ..policy.device import in_words, labels
 from ..policy.errors import Refusal
 from ..policy.queue import Kind, Task
 from ..policy.request import Ask
@@ -39,10 +40,9 @@ def main(arguments: Namespace, options: Options) -> int:
     children = Children(lease.id)
     try:
         pretend = "pretend " if broker.machine.pretend else ""
-        say(f"{label} starts on {pretend}card{'s' if ask.count > 1 else ''} {labels(lease.devices)}")
-        broker.started(
-            lease, children.start(command, {**os.environ, **broker.environment(lease), **extra}, lease.fds)
-        )
+        say(f"{label} starts on {pretend}{in_words(lease.devices)}")
+        environment = {**os.environ, **variables_of(lease, broker.machine), **extra}
+        broker.started(lease, children.start(command, environment, lease.fds))
         monitor = Monitor(warn)
         monitor.watch(lease)
         monitor.start(broker.machine)

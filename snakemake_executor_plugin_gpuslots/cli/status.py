@@ -11,7 +11,8 @@ from ..host.ledger import Entry, Ledger
 from ..host.machine import Machine
 from ..host.options import Options
 from ..host.records import LeaseRecord
-from ..host.survey import Survey, on_card, usage
+from ..host.survey import Survey, on_card
+from ..host.usage import usage
 from ..policy.card import Card
 from ..policy.device import Device
 from ..policy.text import megabytes, plain

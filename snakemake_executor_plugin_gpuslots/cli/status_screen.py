@@ -6,13 +6,13 @@ from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
-from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.live import Live
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from ..policy.text import duration
+from .terminal import plain_console, table_of
 
 Json = dict[str, Any]
 
@@ -20,8 +20,7 @@ _COLOURS = {"idle": "green", "leased": "cyan", "busy": "yellow", "lost": "red"}
 
 
 def show(state: Callable[[], Json], watch: bool) -> None:
-    # No markup: labels are other people's text.
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     if not watch:
         console.print(screen(state()))
         return
@@ -90,19 +89,8 @@ def _holders(devices: list[Json]) -> list[RenderableType]:
 
 
 def _table(*headers: str) -> Table:
-    """Free text wraps; figures never do."""
-    wraps = ("Name", "State", "Job", "Waiting", "Why")
-    figures = ("Memory", "Load", "PID", "Time", "For")
-    columns = (
-        Column(
-            header,
-            overflow="fold",
-            no_wrap=header not in wraps,
-            justify="right" if header in figures else "left",
-        )
-        for header in headers
-    )
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    wrapping = ("Name", "State", "Job", "Waiting", "Why")
+    return table_of(headers, wrapping, figures=("Memory", "Load", "PID", "Time", "For"))
 
 
 def _card(device: Json) -> str:

@@ -18,15 +18,14 @@ from ..policy.placement import place
 from ..policy.plan import Plan, Scene, plan
 from ..policy.queue import Queue, Task
 from ..policy.request import Ask, Request, resolve
-from ..policy.text import MIB, counted
+from ..policy.text import counted
 from ..policy.waiting import Wait
 from .claims import claim
 from .directory import new_id
-from .environment import for_containers_too, growing_memory
 from .lease import Lease
 from .ledger import Ledger, Snapshot, user_name
 from .machine import Machine
-from .options import LOCK_DIR_VARIABLE, Options
+from .options import Options
 from .survey import Survey
 from .waitlist import Waitlist
 
@@ -76,7 +75,7 @@ class Broker:
         pool = self.machine.pool()
         self._ledger.check()
         if self._ledger.read([device.uuid for device in pool]).parents:
-            return self._within_lease(pool)
+            return self.machine.within_lease(pool)
         return pool
 
     @property
@@ -169,46 +168,9 @@ class Broker:
     def close(self) -> None:
         self._ledger.close()
 
-    def environment(self, lease: Lease, growing: bool = False) -> dict[str, str]:
-        """`growing` turns preallocation off even on a card of the job's own."""
-        record = lease.record
-        variables = {
-            "CUDA_VISIBLE_DEVICES": self.machine.cuda_names(lease.devices),
-            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-            "GPUSLOTS_COUNT": str(len(lease.devices)),
-            "GPUSLOTS_UUIDS": ",".join(device.uuid for device in lease.devices),
-            "GPUSLOTS_SLOT": str(record.cards[0].slot),
-            "GPUSLOTS_LEASE": lease.id,
-            "MASTER_PORT": str(record.port),
-            "PET_MASTER_PORT": str(record.port),
-            LOCK_DIR_VARIABLE: self.options.lock_dir,  # so that a nested run finds this lease
-        }
-        if lease.memory_mib:
-            # Rounded down, so that a nested job which asks for this much fits.
-            variables["GPUSLOTS_MEM_MB"] = str(lease.memory_mib * MIB // 10**6)
-        if growing or lease.memory_mib is not None:
-            variables |= growing_memory()
-        return for_containers_too(variables)
-
     @cached_property
     def _survey(self) -> Survey:
         return Survey(self.machine, self.options)
-
-    def _within_lease(self, pool: list[Device]) -> list[Device]:
-        """Only the enclosing lease's cards, and only its share of their memory."""
-        granted = os.environ.get("GPUSLOTS_UUIDS", "").split(",")
-        share = os.environ.get("GPUSLOTS_MEM_MB", "")
-        if share.isdecimal():
-            mib = math.ceil(int(share) * 1e6 / MIB)
-            self.machine.devices = [replace(device, memory_mib=mib) for device in self.machine.devices]
-            pool = [replace(device, memory_mib=mib) for device in pool]
-        inside = [device for device in pool if device.uuid in granted]
-        if not inside:
-            raise Refusal(
-                "this runs inside a lease, and CUDA_VISIBLE_DEVICES names none of that lease's cards. "
-                "Leave the variable as gpuslots set it."
-            )
-        return inside
 
     def _look(self, free: Mapping[str, int]) -> _Look:
         now, snapshot = time.time(), Snapshot([], [], (), [])

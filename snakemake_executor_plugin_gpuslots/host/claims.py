@@ -10,10 +10,10 @@ from itertools import count
 from ..policy.card import Card, Party
 from ..policy.plan import Start
 from ..policy.request import Request
-from .environment import free_port
 from .lease import Lease
 from .ledger import Ledger, Snapshot
 from .other_locks import OtherLocks
+from .ports import free_port
 from .records import MAX_LABEL, Holding, LeaseRecord
 from .survey import with_leases
 

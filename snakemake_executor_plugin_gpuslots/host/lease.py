@@ -25,7 +25,7 @@ class Lease:
         self.released = False
         self._lock = threading.Lock()
         self._other_fds: list[int] = []
-        self._ledger = ledger
+        self.ledger = ledger
         self._file = ledger.directory.publish(f"{self.id}.lease", dump(self.record))
         try:
             self._witness = Witness(ledger.real_path, self.id, (device.uuid for device in devices))
@@ -50,7 +50,7 @@ class Lease:
     def confirm(self) -> bool:
         """False if we were held up so long that others may have taken the claim for lapsed."""
         self.record = replace(self.record, confirmed=True)
-        with self._ledger.directory.explaining():
+        with self.ledger.directory.explaining():
             self._file.write(dump(self.record))
         return time.monotonic() - self.record.claimed < STALE_SECONDS - 1
 

@@ -1,5 +1,6 @@
 """Which cards the machine has, and which of them this process may use."""
 
+import math
 import os
 import re
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from dataclasses import replace
 
 from ..policy.device import Device, entries, labels, named, visible
 from ..policy.errors import Refusal
-from ..policy.text import counted, plain, size
+from ..policy.text import MIB, counted, plain, size
 from .nvml import CardLost, NoGpu, Nvml, Reading
 from .options import MAX_CARDS, Options, parse_flag
 
@@ -41,6 +42,22 @@ class Machine:
                 f"{labels(allowed)}. Choose among those, or unset the variable."
             )
         return chosen
+
+    def within_lease(self, pool: list[Device]) -> list[Device]:
+        """Only the enclosing lease's cards. From now on, a card is as large as that lease's share of it."""
+        granted = os.environ.get("GPUSLOTS_UUIDS", "").split(",")
+        share = os.environ.get("GPUSLOTS_MEM_MB", "")
+        if share.isdecimal():
+            mib = math.ceil(int(share) * 1e6 / MIB)
+            self.devices = [replace(device, memory_mib=mib) for device in self.devices]
+            pool = [replace(device, memory_mib=mib) for device in pool]
+        inside = [device for device in pool if device.uuid in granted]
+        if not inside:
+            raise Refusal(
+                "this runs inside a lease, and CUDA_VISIBLE_DEVICES names none of that lease's cards. "
+                "Leave the variable as gpuslots set it."
+            )
+        return inside
 
     def read(self) -> dict[str, Reading]:
         """A card that does not answer is missing from the result."""

@@ -11,7 +11,7 @@ from ..policy.text import size
 from .lease import Lease
 from .machine import Machine
 from .nvml import Nvml
-from .survey import Usage, owner_among, usage
+from .usage import Usage, owner_among, usage
 
 _FAST_SECONDS, _SLOW_SECONDS = 0.2, 1.0
 _YOUNG_SECONDS = 10  # short jobs need dense samples

@@ -82,7 +82,9 @@ class Nvml:
         )
         if memory is None:
             return Reading(processes=processes)
-        return Reading(memory.used // MIB, getattr(memory, "reserved", 0) // MIB, processes)
+        # Not `used`: releases of nvml.h disagree on whether it includes the reserve.
+        reserved = getattr(memory, "reserved", 0)
+        return Reading(max(0, memory.total - memory.free - reserved) // MIB, reserved // MIB, processes)
 
     def utilisation(self, device: Device) -> int | None:
         """Percent of the last second or less in which any kernel ran."""
@@ -97,7 +99,8 @@ class Nvml:
             return {}
         except _ANY:
             return None
-        return {sample.pid: min(sample.smUtil, 100) for sample in samples}
+        # Some drivers pad the list with garbage.
+        return {sample.pid: sample.smUtil for sample in samples if sample.smUtil <= 100}
 
     def _devices_at(self, index: int) -> list[Device]:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)

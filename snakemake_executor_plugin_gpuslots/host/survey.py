@@ -3,95 +3,29 @@
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fractions import Fraction
 
 from ..policy.card import Booking, Card, Party
 from ..policy.device import Device
-from ..policy.text import plain
 from ..policy.waiting import Cause, Wait
 from . import processes
-from .ledger import Entry, Snapshot, user_name
+from .ledger import Entry, Snapshot
 from .machine import Machine
-from .nvml import GpuProcess, Reading
+from .nvml import Reading
 from .options import Options
 from .other_locks import OtherLocks
 from .records import LeaseRecord
+from .usage import Usage, usage
 
 Leases = list[Entry[LeaseRecord]]
 
-# These hold a compute context without doing anybody's work.
-_BYSTANDERS = (
-    "nvidia-cuda-mps",
-    "Xorg",
-    "Xwayland",
-    "gnome-shell",
-    "gnome-remote-de",
-    "kwin_",
-    "plasmashell",
-)
 # Up to this much memory in use by no listed process is taken for the driver's own.
 _UNLISTED_MIB = 1024
 # An unmanaged process this small is probably an idle notebook.
 _NOTEBOOK_MIB = 2500
 # NVML shows a job's memory for a moment after the job has ended.
 _SETTLE_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class Stranger:
-    """A compute process that holds no lease on the card."""
-
-    pid: int
-    user: str
-    name: str
-    mib: int | None
-
-
-@dataclass
-class Usage:
-    """Who uses a card's memory."""
-
-    pids: dict[str, list[GpuProcess]] = field(default_factory=dict)  # by lease
-    strangers: list[Stranger] = field(default_factory=list)
-    display_mib: int = 0
-    unlisted_mib: int = 0
-
-    def of(self, lease_id: str) -> int | None:
-        sizes = [process.mib for process in self.pids.get(lease_id, ()) if process.mib is not None]
-        return sum(sizes) if sizes else None
-
-
-def owner_among(pid: int, job_pids: Mapping[str, int | None]) -> str | None:
-    """The lease whose job started a process. `job_pids` has each lease's first process."""
-    if not job_pids:
-        return None
-    lineage = processes.lineage(pid)
-    by_descent = next((lease for lease, job_pid in job_pids.items() if job_pid in lineage), None)
-    inherited = by_descent or processes.lease_of(pid)
-    return inherited if inherited in job_pids else None
-
-
-def usage(reading: Reading, job_pids: Mapping[str, int | None]) -> Usage:
-    result = Usage()
-    sizes_known = True
-    for process in reading.processes:
-        if lease := owner_among(process.pid, job_pids):
-            result.pids.setdefault(lease, []).append(process)
-            continue
-        name, uid = processes.name_and_uid(process.pid)
-        if process.computes and not name.startswith(_BYSTANDERS):
-            user = "unknown" if uid is None else user_name(uid)
-            result.strangers.append(Stranger(process.pid, user, plain(name), process.mib))
-        else:
-            result.display_mib += process.mib or 0
-            sizes_known &= process.mib is not None
-    rest = max(0, (reading.used_mib or 0) - sum(process.mib or 0 for process in reading.processes))
-    if sizes_known:
-        result.unlisted_mib = rest
-    else:
-        result.display_mib += rest
-    return result
 
 
 def on_card(uuid: str, leases: Leases) -> Leases:

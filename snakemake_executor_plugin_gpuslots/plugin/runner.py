@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..host.broker import Broker
-from ..host.environment import for_containers_too
+from ..host.environment import for_containers_too, variables_of
 from ..host.lease import Lease
 from ..host.monitor import Monitor, Watch
-from ..policy.device import labels
+from ..policy.device import in_words
 from ..policy.errors import Refusal
 from ..policy.outcome import Outcome
 from ..policy.text import size
@@ -62,14 +62,14 @@ class Runner:
     def _run_on_cards(self, job: Job, lease: Lease, auto: bool, outcome: Outcome, body: Body) -> None:
         broker = self._broker
         outcome.cards, outcome.booked_mib = [device.label for device in lease.devices], lease.memory_mib
-        where = f"card{'s' if len(lease.devices) > 1 else ''} {labels(lease.devices)}"
+        where = in_words(lease.devices)
         share = f", with {size(lease.memory_mib)} of it" if lease.memory_mib else ""
         output = self._output(job, lease, outcome)
         self._voice.say(f"{outcome.label} starts on {where}{share}")
         self._journal.record(outcome)
         watch = self.monitor.watch(lease)
         # While `auto` learns, a framework that takes all it can would hide the job's real need.
-        variables = broker.environment(lease, growing=auto)
+        variables = variables_of(lease, broker.machine, growing=auto)
         try:
             with self.launcher.job(
                 variables, lease, output, lambda pid: broker.started(lease, pid)

@@ -36,6 +36,10 @@ def labels(devices: Iterable[Device]) -> str:
     return ",".join(device.label for device in devices)
 
 
+def in_words(devices: Sequence[Device]) -> str:
+    return f"{'card' if len(devices) == 1 else 'cards'} {labels(devices)}"
+
+
 def named(text: str, devices: Sequence[Device]) -> list[Device]:
     """The cards in a list that a user typed, in its order."""
     chosen: list[Device] = []

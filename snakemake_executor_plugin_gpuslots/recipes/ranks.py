@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-from ..host.environment import free_port
+from ..host.ports import free_port
 from ..policy.errors import Refusal
 from ..policy.text import plain
 from .commands import Recipe

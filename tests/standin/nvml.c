@@ -7,7 +7,8 @@
  *             kind: C compute, G graphics, M MPS client, X compute in another PID namespace
  *             (mib -1: not available). Except for X, a process shows only while it lives.
  *
- * Built with -DOLD_DRIVER, it lacks the newer versions of the functions.
+ * Built with -DOLD_DRIVER, it lacks the newer versions of the functions. With -DRESERVE_IN_USED, the
+ * second version of the memory query counts the driver's reserve as used too, as some nvml.h say it does.
  */
 #include <dirent.h>
 #include <stdio.h>
@@ -154,6 +155,9 @@ int nvmlDeviceGetMemoryInfo_v2(long h, Memory2 *out) {
     int error = nvmlDeviceGetMemoryInfo(h, &m);
     u64 reserved = (u64)c.reserved << 20;
     *out = (Memory2){out->version, m.total, reserved, m.free, m.used - reserved};
+#ifdef RESERVE_IN_USED
+    out->used = m.used;
+#endif
     return error;
 }
 
