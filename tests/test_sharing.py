@@ -59,9 +59,10 @@ def test_a_killed_or_stopped_waiter_holds_nobody_up(lab, number):
     small.succeeds()
 
 
-def test_a_claim_that_was_never_confirmed_lapses_and_its_owner_backs_off(lab):
+@pytest.mark.parametrize("step", ["claim", "confirm"])
+def test_a_process_that_is_stopped_on_its_way_to_a_lease_loses_the_card_and_backs_off(lab, step):
     lab.gpus.show(1)
-    when, stop = "frame.f_code.co_name == 'confirm'", "signal.raise_signal(signal.SIGSTOP)"
+    when, stop = f"frame.f_code.co_name == '{step}'", "signal.raise_signal(signal.SIGSTOP)"
     late = lab.interrupted(when, stop, "run", "--", lab.job_script, "late")
     lab.hold("other")
     late.send_signal(signal.SIGCONT)
