@@ -1,6 +1,7 @@
 """Two users lease cards at once while their owners, jobs and waiters are killed and stopped. Needs root.
 
-It is judged from the jobs' own start and end times, never from the ledger.
+The owners are `gpuslots run` and Snakemake. It is judged from the jobs' own start and end times, never
+from the ledger.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from fractions import Fraction
 from itertools import count
+from typing import NamedTuple
 
 import psutil
 
@@ -24,16 +26,24 @@ from .bench import machine
 
 CARDS, CARD_MIB, AT_ONCE = 4, 24576, 10
 
-# Flags, and the slots and MiB that they book on each card.
+
+class Request(NamedTuple):
+    flags: str  # for `gpuslots run`
+    resources: str  # the same for a rule
+    slots: Fraction | int = 1  # what it books on each card
+    mib: int = CARD_MIB
+
+
 REQUESTS = [
-    *[("--gpus 1", 1, CARD_MIB)] * 4,
-    ("--gpus 2", 1, CARD_MIB),
-    ("--gpus 4", 1, CARD_MIB),
-    *[("--jobs-per-gpu 2", Fraction(1, 2), 12000)] * 2,
-    ("--jobs-per-gpu 3 --gpus 2", Fraction(1, 3), 8000),
-    ("--gpu-mem 7000MiB", 0, 7000),
-    ("--gpu-mem 15000MiB", 0, 15000),
+    *[Request("--gpus 1", "gpu=1")] * 4,
+    Request("--gpus 2", "gpu=2"),
+    Request("--gpus 4", "gpu=4"),
+    *[Request("--jobs-per-gpu 2", "jobs_per_gpu=2", Fraction(1, 2), 12000)] * 2,
+    Request("--jobs-per-gpu 3 --gpus 2", "jobs_per_gpu=3, gpu=2", Fraction(1, 3), 8000),
+    Request("--gpu-mem 7000MiB", "gpu_mem_mib=7000", 0, 7000),
+    Request("--gpu-mem 15000MiB", "gpu_mem_mib=15000", 0, 15000),
 ]
+WORKFLOW_EVERY = 16  # owners; a workflow has one job of each request
 
 # Preloaded to take locking out: every lock is granted, and none is recorded.
 NO_LOCKS = """
@@ -50,7 +60,7 @@ int fcntl64(int fd, int command, long argument) {
 class Soak:
     def __init__(self, lab, python, seed):
         self.lab, self.rng = lab, random.Random(seed)
-        self.command = (python[0], "-m", PACKAGE, "run")
+        self.python, self.command = python[0], (python[0], "-m", PACKAGE, "run")
         lab.env |= python[1]
         for path in (lab.root, lab.events):
             path.chmod(0o1777)
@@ -77,15 +87,44 @@ class Soak:
         return (self.lab.events / "log").read_bytes().count(b"start")
 
     def _start(self):
-        kind = self.rng.randrange(len(REQUESTS))
-        job = (self.lab.job_script, kind, f"sleep={self.rng.uniform(0.01, 0.3):.3f}")
         user = as_user(self.rng.choice([ALICE, BOB]), self.rng.choice([0o022, 0o077]))
-        self.owners.append(self.lab.start(*self.command, *REQUESTS[kind][0].split(), "--", *job, **user))
+        if len(self.lab.processes) % WORKFLOW_EVERY == 0:
+            self.owners.append(self._workflow(user))
+            return
+        kind = self.rng.randrange(len(REQUESTS))
+        command = (*self.command, *REQUESTS[kind].flags.split(), "--", *self._job(kind))
+        self.owners.append(self.lab.start(*command, **user))
+
+    def _job(self, kind):
+        return self.lab.job_script, str(kind), f"sleep={self.rng.uniform(0.01, 0.3):.3f}"
+
+    def _workflow(self, user):
+        rules = (
+            f"rule r{kind}:\n  resources: {request.resources}\n  shell: 'exec {' '.join(self._job(kind))}'\n"
+            for kind, request in enumerate(REQUESTS)
+        )
+        folder = self.lab.write(f"{len(self.lab.processes)}/Snakefile", "".join(rules)).parent
+        folder.chmod(0o777)
+        targets = (f"r{kind}" for kind in range(len(REQUESTS)))
+        command = (
+            self.python,
+            "-m",
+            "snakemake",
+            *targets,
+            "--executor",
+            "gpuslots",
+            "-j",
+            8,
+            "--keep-going",
+        )
+        return self.lab.start(*command, cwd=folder, env={"HOME": str(folder), "USER": "soak"}, **user)
 
     def _strike(self):
         # The role first, since nearly all processes are waiters.
         role = self.rng.choice(["waiter", "waiter", "owner", "job"])
-        jobs = {process.info["ppid"]: process for process in psutil.process_iter(["ppid"])}
+        jobs = {
+            p.info["ppid"]: p for p in psutil.process_iter(["ppid", "name"]) if p.info["name"] == "job.sh"
+        }
         owners = [owner for owner in self.owners if (owner.pid in jobs) == (role != "waiter")]
         if not owners:
             return
@@ -130,11 +169,11 @@ class Soak:
             for card in job.cards.split(",") if change > 0 else ():
                 here = [other for other in running if card in other.cards.split(",")]
                 booked = [REQUESTS[int(other.name)] for other in here]
-                if sum(slots for _, slots, _ in booked) > 1 or sum(mib for _, _, mib in booked) > CARD_MIB:
+                if sum(r.slots for r in booked) > 1 or sum(r.mib for r in booked) > CARD_MIB:
                     yield f"card {card} is overbooked by {' and '.join(map(self._describe, here))}"
 
     def _describe(self, job):
-        return f"PID {job.pid} ({REQUESTS[int(job.name)][0]}, {job.start:.3f} to {self._end(job):.3f})"
+        return f"PID {job.pid} ({REQUESTS[int(job.name)].flags}, {job.start:.3f} to {self._end(job):.3f})"
 
 
 def main():
@@ -151,11 +190,9 @@ def main():
             lab.env |= lab.preload(NO_LOCKS)
         soak = Soak(lab, python, args.seed)
         faults = soak.run(args.leases)
-        print(
-            f"{len(lab.jobs())} leases, {dict(sorted(soak.blows.items()))}: {len(faults)} faults",
-            *faults[:20],
-            sep="\n",
-        )
+        in_workflows = sum(job.env["PWD"] != str(lab.work) for job in lab.jobs())
+        print(f"{len(lab.jobs())} leases ({in_workflows} in workflows), {dict(sorted(soak.blows.items()))}")
+        print(f"{len(faults)} faults", *faults[:20], sep="\n")
     sys.exit(bool(faults))
 
 

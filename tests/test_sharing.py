@@ -9,6 +9,9 @@ import pytest
 
 from .lab import alive, require, stopped, until
 
+# As a shell starts a command. The kernel drops Ctrl-Z for a group that has no parent in its session.
+JOB_CONTROL = {"start_new_session": False, "process_group": 0}
+
 
 def waiting(lab, count):
     return until(lambda: len(found := lab.status()["waiting"]) == count and found)
@@ -201,16 +204,28 @@ def test_ctrl_z_never_stops_a_waiter_while_it_tests_another_tools_lock(lab):
     (lab.root / "0.lock").touch()
     when = "frame.f_code.co_name == 'unlock' and frame.f_back.f_code.co_name == 'is_open'"
     half = lab.hold("half", *pattern, "--jobs-per-gpu", "2")
-    # As a shell starts it: the kernel drops Ctrl-Z for a group that has no parent in its session.
-    job_control = {"start_new_session": False, "process_group": 0}
     ctrl_z = "os.kill(os.getpid(), signal.SIGTSTP)"
-    waiter = lab.interrupted(when, ctrl_z, "run", *pattern, "--", "true", **job_control)
+    waiter = lab.interrupted(when, ctrl_z, "run", *pattern, "--", "true", **JOB_CONTROL)
     until(lambda: stopped(waiter.pid))
     lab.release()
     half.succeeds()
     lab.run("next", *pattern, "--timeout", "10s", job="").succeeds()
     waiter.send_signal(signal.SIGCONT)
     waiter.succeeds()
+
+
+def test_a_run_that_honours_another_tools_locks_stops_and_resumes_with_its_jobs(lab):
+    lab.gpus.show(1)
+    lab.rules(train=(2, "gpu=1", "hold"))
+    run = lab.snakemake("--gpuslots-lock-pattern", f"{lab.root}/{{gpu_id}}.lock", **JOB_CONTROL)
+    lab.started()
+    for _ in range(2):
+        os.killpg(run.pid, signal.SIGTSTP)
+        assert os.waitid(os.P_PID, run.pid, os.WSTOPPED).si_status == signal.SIGTSTP
+        os.killpg(run.pid, signal.SIGCONT)
+        assert lab.free() == ""
+    lab.release()
+    run.succeeds()
 
 
 def test_a_run_inside_a_lease_shares_out_that_leases_cards(lab):

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import difflib
 import os
 import sys
 from collections.abc import Sequence
@@ -8,11 +9,14 @@ from importlib import import_module
 
 from ..host.options import SETTINGS, Options
 from ..policy.errors import Refusal
+from ..policy.text import plain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments, unknown = _parser().parse_known_args(argv)
     try:
+        if unknown:
+            raise _not_an_option(unknown[0], arguments)
         options = Options.parse(vars(arguments), prefix="--")
         # Only the chosen command is imported, so that `run` does not pay for rich or Jinja.
         code: int = import_module(f"{__package__}.{arguments.subcommand}").main(arguments, options)
@@ -26,6 +30,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
     return code
+
+
+def _not_an_option(word: str, arguments: argparse.Namespace) -> Refusal:
+    command, typed = f"gpuslots {arguments.subcommand}", word.partition("=")[0]
+    flags = [f"--{name.replace('_', '-')}" for name in vars(arguments).keys() - {"subcommand", "command"}]
+    close = difflib.get_close_matches(typed.replace("gpuslots-", ""), flags, n=1, cutoff=0.75)
+    fix = f"Did you mean {close[0]}?" if close else f"See `{command} --help`."
+    return Refusal(f"`{command}` has no option '{plain(typed)}'. {fix}")
 
 
 class _Version(argparse.Action):
