@@ -24,13 +24,10 @@ def main():
         )
         lab.unmanaged(3, 11_000, program=shutil.copy(shutil.which("sleep"), lab.root / "jupyter-lab"))
         run = lab.snakemake("--gpuslots-jobs-per-gpu", 2)
-
-        def busy_screen():
-            text = lab.stdout("status", env={"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"})
-            return "Waiting" in text and text
-
+        until(lambda: any(waiter["seconds"] > 2 for waiter in lab.status()["waiting"]))
+        screen = lab.stdout("status", env={"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"})
         console = Console(record=True, width=80, file=io.StringIO())
-        console.print(Text.from_ansi(until(busy_screen).rstrip()))
+        console.print(Text.from_ansi(screen.rstrip()))
         run.succeeds()
         page = lab.write(
             "status.html", console.export_html(inline_styles=True).replace("<pre ", "<pre id=s ")
