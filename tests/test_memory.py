@@ -66,6 +66,14 @@ def test_auto_runs_a_rules_first_jobs_alone_then_packs_the_rest_and_the_next_run
     assert lab.run("colleague", "--gpu-mem", "500MB", "--timeout", "0").wait() == 124
 
 
+def test_auto_learns_from_a_job_before_the_next_one_takes_its_card(lab):
+    lab.gpus.show(1)
+    # The stray child holds the job's output open, so Snakemake hears of the job's end late.
+    lab.rules(train=(3, "gpu=1", "mib=5000 sleep=0.8; $JOB stray hold &"))
+    lab.snakemake(*AUTO).succeeds()
+    assert ["GPUSLOTS_MEM_MB" in job.env for job in lab.jobs("train")] == [False, True, True]
+
+
 def test_auto_packs_neither_busy_jobs_nor_those_of_unknown_memory(lab):
     lab.rules(busy=(3, "gpu=1", "mib=1000 util=95 sleep=0.6"), unknown=(3, "gpu=1", "mib=-1 sleep=0.6"))
     lab.snakemake(*AUTO).succeeds()

@@ -70,20 +70,22 @@ class Output:
             # Into a pipe Python prints late, and after errors that came later.
             popen_arguments["env"].setdefault("PYTHONUNBUFFERED", "1")
 
-    def close(self, footer: Mapping[str, str]) -> bytes:
-        """Returns the end of the output."""
+    def tail(self) -> bytes:
+        """The end of the output, once the job has ended."""
         for tee in self._tees:
             assert tee.stdin
             tee.stdin.close()
             with suppress(subprocess.TimeoutExpired):  # a stray child of the job may hold the pipe
                 tee.wait(0.5)
+        return _tail(self._file, self._start)
+
+    def close(self, footer: Mapping[str, str]) -> None:
         with self._file:
-            tail = _tail(self._file, self._start)
+            tail = self.tail()
             if self.log:
                 with suppress(OSError):  # the job's result is worth more than its footer
                     self._file.write(b"\n" if tail and not tail.endswith(b"\n") else b"")
                     self._note(footer)
-        return tail
 
     def _note(self, fields: Mapping[str, str]) -> None:
         self._file.write("".join(f"# {name}: {plain(text)}\n" for name, text in fields.items()).encode())

@@ -46,7 +46,6 @@ class Runner:
                 self._run_on_cpu(demand.hidden, outcome, body)
         finally:
             self._journal.record(outcome)
-            self._admission.learn(outcome)
 
     def _run_on_cpu(self, hidden: bool, outcome: Outcome, body: Body) -> None:
         variables = for_containers_too({"CUDA_VISIBLE_DEVICES": ""}) if hidden else {}
@@ -58,6 +57,7 @@ class Runner:
                 _execute(body, processes, outcome)
         finally:
             watched.pop(label, None)
+            self._admission.learn(outcome)
 
     def _run_on_cards(self, job: Job, lease: Lease, auto: bool, outcome: Outcome, body: Body) -> None:
         broker = self._broker
@@ -76,24 +76,27 @@ class Runner:
             ) as processes:
                 _execute(body, processes, outcome)
         finally:
-            self.monitor.forget(watch)
-            broker.release(lease)
-            outcome.peak_mib, outcome.utilisation, outcome.shared = (
-                watch.peak_mib,
-                watch.utilisation,
-                watch.shared,
-            )
-            if job.is_service and outcome.exit_code == 128 + signal.SIGTERM:
-                outcome.exit_code = 0  # that is how Snakemake ends a service
+            try:
+                self._learn(job, outcome, watch, output)
+            finally:
+                broker.release(lease)  # not sooner: the next job's share depends on what this one showed
             seconds = f"{outcome.seconds or 0:.1f}"
-            printed = (
-                output.close({"exit code": str(outcome.exit_code), "seconds": seconds}) if output else b""
-            )
+            if output:
+                output.close({"exit code": str(outcome.exit_code), "seconds": seconds})
             result = f"failed with exit code {outcome.exit_code}" if outcome.exit_code else "finished"
             self._voice.say(f"{outcome.label} {result} on {where} after {seconds} s")
             if outcome.exit_code and not self.launcher.stopping:
-                outcome.out_of_memory = ran_out_of_memory(printed, map(str, job.log))
                 self._diagnose(job, outcome, watch, output)
+
+    def _learn(self, job: Job, outcome: Outcome, watch: Watch, output: Output | None) -> None:
+        self.monitor.forget(watch)
+        outcome.peak_mib, outcome.utilisation = watch.peak_mib, watch.utilisation
+        outcome.shared = watch.shared
+        if job.is_service and outcome.exit_code == 128 + signal.SIGTERM:
+            outcome.exit_code = 0  # that is how Snakemake ends a service
+        if outcome.exit_code and not self.launcher.stopping:
+            outcome.out_of_memory = ran_out_of_memory(output.tail() if output else b"", map(str, job.log))
+        self._admission.learn(outcome)
 
     def _output(self, job: Job, lease: Lease, outcome: Outcome) -> Output | None:
         """Output is copied only where something depends on it: a terminal is better than a pipe."""
