@@ -156,9 +156,11 @@ def test_a_dropped_terminal_ends_the_tree(lab):
 def test_an_interactive_command_has_the_terminal_and_survives_ctrl_c(lab):
     code = """
 import signal, sys, time, tty
-signal.signal(signal.SIGINT, lambda *_: print("interrupted"))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 tty.setcbreak(0)
 print("prompt")
+signal.sigwait([signal.SIGINT])  # a handler would not run for a signal that came just before the read
+print("interrupted")
 sys.stdin.read(1)
 time.sleep(5.5)  # past the time that other commands get to answer Ctrl-C
 """

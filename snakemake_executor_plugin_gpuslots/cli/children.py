@@ -91,9 +91,11 @@ class Children:
             time.sleep(_POLL_SECONDS)
             # Before the signals, so that we hear the Ctrl-C of which a command has died.
             failure = self._reap()
-            self._interactive = self._interactive or _reads_keys()
             # Never with a timeout: if a stop outlasts it, CPython returns uninitialised memory as a signal.
-            while info := signal.sigtimedwait(self._signals, 0):
+            heard = list(iter(lambda: signal.sigtimedwait(self._signals, 0), None))
+            # After the signals, so that we know of a prompt that opened just before its Ctrl-C.
+            self._interactive = self._interactive or _reads_keys()
+            for info in heard:
                 self._pass_on(info)
             if (
                 failure
