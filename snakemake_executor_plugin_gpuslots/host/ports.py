@@ -11,8 +11,9 @@ _PORTS = range(20000, 29400)
 
 
 def free_port(taken: Collection[int | None] = ()) -> int:
-    # Not the shared generator: a Snakefile may have seeded that, and expects its own sequence.
-    for port in random.SystemRandom().sample(_PORTS, 50):
+    for _ in range(50):
+        # Not the shared generator: a Snakefile may have seeded that, and expects its own sequence.
+        port = random.SystemRandom().choice(_PORTS)
         with socket.socket() as probe:
             try:
                 probe.bind(("", port))

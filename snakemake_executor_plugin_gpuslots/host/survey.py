@@ -72,7 +72,7 @@ class Survey:
                 # The enclosing lease's part is ours to share out, whatever else runs on the card.
                 card = with_leases(Card(device), leases)
             else:
-                card = self._settled(device, reading, leases, on_card(device.uuid, ended))
+                card = self._settled(device, reading, leases, ended)
                 card = self._with_other_locks(card)
             unknown = next((lease for lease in leases if not lease.record.pid), None)
             if unknown and not card.obstacle:
@@ -94,7 +94,7 @@ class Survey:
     def _settled(self, device: Device, reading: Reading, leases: Leases, ended: Leases) -> Card:
         """A job keeps its booking until its memory is back. As unmanaged, it would void a reservation."""
         card = self._measured(device, reading, leases)
-        if card.obstacle and ended:
+        if card.obstacle and (ended := on_card(device.uuid, ended)):
             living = tuple(process for process in reading.processes if processes.started_at(process.pid))
             settling = self._measured(device, replace(reading, processes=living), leases + ended)
             return card if settling.obstacle else settling
