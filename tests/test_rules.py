@@ -252,6 +252,37 @@ def test_snakemakes_own_limits_still_hold(lab):
 
 
 @core
+def test_a_limited_rate_lets_a_job_start_once_the_oldest_start_has_left_the_timespan(lab):
+    lab.rules(slow=(1, "gpu=1", "sleep=2.5", "priority: 1"), quick=(2, "gpu=1", ""))
+    lab.snakemake("--max-jobs-per-timespan", "2/3s", jobs=1).succeeds()
+    _, second, third = lab.jobs()
+    assert third.start < second.start + 2.5
+
+
+def test_jobs_that_arrive_by_queue_after_the_others_have_ended_get_cards(lab):
+    snakefile = """
+        import os, queue, threading, time
+        wanted, END = queue.Queue(), object()
+        def feed():
+            wanted.put("early.done")
+            while not os.path.exists("early.done"):
+                time.sleep(0.05)
+            wanted.put("late.done")
+            wanted.put(END)  # Snakemake itself fails on a sentinel that comes alone
+        threading.Thread(target=feed, daemon=True).start()
+        rule all:
+            input: from_queue(wanted, finish_sentinel=END)
+        rule train:
+            output: touch("{name}.done")
+            resources: gpu=1
+            shell: "$JOB {wildcards.name}"
+    """
+    lab.write("Snakefile", snakefile)
+    lab.snakemake("--queue-input-wait-time", 1).succeeds()
+    assert [(job.name, job.cards) for job in lab.jobs()] == [("early", "0"), ("late", "0")]
+
+
+@core
 def test_another_executor_in_the_same_process_is_untouched(lab):
     lab.rules(train=(1, "gpu=1", ""))
     code = """

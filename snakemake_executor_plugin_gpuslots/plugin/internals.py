@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
@@ -90,8 +91,10 @@ class Scheduler:
     def __init__(self, scheduler: Any) -> None:
         _require(scheduler, "resources", "global_resources", "job_rate_limiter", "failed", "keepgoing")
         _require(scheduler, "running", "_open_jobs", "_errors", "_user_kill")
+        if scheduler.job_rate_limiter:
+            _require(scheduler.job_rate_limiter, "_jobs")
         self._scheduler, self._dag = scheduler, scheduler.workflow.dag
-        self._throttled = False
+        self._starts_left = sys.maxsize  # as `free` last told
         self._timer: threading.Timer | None = None
         self._attempts: dict[Job, int] = {}
         scheduler._schedule_reevalutation = self._wake_later
@@ -118,10 +121,8 @@ class Scheduler:
 
     def free(self) -> dict[str, int]:
         limiter = self._scheduler.job_rate_limiter
-        return {
-            **self._scheduler.resources,
-            "_job_count": limiter.get_free_jobs() if limiter else sys.maxsize,
-        }
+        self._starts_left = limiter.get_free_jobs() if limiter else sys.maxsize
+        return {**self._scheduler.resources, "_job_count": self._starts_left}
 
     def needs(self, job: Job) -> tuple[tuple[str, int], ...]:
         """What the job takes of `free`."""
@@ -134,7 +135,9 @@ class Scheduler:
         self._scheduler.update_available_resources(jobs)
         if limiter := self._scheduler.job_rate_limiter:
             limiter.register_jobs(len(jobs))
-            self._throttled = limiter.get_free_jobs() == 0
+            # By the count that this round saw: asked again, the limiter may have opened since.
+            if len(jobs) >= self._starts_left and limiter._jobs:
+                self._wake_in(limiter._jobs[0] + limiter.timespan - time.time())
 
     def fail(self, job: Job) -> None:
         """Fail a job without starting it. The usual way would delete its outputs, which are not ours."""
@@ -156,14 +159,15 @@ class Scheduler:
 
     def _wake_later(self, delay: float) -> None:
         """Snakemake starts a timer in every round, and each firing starts a round: the chains pile up."""
-        if self._timer is None and (self._throttled or self._dag.has_unfinished_queue_input_jobs()):
-            self._timer = threading.Timer(delay, self._fire)
-            self._timer.daemon = True
-            self._timer.start()
+        if self._dag.has_unfinished_queue_input_jobs():
+            self._wake_in(delay)
 
-    def _fire(self) -> None:
-        self._timer = None
-        self.wake()
+    def _wake_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = threading.Timer(seconds, self.wake)
+        self._timer.daemon = True
+        self._timer.start()
 
 
 def members(job: Job) -> list[Job]:
