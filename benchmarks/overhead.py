@@ -105,7 +105,7 @@ def report(lab):
 PARTS = {
     "200": lambda lab: empty_jobs(lab, 200, 5),
     "1000": lambda lab: empty_jobs(lab, 1000, 3, "--scheduler", "greedy"),
-    "2000": lambda lab: empty_jobs(lab, 2000, 1),
+    "2000": lambda lab: empty_jobs(lab, 2000, 4),
     "growth": growth,
     "start": start_up,
     "report": report,
