@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from snakemake_executor_plugin_gpuslots.host.history import History, Line
 from snakemake_executor_plugin_gpuslots.policy.outcome import CardInfo, Outcome, RunStart
 from snakemake_executor_plugin_gpuslots.policy.summary import summarise
 
@@ -50,6 +51,16 @@ def test_with_no_history_it_says_how_to_get_one(lab):
 def test_a_page_that_cannot_be_written_is_refused(lab):
     write_history(lab.work, 3)
     lab.gpuslots("report", "--html", "no/such/folder.html").refuses("cannot write")
+
+
+def test_wildcards_stay_text_in_the_page(lab):
+    history = History(lab.work, print)
+    history.append(Line("r", begin=RunStart(0, 1, cards=(CardInfo("0", "Card", 24576),))))
+    history.append(Line("r", job=Outcome("train", {"x": '"><img src=x>\x1b[2J'}, 0, ["0"], seconds=1)))
+    lab.gpuslots("report", "--html", "page.html").succeeds()
+    page = (lab.work / "page.html").read_text()
+    assert "<img" not in page and "\x1b" not in page
+    assert 'train[x="><img src=x>\\x1b[2J]' in html.unescape(page)
 
 
 @pytest.mark.parametrize(
