@@ -13,12 +13,12 @@ OURS = ("snakemake", "--executor", "gpuslots")
 
 
 @contextmanager
-def machine(cards=4):
+def machine(gpus=4):
     with tempfile.TemporaryDirectory(prefix="gpuslots-bench-") as folder:
         root = Path(folder)
         root.chmod(0o755)
         lab = Lab(root, standin.build(root / "library"))
-        lab.gpus.show(cards)
+        lab.gpus.show(gpus)
         try:
             yield lab
         finally:

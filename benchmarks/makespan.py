@@ -1,4 +1,4 @@
-"""Sleeping jobs under real Snakemake on 4 stand-in cards with -j 8, against the lower bound."""
+"""Sleeping jobs under real Snakemake on 4 stand-in GPUs with -j 8, against the lower bound."""
 
 import argparse
 from collections import defaultdict

@@ -46,12 +46,12 @@ def widths(rng):
     return [*jobs, wide, Job("analyse", 0, 6, 0, (wide,))]
 
 
-def tangle(rng, cards=4):
+def tangle(rng, gpus=4):
     """A random layered DAG of mixed widths, for the simulator."""
     jobs = []
     for layer in range(rng.randint(2, 4)):
         gpus, scale, earlier = rng.choice([0, 1, 1, 1, 2]), rng.uniform(0.5, 3), list(jobs)
-        for i in range(rng.randint(cards, 6 * cards)):
+        for i in range(rng.randint(gpus, 6 * gpus)):
             after = tuple(rng.sample(earlier, min(len(earlier), rng.randint(0, 2))))
             jobs.append(Job(f"layer{layer}", i, scale * rng.lognormvariate(0, 0.6), gpus, after))
     return jobs
@@ -64,18 +64,18 @@ def make(scenario, seed, **options):
     return scenario(random.Random(seed), **options)
 
 
-def lower_bound(jobs, cards=4, cores=8):
-    """The largest of: the longest chain; the cores' load; the cards' load plus the least lead-in and tail."""
+def lower_bound(jobs, gpus=4, cores=8):
+    """The largest of: the longest chain; the cores' load; the GPUs' load plus the least lead-in and tail."""
     lead, tail = {}, dict.fromkeys(jobs, 0)
     for job in jobs:  # each comes after those that it needs
         lead[job] = max((lead[before] + before.seconds for before in job.after), default=0)
     for job in reversed(jobs):
         for before in job.after:
             tail[before] = max(tail[before], job.seconds + tail[job])
-    on_cards = [job for job in jobs if job.gpus]
-    card_load = sum(job.seconds * job.gpus for job in on_cards) / cards
+    on_gpus = [job for job in jobs if job.gpus]
+    gpu_load = sum(job.seconds * job.gpus for job in on_gpus) / gpus
     return max(
         max(lead[job] + job.seconds for job in jobs),
         sum(job.seconds for job in jobs) / cores,
-        card_load + min(map(lead.get, on_cards), default=0) + min(map(tail.get, on_cards), default=0),
+        gpu_load + min(map(lead.get, on_gpus), default=0) + min(map(tail.get, on_gpus), default=0),
     )

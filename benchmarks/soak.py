@@ -1,4 +1,4 @@
-"""Two users lease cards at once while their owners, jobs and waiters are killed and stopped. Needs root.
+"""Two users lease GPUs at once while their owners, jobs and waiters are killed and stopped. Needs root.
 
 The owners are `gpuslots run` and Snakemake. It is judged from the jobs' own start and end times, never
 from the ledger.
@@ -24,14 +24,14 @@ from tests.users import ALICE, BOB, as_user, shared_python
 
 from .bench import machine
 
-CARDS, CARD_MIB, AT_ONCE = 4, 24576, 10
+GPUS, GPU_MIB, AT_ONCE = 4, 24576, 10
 
 
 class Request(NamedTuple):
     flags: str  # for `gpuslots run`
     resources: str  # the same for a rule
-    slots: Fraction | int = 1  # what it books on each card
-    mib: int = CARD_MIB
+    slots: Fraction | int = 1  # what it books on each GPU
+    mib: int = GPU_MIB
 
 
 REQUESTS = [
@@ -81,7 +81,7 @@ class Soak:
         self._tidy(until=math.inf)
         until(lambda: not any(alive(job.pid) for job in self.lab.jobs() if self._end(job) == math.inf))
         free = self.lab.start(*self.command, "--gpus", "all", "--timeout", "2s", "--", "true").wait() == 0
-        return [*self.crashes, *self._overbookings(), *["a card is not free at the end"] * (not free)]
+        return [*self.crashes, *self._overbookings(), *["a GPU is not free at the end"] * (not free)]
 
     def _starts(self):
         return (self.lab.events / "log").read_bytes().count(b"start")
@@ -166,11 +166,11 @@ class Soak:
         running = []
         for _, change, job in sorted(events, key=lambda event: event[:2]):
             running = [*running, job] if change > 0 else [other for other in running if other is not job]
-            for card in job.cards.split(",") if change > 0 else ():
-                here = [other for other in running if card in other.cards.split(",")]
+            for gpu in job.gpus.split(",") if change > 0 else ():
+                here = [other for other in running if gpu in other.gpus.split(",")]
                 booked = [REQUESTS[int(other.name)] for other in here]
-                if sum(r.slots for r in booked) > 1 or sum(r.mib for r in booked) > CARD_MIB:
-                    yield f"card {card} is overbooked by {' and '.join(map(self._describe, here))}"
+                if sum(r.slots for r in booked) > 1 or sum(r.mib for r in booked) > GPU_MIB:
+                    yield f"GPU {gpu} is overbooked by {' and '.join(map(self._describe, here))}"
 
     def _describe(self, job):
         return f"PID {job.pid} ({REQUESTS[int(job.name)].flags}, {job.start:.3f} to {self._end(job):.3f})"
@@ -182,7 +182,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--without-locks", action="store_true", help="show that the soak can fail")
     args = parser.parse_args()
-    with machine(CARDS) as lab:
+    with machine(GPUS) as lab:
         python = shared_python(lab.root)
         if not python:
             sys.exit("The soak needs root, and a Python of this version that other users can run.")

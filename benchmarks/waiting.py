@@ -12,9 +12,9 @@ from .bench import OURS, machine, seconds, span
 
 
 def passing():
-    """Twelve CPU jobs of 1 s, behind a queue of GPU jobs, with one card and -j 4. The ideal is 4 s."""
+    """Twelve CPU jobs of 1 s, behind a queue of GPU jobs, with one GPU and -j 4. The ideal is 4 s."""
     for label, command in (("gpuslots", OURS), ("local executor", ("snakemake", "--resources", "gpu=1"))):
-        with machine(cards=1) as lab:
+        with machine(gpus=1) as lab:
             lab.rules(train=(8, "gpu=1", "sleep=1"), other=(12, "", "sleep=1"))
             seconds(lab, *command, "-j", 4)
             took = max(job.end for job in lab.jobs("other")) - lab.jobs()[0].start
@@ -28,7 +28,7 @@ def handover():
         ("gpuslots run", ("gpuslots", "run", "--")),
         ("blocking flock", ("flock", "lock")),
     ):
-        with machine(cards=1) as lab:
+        with machine(gpus=1) as lab:
             for number in range(21):
                 lab.start(*wrapper, lab.job_script, f"job{number}", "hold")
                 if number:
@@ -41,7 +41,7 @@ def handover():
 
 
 def idle():
-    """A run that waits for a colleague's card after 500 finished jobs."""
+    """A run that waits for a colleague's GPU after 500 finished jobs."""
     with machine() as lab:
         lab.hold("colleague", "--devices", "0")
         inputs = 'input: expand("quick.{i}", i=range(500))'
@@ -54,7 +54,7 @@ def idle():
 
 
 def wide():
-    """A four-card job that arrives behind another run's stream of jobs of up to 2 s."""
+    """A four-GPU job that arrives behind another run's stream of jobs of up to 2 s."""
     waits = []
     with machine() as lab:
         lab.rules(stream=(200, "gpu=1", "sleep=$((RANDOM % 2)).9"))
@@ -64,14 +64,14 @@ def wide():
             began = time.time()
             lab.run(f"wide{number}", "--gpus", "4", job="").succeeds()
             waits.append(lab.jobs("wide")[-1].start - began)
-    print(f"a wide job starts after a median of {median(waits):.1f} s, at worst {max(waits):.1f} s")
+    print(f"a multi-GPU job starts after a median of {median(waits):.1f} s, at worst {max(waits):.1f} s")
 
 
 def auto():
-    """18 jobs of 2.5 s and 5,000 MiB on two cards, first run. Sleepers don't compete: an upper limit."""
+    """18 jobs of 2.5 s and 5,000 MiB on two GPUs, first run. Sleepers don't compete: an upper limit."""
     took = {}
     for slots in ("1", "auto"):
-        with machine(cards=2) as lab:
+        with machine(gpus=2) as lab:
             lab.rules(train=(18, "gpu=1", "mib=5000 util=15 sleep=2.5"))
             seconds(lab, *OURS, "-j", 8, "--gpuslots-jobs-per-gpu", slots)
             took[slots] = span(lab.jobs())

@@ -1,4 +1,4 @@
-"""Redraws the README's pictures from a real run of the example on stand-in cards: `make pictures`."""
+"""Redraws the README's pictures from a real run of the example on stand-in GPUs: `make pictures`."""
 
 import io
 import shutil
@@ -15,14 +15,14 @@ DOCS = Path(__file__).parent
 
 
 def main():
-    with machine(cards=4) as lab:
+    with machine(gpus=4) as lab:
         shutil.copytree(
             REPO / "example_workflow",
             lab.work,
             dirs_exist_ok=True,
             ignore=shutil.ignore_patterns(".*", "results"),
         )
-        lab.unmanaged(3, 11_000, program=shutil.copy(shutil.which("sleep"), lab.root / "jupyter-lab"))
+        lab.outside(3, 11_000, program=shutil.copy(shutil.which("sleep"), lab.root / "jupyter-lab"))
         run = lab.snakemake("--gpuslots-jobs-per-gpu", 2)
         until(lambda: any(waiter["seconds"] > 2 for waiter in lab.status()["waiting"]))
         screen = lab.stdout("status", env={"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"})

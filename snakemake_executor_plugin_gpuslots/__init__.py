@@ -4,12 +4,10 @@ They load on first use, because the `gpuslots` command lives in this package too
 start without importing Snakemake.
 """
 
-from importlib import import_module
-
-_HOMES = {"Executor": "executor", "ExecutorSettings": "settings", "common_settings": "settings"}
-
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in ("Executor", "ExecutorSettings", "common_settings"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.plugin.{_HOMES[name]}"), name)
+    from .plugin import entry
+
+    return getattr(entry, name)

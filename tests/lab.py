@@ -1,4 +1,4 @@
-"""A machine for one test: stand-in cards, a ledger of its own, and real processes."""
+"""A machine for one test: stand-in GPUs, a ledger of its own, and real processes."""
 
 import json
 import math
@@ -61,7 +61,7 @@ class Job:
     end: float = math.inf
 
     @property
-    def cards(self):
+    def gpus(self):
         return self.env.get("CUDA_VISIBLE_DEVICES")
 
     def overlaps(self, other):
@@ -190,7 +190,7 @@ class Lab:
         self.started(name)
         return process
 
-    def unmanaged(self, index, mib, kind="C", program="sleep"):
+    def outside(self, index, mib, kind="C", program="sleep"):
         process = self.start(program, 600)
         self.gpus.add_process(index, process.pid, mib, kind)
         return process
@@ -233,12 +233,12 @@ class Lab:
         for marker in [f"go.{name}" for name in names] or ["go"]:
             (self.events / marker).touch()
 
-    def most_on_a_card(self, prefix=""):
-        jobs = [(job, set(job.cards.split(","))) for job in self.jobs(prefix) if job.cards]
+    def most_on_a_gpu(self, prefix=""):
+        jobs = [(job, set(job.gpus.split(","))) for job in self.jobs(prefix) if job.gpus]
         return max(
-            sum(card in others and other.start <= job.start < other.end for other, others in jobs)
-            for job, cards in jobs
-            for card in cards
+            sum(gpu in others and other.start <= job.start < other.end for other, others in jobs)
+            for job, gpus in jobs
+            for gpu in gpus
         )
 
     def close(self):

@@ -22,12 +22,12 @@ def test_the_soak_passes_with_locks_and_fails_without(lab, public, flags, code, 
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_simulated_schedules_keep_to_the_dag_the_cards_and_the_cores(seed):
+def test_simulated_schedules_keep_to_the_dag_the_gpus_and_the_cores(seed):
     jobs = make(tangle, seed)
     simulation = Simulation(jobs, cores=6, declared=seed % 2)
     assert simulation.run() >= lower_bound(jobs, cores=6) - 1e-9
-    for job, (start, cards) in simulation.schedule.items():
-        assert len(cards) == job.gpus
+    for job, (start, gpus) in simulation.schedule.items():
+        assert len(gpus) == job.gpus
         assert all(simulation.schedule[before][0] + before.seconds <= start for before in job.after)
         beside = [
             held

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
+from snakemake_executor_plugin_gpuslots.broker.settings import SETTINGS
 from snakemake_executor_plugin_gpuslots.cli.main import _parser
-from snakemake_executor_plugin_gpuslots.host import records
-from snakemake_executor_plugin_gpuslots.host.options import SETTINGS
+from snakemake_executor_plugin_gpuslots.ledger import records
 from snakemake_executor_plugin_gpuslots.plugin.resources import NAMES
 
 from .lab import PACKAGE, REPO, require
@@ -72,12 +72,17 @@ def test_the_reference_lists_every_variable_and_json_key(lab):
 
 def test_the_documented_lease_record_is_what_we_read_and_write():
     text = dict(blocks(REPO / "docs/sharing.md"))["json"]
-    assert json.loads(records.dump(records.load(records.LeaseRecord, text.encode()))) == json.loads(text)
+    assert json.loads(records.dump(records.load_lease(text.encode()))) == json.loads(text)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_source_files_exist(page):
     text = page.read_text()
     paths = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
-    paths += [REPO / PACKAGE / name for name in re.findall(r"`((?:policy|host|plugin|cli)/\w+\.py)`", text)]
+    paths += [
+        REPO / PACKAGE / name
+        for name in re.findall(
+            r"`((?:plugin|cli|broker|jobs|history|gpus|ledger|scheduling|model)/\w+\.py)`", text
+        )
+    ]
     assert [path for path in paths if not path.exists()] == []

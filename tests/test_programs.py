@@ -50,22 +50,22 @@ def test_two_gloo_all_reduce_jobs_run_at_once(lab, launcher, command):
     for run, n in zip(runs, (1, 10), strict=True):
         run.succeeds()
         assert f"sum {3 * n}" in (lab.work / f"out{n}/logs/multi_gpu.log").read_text()
-    assert len({(job.cards, job.env["MASTER_PORT"]) for job in lab.jobs()}) == 2
+    assert len({(job.gpus, job.env["MASTER_PORT"]) for job in lab.jobs()}) == 2
     assert len({job.env["MASTER_PORT"] for job in lab.jobs()}) == 2
     assert all(job.env["MASTER_PORT"] == job.env["PET_MASTER_PORT"] for job in lab.jobs())
 
 
-def test_a_conda_rule_sees_its_card(lab, tools):
+def test_a_conda_rule_sees_its_gpu(lab, tools):
     tools("conda")
     lab.write("env.yaml", "channels: [conda-forge]\ndependencies: [libzlib]\n")
     lab.rules(train=(1, "gpu=1", "", 'conda: "env.yaml"'))
     assert lab.snakemake("--sdm", "conda", "--gpuslots-devices", "1").wait() == 0
     (job,) = lab.jobs()
-    assert job.cards == "1" and ".snakemake/conda" in job.env["CONDA_PREFIX"]
+    assert job.gpus == "1" and ".snakemake/conda" in job.env["CONDA_PREFIX"]
 
 
 @pytest.mark.parametrize(("arguments", "warned"), [("--cleanenv", True), ("--cleanenv --nv", False)])
-def test_the_card_arrives_in_an_apptainer_container_under_cleanenv(lab, tools, arguments, warned):
+def test_the_gpu_arrives_in_an_apptainer_container_under_cleanenv(lab, tools, arguments, warned):
     tools("apptainer")
     tools("busybox")
     (lab.root / "tree/bin").mkdir(parents=True)

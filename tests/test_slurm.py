@@ -48,7 +48,7 @@ def slurm(lab):
     require(shutil.which("slurmctld") and os.geteuid() == 0, "Slurm, and root")
     root = lab.root / "slurm"
     (root / "spool").mkdir(parents=True)
-    for index in range(4):  # Slurm wants a device file for each card; these are more of /dev/null
+    for index in range(4):  # Slurm wants a device file for each GPU; these are more of /dev/null
         os.mknod(root / f"nvidia{index}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
     (root / "gres.conf").write_text(f"Name=gpu File={root}/nvidia[0-3]\n")
     host = socket.gethostname().partition(".")[0]
@@ -93,13 +93,11 @@ def test_the_example_runs_under_the_slurm_executor_with_only_the_profile_changed
     assert (slurm.work / "results/accuracy.png").exists()
 
 
-def test_inside_an_allocation_jobs_keep_to_the_granted_cards(slurm):
+def test_inside_an_allocation_jobs_keep_to_the_granted_gpus(slurm):
     slurm.start("srun", "--gres=gpu:2", slurm.job_script, "colleague", "hold")
-    assert slurm.started().cards == "0,1"
+    assert slurm.started().gpus == "0,1"
     command = ("snakemake", "--workflow-profile", "profiles/slurm-allocation", "--cores", 8)
     run = slurm.start("srun", "--gres=gpu:2", "--cpus-per-task=8", *command, "--gpuslots-jobs-per-gpu", 2)
     assert run.wait() == 0
-    cards = [
-        line.split("starts on card ")[1][0] for line in run.output.splitlines() if "starts on card" in line
-    ]
-    assert len(cards) == 12 and sorted(cards[:4]) == list("2233") and set(cards) == {"2", "3"}
+    gpus = [line.split("starts on GPU ")[1][0] for line in run.output.splitlines() if "starts on GPU" in line]
+    assert len(gpus) == 12 and sorted(gpus[:4]) == list("2233") and set(gpus) == {"2", "3"}

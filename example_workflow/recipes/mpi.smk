@@ -1,4 +1,4 @@
-# Run COMMAND under Open MPI: one rank for each of `gpus` cards, or `n_procs` ranks on CPUs.
+# Run COMMAND under Open MPI: one rank for each of `gpus` GPUs, or `n_procs` ranks on CPUs.
 #
 #   snakemake --executor gpuslots -j 8 -s mpi.smk \
 #       --config gpus=4 command="python train.py" outdir=results

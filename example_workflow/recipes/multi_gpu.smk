@@ -1,4 +1,4 @@
-# Run one job on several cards, with one process for each.
+# Run one job on several GPUs, with one process for each.
 #
 #   snakemake --executor gpuslots -j 8 -s multi_gpu.smk \
 #       --config gpus=4 command="python train.py" outdir=results

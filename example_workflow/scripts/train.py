@@ -1,4 +1,4 @@
-"""Train a network with one hidden layer: on the leased card if PyTorch sees it, else on the CPU."""
+"""Train a network with one hidden layer: on the leased GPU if PyTorch sees it, else on the CPU."""
 
 import argparse
 import os
@@ -8,8 +8,8 @@ import numpy as np
 STEPS = 500
 
 
-def card():
-    """PyTorch, if it is installed and sees a card."""
+def gpu():
+    """PyTorch, if it is installed and sees a GPU."""
     if os.environ.get("GPUSLOTS_UUIDS", "").startswith("GPU-pretend"):
         return None  # spares a laptop PyTorch's slow import
     try:
@@ -47,11 +47,11 @@ def main():
         *(random.normal(0, 0.1, shape) for shape in shapes),
     ]
     arrays = [array.astype(np.float32) for array in arrays]
-    if torch := card():
-        where = f"card {os.environ.get('CUDA_VISIBLE_DEVICES', 0)} ({torch.cuda.get_device_name()})"
+    if torch := gpu():
+        where = f"GPU {os.environ.get('CUDA_VISIBLE_DEVICES', 0)} ({torch.cuda.get_device_name()})"
         weights = [w.cpu().numpy() for w in train(torch, *(torch.tensor(a).cuda() for a in arrays), args.lr)]
     else:
-        where = "the CPU (PyTorch is not installed, or sees no card)"
+        where = "the CPU (PyTorch is not installed, or sees no GPU)"
         weights = train(np, *arrays, args.lr)
     np.savez(args.model, *weights, hidden=args.hidden, lr=args.lr)
     print(f"hidden={args.hidden} lr={args.lr}: trained on {where}")

@@ -9,10 +9,10 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from ..host import processes
-from ..policy.errors import Refusal
-from ..policy.text import plain
-from .messages import say
+from ..jobs import processes
+from ..model.errors import Refusal
+from ..model.text import plain
+from . import messages
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _PATIENCE_SECONDS = 5  # for a command to answer SIGINT or SIGHUP in its own way
@@ -32,9 +32,13 @@ def cannot_start(program: str, environment: Mapping[str, str]) -> int | None:
     if shutil.which(program, path=environment.get("PATH")):
         return None
     if os.path.exists(program):
-        say(f"'{plain(program)}' is not a program that can be run. Put its interpreter first, like python.")
+        messages.say(
+            f"'{plain(program)}' is not a program that can be run. Put its interpreter first, like python."
+        )
         return 126
-    say(f"'{plain(program)}': command not found. Give the program and each argument as separate words.")
+    messages.say(
+        f"'{plain(program)}': command not found. Give the program and each argument as separate words."
+    )
     return 127
 
 

@@ -1,21 +1,21 @@
-"""`gpuslots launch`: one process for each visible card."""
+"""`gpuslots launch`: one process for each visible GPU."""
 
 import os
 import re
 from argparse import Namespace
 
-from ..host.directory import new_id
-from ..host.machine import Machine
-from ..host.options import Options
-from ..host.ports import free_port
-from ..policy.device import entries
+from ..gpus.cuda import plainly_listed
+from ..gpus.machine import Machine
+from ..jobs.environment import free_port
+from ..ledger.directory import new_id
+from ..model.options import Options
+from . import messages
 from .children import Children, cannot_start, command_in
-from .messages import say, warn
 
 
 def main(arguments: Namespace, options: Options) -> int:
     command = command_in(arguments.command, "launch")
-    world_size = _visible_cards(options)
+    world_size = plainly_listed() or len(Machine(options, messages).pool())
     shared = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": os.environ.get("MASTER_PORT") or str(free_port()),
@@ -33,16 +33,10 @@ def main(arguments: Namespace, options: Options) -> int:
         pids.append(children.start(own, environment, null=null))
     code, culprit = children.wait()
     if culprit is not None:
-        say(f"rank {pids.index(culprit)} of {world_size} ended with exit code {code}, which ends the launch.")
+        messages.say(
+            f"rank {pids.index(culprit)} of {world_size} ended with exit code {code}, which ends the launch."
+        )
     return children.exit_like(code)
-
-
-def _visible_cards(options: Options) -> int:
-    inherited = entries(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-    # A plain list needs no NVML, which a container may lack.
-    if all(re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w/-]+", entry) for entry in inherited):
-        return len(set(inherited))
-    return len(Machine(options, warn).pool())
 
 
 def _filled(command: list[str], **values: object) -> list[str]:

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..host.options import SETTINGS, Options
-from ..policy.errors import Refusal
-from ..policy.text import plain
+from ..broker.settings import SETTINGS, parse_options
+from ..model.errors import Refusal
+from ..model.text import plain
+from . import messages
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,12 +18,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if unknown:
             raise _not_an_option(unknown[0], arguments)
-        options = Options.parse(vars(arguments), prefix="--")
+        options = parse_options(vars(arguments), prefix="--")
         # Only the chosen command is imported, so that `run` does not pay for rich or Jinja.
         code: int = import_module(f"{__package__}.{arguments.subcommand}").main(arguments, options)
         sys.stdout.flush()
     except Refusal as refusal:
-        print(f"gpuslots: {refusal}", file=sys.stderr)
+        messages.error(str(refusal))
         return 2
     except KeyboardInterrupt:
         return 130
@@ -64,27 +65,27 @@ def _parser() -> argparse.ArgumentParser:
             name, help=summary, description=description, usage=usage, allow_abbrev=False
         )
 
-    status = command("status", "show the cards, who holds them, and who waits and why", "It changes nothing.")
+    status = command("status", "show the GPUs, who holds them, and who waits and why", "It changes nothing.")
     form = status.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
     form.add_argument("--watch", action="store_true", help="Keep the screen up to date, until Ctrl-C.")
-    form.add_argument("--free", action="store_true", help="Print the idle cards that you may use, like 0,2.")
+    form.add_argument("--free", action="store_true", help="Print the idle GPUs that you may use, like 0,2.")
     _add_settings(status, "devices", "busy_mem", "lock_dir", "lock_pattern", "fallback_gpus")
 
     run = command(
         "run",
-        "wait for cards, and run a command on them",
+        "wait for GPUs, and run a command on them",
         "Exits as the command does; with 124 after --timeout, and with 2 if the request is refused.",
         "gpuslots run [options] -- COMMAND [ARGUMENT ...]",
     )
-    run.add_argument("--gpus", metavar="N|all", help="How many cards. Default: 1.")
+    run.add_argument("--gpus", metavar="N|all", help="How many GPUs. Default: 1.")
     run.add_argument(
-        "--gpu-mem", metavar="SIZE", help="Book this much of each card (like 8GB), and share the rest."
+        "--gpu-mem", metavar="SIZE", help="Book this much of each GPU (like 8GB), and share the rest."
     )
     run.add_argument(
         "--jobs-per-gpu",
         metavar="N",
-        help="Take 1/N of each card, and share the rest. Default: 1, the whole card.",
+        help="Take 1/N of each GPU, and share the rest. Default: 1, the whole GPU.",
     )
     run.add_argument(
         "--env",
@@ -111,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
 
     launch = command(
         "launch",
-        "start one process for each visible card",
+        "start one process for each visible GPU",
         "Each gets RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and {rank}, "
         "{world_size} and {group} are replaced in its arguments. If one fails, the rest are ended. It leases "
         "nothing: use it in a GPU rule, or under `gpuslots run`.",

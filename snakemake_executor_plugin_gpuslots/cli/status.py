@@ -1,115 +1,110 @@
-"""`gpuslots status`: the cards, who holds them, and who waits."""
+"""`gpuslots status`: the GPUs, who holds them, and who waits."""
 
 import json
 import os
 import time
 from argparse import Namespace
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
-from ..host.ledger import Entry, Ledger
-from ..host.machine import Machine
-from ..host.options import Options
-from ..host.records import LeaseRecord
-from ..host.survey import Survey, on_card
-from ..host.usage import usage
-from ..policy.card import Card
-from ..policy.device import Device
-from ..policy.text import megabytes, plain
-from ..policy.waiting import Cause
-from .messages import warn
+from ..broker.survey import Survey
+from ..gpus.backend import Reading
+from ..gpus.machine import Machine
+from ..gpus.owners import Usage
+from ..ledger.ledger import Ledger
+from ..model.lease import Lease
+from ..model.options import Options
+from ..model.text import megabytes, plain
+from ..model.waiting import Cause
+from ..scheduling.occupancy import GpuState
+from . import messages
 
 Json = dict[str, Any]
 
 
 def main(arguments: Namespace, options: Options) -> int:
-    machine = Machine(options, warn)
+    machine = Machine(options, messages)
     if arguments.free:
-        print(
-            ",".join(
-                device.label if device.mig is None else device.uuid for device in _idle(machine, options)
-            )
-        )
+        snapshot = Ledger(options, os.environ.get("GPUSLOTS_LEASE")).read(machine.uuids)
+        states = Survey(machine, options).states(snapshot, machine.read())
+        idle = (gpu for gpu in machine.pool() if _condition(states[gpu.uuid]) == "idle")
+        print(",".join(gpu.label if gpu.mig is None else gpu.uuid for gpu in idle))
     elif arguments.json:
-        print(json.dumps(_state(machine, options), indent=2))
+        print(json.dumps(_status(machine, options), indent=2))
     else:
         from . import status_screen  # rich is slow to import, and scripts don't need it
 
-        status_screen.show(lambda: _state(machine, options), arguments.watch)
+        status_screen.show(lambda: _status(machine, options), arguments.watch)
     return 0
 
 
-def _idle(machine: Machine, options: Options) -> list[Device]:
-    snapshot = Ledger(options, os.environ.get("GPUSLOTS_LEASE")).read([d.uuid for d in machine.devices])
-    cards = Survey(machine, options).cards(snapshot, machine.read())
-    return [device for device in machine.pool() if _condition(cards[device.uuid]) == "idle"]
-
-
-def _state(machine: Machine, options: Options) -> Json:
-    snapshot = Ledger(options, inside=None).read([device.uuid for device in machine.devices])
-    readings, now = machine.read(), time.time()
-    cards = Survey(machine, options).cards(snapshot, readings)
-    devices = []
-    for device in machine.pool() if options.devices else machine.devices:
-        card, reading = cards[device.uuid], readings.get(device.uuid)
-        leases = sorted(on_card(device.uuid, snapshot.leases), key=lambda lease: lease.record.since)
-        used = usage(reading, {lease.id: lease.record.job_pid for lease in leases}) if reading else None
-        devices.append(
-            {
-                "index": device.index,
-                "mig": device.mig,
-                "uuid": device.uuid,
-                "name": device.name,
-                "state": _condition(card),
-                "note": card.obstacle.text if card.obstacle else None,
-                "memory_total_mb": _mb(device.memory_mib),
-                "memory_used_mb": _mb(reading.used_mib if reading else None),
-                "utilisation": machine.nvml.utilisation(device) if machine.nvml and reading else None,
-                "leases": [
-                    _lease(lease, device, used.of(lease.id) if used else None, now) for lease in leases
-                ],
-                "unmanaged": [
-                    {"user": s.user, "pid": s.pid, "name": s.name, "memory_used_mb": _mb(s.mib)}
-                    for s in (used.strangers if used else ())
-                ],
-            }
-        )
+def _status(machine: Machine, options: Options) -> Json:
+    snapshot = Ledger(options, inside=None).read(machine.uuids)
+    readings, now = machine.read(load=True), time.time()
+    states = Survey(machine, options).states(snapshot, readings)
+    gpus = machine.pool() if options.devices else machine.gpus
     waiting = [
         {
             "user": ticket.user,
-            "pid": ticket.record.pid,
-            "label": plain(waiter.label),
-            "reason": plain(waiter.reason),
-            "jobs": waiter.jobs,
-            "seconds": round(max(0, now - waiter.since), 1),
+            "pid": ticket.pid,
+            "label": plain(line.label),
+            "reason": plain(line.reason),
+            "jobs": line.jobs,
+            "seconds": round(max(0, now - line.since), 1),
         }
         for ticket in snapshot.tickets
-        for waiter in ticket.record.waiting
+        for line in ticket.waiting
     ]
-    waiting.sort(key=itemgetter("seconds"), reverse=True)
-    return {"version": 1, "pretend": machine.pretend, "devices": devices, "waiting": waiting}
+    return {
+        "version": 1,
+        "pretend": machine.pretend,
+        "devices": [_gpu(states[gpu.uuid], readings.get(gpu.uuid, Reading()), now) for gpu in gpus],
+        "waiting": sorted(waiting, key=itemgetter("seconds"), reverse=True),
+    }
 
 
-def _condition(card: Card) -> str:
-    if card.obstacle and card.obstacle.cause is Cause.LOST:
+def _gpu(state: GpuState, reading: Reading, now: float) -> Json:
+    gpu = state.gpu
+    return {
+        "index": gpu.index,
+        "mig": gpu.mig,
+        "uuid": gpu.uuid,
+        "name": gpu.name,
+        "state": _condition(state),
+        "note": state.obstacle.text if state.obstacle else None,
+        "memory_total_mb": _mb(gpu.memory_mib),
+        "memory_used_mb": _mb(reading.used_mib),
+        "utilisation": reading.utilisation,
+        "leases": [
+            _lease(lease, state, now) for lease in sorted(state.leases, key=attrgetter("since")) if lease.id
+        ],
+        "unmanaged": [
+            {"user": o.user, "pid": o.pid, "name": o.name, "memory_used_mb": _mb(o.mib)}
+            for o in Usage(reading, state.leases).outsiders
+        ],
+    }
+
+
+def _condition(state: GpuState) -> str:
+    if state.obstacle and state.obstacle.cause is Cause.LOST:
         return "lost"
-    return "leased" if card.bookings else "busy" if card.obstacle else "idle"
+    return "leased" if state.leases else "busy" if state.obstacle else "idle"
 
 
-def _lease(lease: Entry[LeaseRecord], device: Device, used_mib: int | None, now: float) -> Json:
-    record = lease.record
-    holding = next(holding for holding in record.cards if holding.uuid == device.uuid)
+def _lease(lease: Lease, state: GpuState, now: float) -> Json:
+    part = lease.on(state.gpu.uuid)
     return {
         "id": lease.id,
         "user": lease.user,
-        "pid": record.job_pid or record.pid or None,
-        "owner_pid": record.pid or None,
-        "label": record.label,
-        "seconds": round(max(0, now - record.since), 1) if record.since else None,
-        "slot": holding.slot,
-        "share": float(holding.share),
-        "memory_booked_mb": _mb(holding.memory_mib),
-        "memory_used_mb": _mb(used_mib),
+        "pid": lease.job_pid or lease.pid or None,
+        "owner_pid": lease.pid or None,
+        "label": lease.label,
+        "seconds": round(max(0, now - lease.since), 1) if lease.since else None,
+        "slot": part.slot,
+        "share": float(part.share),
+        "memory_booked_mb": _mb(part.memory_mib),
+        "memory_declared": lease.declared,
+        "memory_used_mb": _mb(state.used_mib.get(lease.id)),
     }
 
 

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ..policy.text import duration
+from ..model.text import duration
 from .terminal import plain_console, table_of
 
 Json = dict[str, Any]
@@ -32,7 +32,7 @@ def show(state: Callable[[], Json], watch: bool) -> None:
 
 
 def screen(state: Json) -> RenderableType:
-    parts: list[RenderableType] = [_cards(state["devices"]), *_holders(state["devices"])]
+    parts: list[RenderableType] = [_gpus(state["devices"]), *_holders(state["devices"])]
     if state["waiting"]:
         waiting = _table("Waiting", "User", "For", "Why")
         for waiter in state["waiting"]:
@@ -45,24 +45,24 @@ def screen(state: Json) -> RenderableType:
             )
         parts += ["", waiting]
     if state["pretend"]:
-        parts += ["", Text("This machine has no GPU: these cards are pretend.", "dim")]
+        parts += ["", Text("This machine has no GPU: these GPUs are pretend.", "dim")]
     return Group(*parts)
 
 
-def _cards(devices: list[Json]) -> Table:
-    table = _table("Card", "Name", "Memory", "Load", "State")
+def _gpus(devices: list[Json]) -> Table:
+    table = _table("GPU", "Name", "Memory", "Load", "State")
     for device in devices:
         load = "?" if device["utilisation"] is None else f"{device['utilisation']}%"
-        memory = f"{_gb(device['memory_used_mb'])} / {_gb(device['memory_total_mb'])} GB"
+        memory = f"{_gib(device['memory_used_mb'])} / {_gib(device['memory_total_mb'])} GiB"
         state = Text(device["state"], _COLOURS[device["state"]])
         if device["state"] == "busy" and not device["unmanaged"]:
             state.append(f": {device['note']}", "default")
-        table.add_row(_card(device), device["name"], memory, load, state)
+        table.add_row(_index(device), device["name"], memory, load, state)
     return table
 
 
 def _holders(devices: list[Json]) -> list[RenderableType]:
-    table = _table("Card", "User", "Job", "PID", "Time", "Memory", "Share")
+    table = _table("GPU", "User", "Job", "PID", "Time", "Memory", "Share")
     for device in devices:
         for lease in device["leases"]:
             age = "?" if lease["seconds"] is None else duration(lease["seconds"])
@@ -74,7 +74,7 @@ def _holders(devices: list[Json]) -> list[RenderableType]:
                 _used(lease),
                 _share(lease),
             ]
-            table.add_row(_card(device), *row)
+            table.add_row(_index(device), *row)
         for process in device["unmanaged"]:
             row = [
                 process["user"],
@@ -82,9 +82,9 @@ def _holders(devices: list[Json]) -> list[RenderableType]:
                 str(process["pid"]),
                 "",
                 _used(process),
-                "unmanaged",
+                "no lease",
             ]
-            table.add_row(_card(device), *row, style="yellow")
+            table.add_row(_index(device), *row, style="yellow")
     return ["", table] if table.rows else []
 
 
@@ -93,7 +93,7 @@ def _table(*headers: str) -> Table:
     return table_of(headers, wrapping, figures=("Memory", "Load", "PID", "Time", "For"))
 
 
-def _card(device: Json) -> str:
+def _index(device: Json) -> str:
     return str(device["index"]) if device["mig"] is None else f"{device['index']}:{device['mig']}"
 
 
@@ -101,12 +101,16 @@ def _share(lease: Json) -> str:
     if lease["share"] == 1:
         return "whole"
     booked = lease["memory_booked_mb"]
-    return f"{_gb(booked)} GB" if booked else str(Fraction(lease["share"]).limit_denominator(1000))
+    return (
+        lease["memory_declared"] or f"{_gib(booked)} GiB"
+        if booked
+        else str(Fraction(lease["share"]).limit_denominator(1000))
+    )
 
 
 def _used(holder: Json) -> str:
-    return "-" if holder["memory_used_mb"] is None else f"{_gb(holder['memory_used_mb'])} GB"
+    return "-" if holder["memory_used_mb"] is None else f"{_gib(holder['memory_used_mb'])} GiB"
 
 
-def _gb(mb: int | None) -> str:
-    return "?" if mb is None else f"{mb / 1000:.1f}"
+def _gib(mb: int | None) -> str:
+    return "?" if mb is None else f"{mb * 1e6 / 2**30:.1f}"

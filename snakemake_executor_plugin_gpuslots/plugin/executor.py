@@ -1,4 +1,4 @@
-"""The executor that Snakemake loads. It only connects the parts."""
+"""The executor. It only connects the parts."""
 
 import os
 import signal
@@ -12,73 +12,79 @@ from typing import Any
 
 from snakemake_interface_common.exceptions import ApiError
 
-from ..host.broker import Broker
-from ..host.history import History
-from ..policy.errors import Refusal
-from ..policy.estimates import Estimates
+from ..broker.broker import Broker
+from ..history.file import History
+from ..jobs.output import prepare_log_dir
+from ..model.errors import Refusal
+from ..model.messages import Messages
 from .admission import Admission
-from .demands import Demands
-from .forecast import Forecast
-from .internals import HookedExecutor, Job, Launch, Scheduler, members, runs_nothing
+from .entry import NEWEST, options_of
+from .failures import Failures
+from .internals import Handle, HookedExecutor, Launch, Scheduler, members, runs_nothing, untested_version
 from .journal import Journal
-from .output import prepare_log_dir
 from .runner import Runner
-from .settings import options_of
-from .voice import Voice
 
 
-class Executor(HookedExecutor):
+class GpuExecutor(HookedExecutor):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.attach()
         options = options_of(self.executor_settings)
-        self._voice = voice = Voice(self.logger)
-        self._broker = broker = Broker(options, voice.say, voice.warn)
-        history, demands = History(Path.cwd(), voice.warn), Demands(broker, voice)
-        forecast = Forecast(self.dag, demands, Estimates())
-        self._journal = Journal(broker, history, voice)
-        self._admission = Admission(broker, demands, forecast, voice)
-        self._runner = Runner(broker, self._admission, self._journal, voice)
-        self._scheduler: Scheduler | None = None
+        self._messages = messages = Messages(lambda level, line: getattr(self.logger, level)(line))
+        self._broker = broker = Broker(options, messages)
+        self._history = History(Path.cwd(), messages)
+        self._journal = Journal(broker, self._history, messages)
+        self._failures = Failures(broker, messages)
+        self._admission = Admission(self.dag, broker, self._failures, messages)
+        self._runner = Runner(broker, self._journal, self._failures, self._admission.learn, messages)
+        self._begun = False
+        self._in_workers: set[Handle] = set()
+        self._lock = threading.Lock()
         if self.is_spawned:
             return
+        if version := untested_version():
+            messages.warn(f"Snakemake {version} is newer than {NEWEST}, the last that we have tested.")
         try:
-            forecast.preflight()
+            self._admission.forecast.preflight()
             if options.log_dir:
                 prepare_log_dir(options.log_dir)
         except Refusal as refusal:
             raise ApiError(f"gpuslots: {refusal}") from None
-        self._past = (line.job for line in history.read() if line.job)
 
-    def select_jobs(self, scheduler: Scheduler) -> list[Job]:
-        if self._scheduler is None:
-            self._scheduler = scheduler
+    def select_jobs(self, scheduler: Scheduler) -> list[Handle]:
+        if not self._begun:  # not before, so that a run with nothing to do reads nothing
+            self._begun = True
             _hear_hangups(True)
-            for outcome in self._past:  # not before, so that a run with nothing to do reads nothing
+            for outcome in filter(None, (line.job for line in self._history.read())):
                 self._admission.learn(outcome)
             if "gpu" in scheduler.limits:
-                self._voice.warn(
+                self._messages.warn(
                     "--resources gpu=N is Snakemake's own count: it cuts larger requests down to N and "
                     "misses the other spellings. Use --gpuslots-max-gpus N instead."
                 )
         self._journal.begin()
-        jobs = self._admission.select(scheduler)
+        handles = self._admission.select(scheduler)
         self._journal.begin()  # the first GPU job may have come just now, from a checkpoint
         if self._broker.pool_size:
             self._runner.monitor.start(self._broker.machine)
-        return jobs
+        return handles
 
-    def needs_own_process(self, job: Job) -> bool:
-        admitted = self._admission.passes.get(job)
-        return bool(admitted and (admitted.lease or admitted.demand.hidden))
+    def needs_our_launch(self, job: Handle) -> bool:
+        admitted = self._admission.admitted.get(job)
+        return bool(admitted and (admitted.lease or admitted.hidden))
 
-    def run_member(self, job: Job, body: Callable[[Launch], None]) -> None:
-        admitted = self._admission.passes.get(job)
-        if admitted and not runs_nothing(job):
-            self._runner.run(job, admitted, body)
-        elif self.is_spawned or runs_nothing(job):
-            body(subprocess.Popen)
-        # Else its group has ended already, and its cards are gone.
+    def run_member(self, job: Handle, body: Callable[[Launch], None]) -> None:
+        if self.is_spawned or runs_nothing(job):
+            return body(subprocess.Popen)
+        with self._lock:
+            admitted = self._admission.admitted.get(job)
+            self._in_workers.add(admitted)
+        try:
+            if admitted:  # else its group has ended already, and its GPUs are gone
+                self._runner.run(admitted, body)
+        finally:
+            self._in_workers.discard(admitted)
+        return None
 
     def envvars(self) -> dict[str, str]:
         # A spawned job inherits these anyway, and exporting them again would undo its lease's.
@@ -86,24 +92,21 @@ class Executor(HookedExecutor):
         return {name: value for name, value in declared if os.environ.get(name) != value}
 
     def report_job_success(self, job_info: Any) -> None:
-        self._admission.done(job_info.job)
+        self._done(job_info.job)
         super().report_job_success(job_info)
 
     def report_job_error(self, job_info: Any, msg: str | None = None, **kwargs: Any) -> None:
-        job = job_info.job
-        self._admission.done(job)
-        if self._scheduler and self._runner.to_repeat.intersection(members(job)):
-            self._scheduler.fail_quietly(job)
-            return
-        for member in members(job):
-            if diagnosis := self._runner.diagnoses.pop(member, None):
-                self._voice.error(diagnosis)
+        self._done(job_info.job)
         super().report_job_error(job_info, msg, **kwargs)
 
-    def handle_job_error(self, job: Job) -> None:
-        if self._scheduler and self._runner.to_repeat.intersection(members(job)):
-            self._runner.to_repeat.difference_update(members(job))
-            self._scheduler.retry_for_free(job)
+    def print_job_error(self, job_info: Any, msg: str | None = None, **kwargs: Any) -> None:
+        if self._failures.to_repeat.isdisjoint(members(job_info.job)):
+            super().print_job_error(job_info, msg, **kwargs)
+
+    def handle_job_error(self, job: Handle) -> None:
+        if self.scheduler and self._failures.to_repeat.intersection(members(job)):
+            self._failures.to_repeat.difference_update(members(job))
+            self.scheduler.retry_for_free(job)
 
     def cancel(self) -> None:
         self._admission.close()
@@ -116,13 +119,18 @@ class Executor(HookedExecutor):
     def shutdown(self) -> None:
         self._admission.close()
         super().shutdown()
-        for admitted in self._admission.passes.values():
-            if admitted.lease:
-                admitted.lease.release()
+        for handle in list(self._admission.admitted):
+            self._done(handle)
         self._runner.monitor.close()
         self._broker.close()
         self._journal.end()
         _hear_hangups(False)
+
+    def _done(self, handle: Handle) -> None:
+        """Frees the GPUs of a job that never ran. A service may outlive its group's report."""
+        with self._lock:
+            for job in set(self._admission.done(handle)) - self._in_workers:
+                self._broker.release(job)
 
 
 def _hear_hangups(on: bool) -> None:

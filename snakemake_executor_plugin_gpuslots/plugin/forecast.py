@@ -4,75 +4,71 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
-from ..policy.errors import Refusal
-from ..policy.estimates import Estimates
-from ..policy.ordering import Node, Outlook, Rank, outlooks
-from ..policy.outcome import Outcome
-from ..policy.queue import Task
+from ..model.errors import Refusal
+from ..model.job import Job, Outcome
+from ..scheduling.estimates import Estimates
+from ..scheduling.ordering import Node, Outlook, Rank, outlooks
+from ..scheduling.queue import Task
 from . import internals
-from .demands import Demand, Demands, label_of
-from .internals import Job
+from .internals import Handle
+from .workflow import Workflow
 
 
 class Forecast:
-    def __init__(self, dag: Any, demands: Demands, estimates: Estimates) -> None:
-        self._dag, self._demands, self.estimates = dag, demands, estimates
-        self._foreseen: dict[Job, Demand] = {}
+    def __init__(self, dag: Any, workflow: Workflow) -> None:
+        self._dag, self._workflow, self.estimates = dag, workflow, Estimates()
+        self._foreseen: dict[Handle, Job] = {}
         self._outlooks: dict[Hashable, Outlook] = {}
         self.stale = True
 
     def preflight(self) -> None:
         """Refuse what can never run, before anything does."""
-        jobs = internals.jobs_to_run(self._dag)
-        pending = {follower for followers in jobs.values() for follower in followers}
-        seen = {job: self._demands.foresee(job, job in pending) for job in jobs}
-        self._foreseen = {job: demand for job, demand in seen.items() if demand}
-        for group in internals.groups_of(self._dag, jobs):
-            if all(job in self._foreseen for job in internals.members(group)):
-                self._demands.together(internals.members(group))
+        graph = internals.jobs_to_run(self._dag)
+        pending = {follower for followers in graph.values() for follower in followers}
+        seen = {handle: self._workflow.foresee(handle, handle in pending) for handle in graph}
+        self._foreseen = {handle: job for handle, job in seen.items() if job}
+        for members in map(internals.members, internals.groups_of(self._dag, graph)):
+            if all(handle in self._foreseen for handle in members):
+                self._workflow.require_together([self._foreseen[handle] for handle in members])
 
     def learn(self, outcome: Outcome) -> None:
         self.estimates.learn(outcome)
         self.stale |= self.estimates.has_news()
 
-    def knows(self, job: Job) -> bool:
+    def knows(self, handle: Handle) -> bool:
         """A checkpoint can add jobs."""
-        return all(member in self._outlooks for member in internals.members(job))
+        return all(member in self._outlooks for member in internals.members(handle))
 
     def refresh(self, pool_size: int) -> None:
         nodes = {}
-        for job, followers in internals.jobs_to_run(self._dag).items():
-            request = self._demand(job).request
-            nodes[job] = Node(
-                self._seconds(job), request.count * float(request.share or 1) if request else 0, followers
-            )
+        for handle, followers in internals.jobs_to_run(self._dag).items():
+            job = self._job(handle)
+            gpus = job.request.count * float(job.request.share or 1) if job.request else 0
+            nodes[handle] = Node(self._seconds(job), gpus, followers)
         self._outlooks, self.stale = outlooks(nodes, pool_size), False
 
-    def feeds_cards(self, job: Job) -> bool:
-        return any(self._outlooks.get(member, Outlook()).feeds for member in internals.members(job))
-
-    def appraise(self, task: Task, demands: dict[Job, Demand]) -> None:
+    def appraise(self, task: Task) -> None:
         """Give a task that is now ready its rank and its estimate."""
-        self._foreseen.update(demands)
-        frees_disk = any(map(internals.reads_temp_file, demands))
-        task.rank = Rank(task.job.priority, frees_disk, serial=-min(job.jobid for job in demands))
+        self._foreseen.update({job.handle: job for job in task.jobs})
+        handles = [job.handle for job in task.jobs]
+        task.feeds = not task.gpu_jobs and any(self._outlooks.get(h, Outlook()).feeds for h in handles)
+        frees_disk = any(map(internals.reads_temp_file, handles))
+        task.rank = Rank(task.handle.priority, frees_disk, serial=-handles[0].jobid)
         self.update(task)
 
     def update(self, task: Task) -> None:
-        jobs = internals.members(task.job)
-        urgency, path, _ = max(self._outlooks.get(job, Outlook()) for job in jobs)
+        urgency, path, _ = max(self._outlooks.get(job.handle, Outlook()) for job in task.jobs)
         task.rank = task.rank._replace(urgency=urgency, path=path)
-        estimates = [self._seconds(job) for job in jobs]
+        estimates = [self._seconds(job) for job in task.jobs]
         task.seconds = None if None in estimates else max(seconds or 0 for seconds in estimates)
 
     def _seconds(self, job: Job) -> float | None:
-        if internals.runs_nothing(job):
-            return 0
-        return self.estimates.seconds(job.rule.name, label_of(job), self._demand(job).runtime)
+        return 0 if internals.runs_nothing(job.handle) else self.estimates.seconds(job)
 
-    def _demand(self, job: Job) -> Demand:
-        if job not in self._foreseen:
-            self._foreseen[job] = Demand()
+    def _job(self, handle: Handle) -> Job:
+        if handle not in self._foreseen:
+            job = None
             with suppress(Refusal):  # the job fails when its turn comes
-                self._foreseen[job] = self._demands.foresee(job, inputs_pending=True) or Demand()
-        return self._foreseen[job]
+                job = self._workflow.foresee(handle, inputs_pending=True)
+            self._foreseen[handle] = job or Job(handle.rule.name, handle=handle)
+        return self._foreseen[handle]

@@ -1,46 +1,53 @@
 """All that we use of Snakemake beyond its plugin interface. CONTRIBUTING.md lists the parts."""
 
+import re
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from snakemake.common.tbdstring import TBDString
+import snakemake
 from snakemake.exceptions import SpawnedJobError
 from snakemake.executors.local import Executor as LocalExecutor
-from snakemake_interface_common.exceptions import ApiError
 from snakemake_interface_executor_plugins.settings import ExecMode
 
-Job = Any  # a single job, or a group of jobs that pipes join
-Launch = Callable[..., "subprocess.Popen[Any]"]
+from .entry import NEWEST, unsupported
 
-SUPPORTED = "8.30 to 9.27"
+Handle = Any  # Snakemake's own job, or its group of jobs that pipes join
+Launch = Callable[..., Any]  # takes the place of subprocess.Popen
+QuietFailure = SpawnedJobError  # Snakemake prints no traceback for it
 
 # Not a context variable: each worker keeps one asyncio runner, and with it its first job's context.
 _thread = threading.local()
 
 
 class HookedExecutor(LocalExecutor):
-    """The local executor, with a say in which jobs start and in how their processes are launched."""
+    """The local executor, with a say in which jobs start and in how their processes are launched.
 
-    def select_jobs(self, scheduler: "Scheduler") -> list[Job]:
+    A hook that exists may still be passed by, so each is checked when it should have been called.
+    """
+
+    def select_jobs(self, scheduler: "Scheduler") -> list[Handle]:
         raise NotImplementedError
 
-    def run_member(self, job: Job, body: Callable[[Launch], None]) -> None:
+    def run_member(self, job: Handle, body: Callable[[Launch], None]) -> None:
         """Runs in a worker thread. `body` does the job, starting its processes through the given function."""
         raise NotImplementedError
 
-    def needs_own_process(self, job: Job) -> bool:
+    def needs_our_launch(self, job: Handle) -> bool:
         raise NotImplementedError
 
     def attach(self) -> None:
         _install_hooks()
         _require(self.dag, "ready_jobs", "depending", "needrun_jobs", "get_job_group", "temp_input")
-        self._facade: Scheduler | None = None
+        self.scheduler: Scheduler | None = None
+        self._selected: set[Handle] = set()
+        self._unlaunched: set[Handle] = set()  # must not succeed until we have launched a process of theirs
         # A group takes a worker of its own, beside one for each member. Too few could strand half a pipe.
         self.workers: int = 2 * self.workers
         self.pool = ThreadPoolExecutor(max_workers=self.workers)
@@ -50,39 +57,57 @@ class HookedExecutor(LocalExecutor):
         """A profile can hand our name to the Snakemake that runs one `run:` block."""
         return bool(self.workflow.exec_mode == ExecMode.SUBPROCESS)
 
-    def run_single_job(self, job: Job) -> Any:
-        if (job.is_run or job.is_shadow) and not job.is_template_engine and self.needs_own_process(job):
+    def run_job(self, job: Handle) -> None:
+        if not self.is_spawned and job not in self._selected:
+            raise unsupported("starts jobs without asking us first")
+        self._selected.discard(job)
+        self._unlaunched.update(filter(self.needs_our_launch, members(job)))
+        super().run_job(job)
+
+    def run_single_job(self, job: Handle) -> Any:
+        if (job.is_run or job.is_shadow) and self.needs_our_launch(job):
             # Even under --force-use-threads: a thread can have no environment of its own.
             return self.pool.submit(self.cached_or_run, job, self.spawn_job, job)
         return super().run_single_job(job)
 
-    def cached_or_run(self, job: Job, run_func: Callable[..., None], *args: Any) -> None:
+    def cached_or_run(self, job: Handle, run_func: Callable[..., None], *args: Any) -> None:
         def body(launch: Launch) -> None:
-            _thread.launch = launch
-            try:
-                run_func(*args)
-            finally:
-                del _thread.launch
+            def noted(*arguments: Any, **options: Any) -> Any:
+                self._unlaunched.discard(job)
+                return launch(*arguments, **options)
 
+            if self.needs_our_launch(job) and not self.workflow.execution_settings.edit_notebook:
+                self._unlaunched.add(job)
+            with _launching(noted):
+                run_func(*args)
+
+        self._unlaunched.discard(job)  # a job that comes from the cache launches nothing
         super().cached_or_run(job, lambda: self.run_member(job, body))
 
-    def spawn_job(self, job: Job) -> None:
+    def spawn_job(self, job: Handle) -> None:
         if _thread.launch(self.format_job_exec(job), shell=True).wait():
             raise SpawnedJobError
 
-    def _callback(self, job_info: Any, future: Any) -> None:
-        if isinstance(future.exception(), RunAgain):
+    def report_job_success(self, job_info: Any) -> None:
+        escaped = self._unlaunched.intersection(members(job_info.job))
+        if self.scheduler and any(not job.is_service for job in escaped):  # a service may still be starting
+            self.logger.error(str(unsupported("ran a job without letting us choose its GPUs")))
+            self.scheduler.stop()
             self.report_job_error(job_info)
         else:
-            super()._callback(job_info, future)
+            super().report_job_success(job_info)
 
-    def _select(self, scheduler: Any) -> list[Job]:
-        self._facade = self._facade or Scheduler(scheduler)
-        return self.select_jobs(self._facade)
+    def _select(self, scheduler: Any) -> set[Handle]:
+        self.scheduler = self.scheduler or Scheduler(scheduler)
+        self._selected = set(self.select_jobs(self.scheduler))
+        return set(self._selected)
 
 
-class RunAgain(Exception):
-    """A failure of which Snakemake prints nothing."""
+def untested_version() -> str | None:
+    def numbers(version: str) -> list[int]:
+        return list(map(int, re.findall(r"[0-9]+", version)[:2]))
+
+    return str(snakemake.__version__) if numbers(snakemake.__version__) > numbers(NEWEST) else None
 
 
 class Scheduler:
@@ -96,7 +121,7 @@ class Scheduler:
         self._scheduler, self._dag = scheduler, scheduler.workflow.dag
         self._starts_left = sys.maxsize  # as `free` last told
         self._timer: threading.Timer | None = None
-        self._attempts: dict[Job, int] = {}
+        self._attempts: dict[Handle, int] = {}
         scheduler._schedule_reevalutation = self._wake_later
 
     @property
@@ -109,14 +134,14 @@ class Scheduler:
         scheduler = self._scheduler
         return bool(scheduler._user_kill or (scheduler._errors and not scheduler.keepgoing))
 
-    def ready(self) -> set[Job]:
+    def ready(self) -> set[Handle]:
         while self._attempts:
             job, attempt = self._attempts.popitem()
             job.attempt = attempt
-        ready: set[Job] = self._dag.ready_jobs
+        ready: set[Handle] = self._dag.ready_jobs
         return ready
 
-    def is_running(self, job: Job) -> bool:
+    def is_running(self, job: Handle) -> bool:
         return job in self._scheduler.running
 
     def free(self) -> dict[str, int]:
@@ -124,13 +149,13 @@ class Scheduler:
         self._starts_left = limiter.get_free_jobs() if limiter else sys.maxsize
         return {**self._scheduler.resources, "_job_count": self._starts_left}
 
-    def needs(self, job: Job) -> tuple[tuple[str, int], ...]:
+    def needs(self, job: Handle) -> tuple[tuple[str, int], ...]:
         """What the job takes of `free`."""
         limited = self._scheduler.global_resources
         taken = job.scheduler_resources.items()
         return tuple((name, n) for name, n in taken if name in limited and isinstance(n, int) and n)
 
-    def take(self, jobs: Collection[Job]) -> None:
+    def take(self, jobs: Collection[Handle]) -> None:
         """Book the jobs as Snakemake's own selector would. They fit, so its solver has nothing to solve."""
         self._scheduler.update_available_resources(jobs)
         if limiter := self._scheduler.job_rate_limiter:
@@ -139,17 +164,18 @@ class Scheduler:
             if len(jobs) >= self._starts_left and limiter._jobs:
                 self._wake_in(limiter._jobs[0] + limiter.timespan - time.time())
 
-    def fail(self, job: Job) -> None:
+    def fail(self, job: Handle) -> None:
         """Fail a job without starting it. The usual way would delete its outputs, which are not ours."""
         self._dag.ready_jobs.discard(job)
         self._scheduler.failed.add(job)
         self._scheduler._errors = True
         self.wake()
 
-    def fail_quietly(self, job: Job) -> None:
-        self._scheduler.error_callback(job)
+    def stop(self) -> None:
+        """Let running jobs finish, and start no others, even under --keep-going."""
+        self._scheduler._errors, self._scheduler.keepgoing = True, False
 
-    def retry_for_free(self, job: Job) -> None:
+    def retry_for_free(self, job: Handle) -> None:
         """For `handle_job_error`. Snakemake retries any job at attempt 0; `ready` puts the number back."""
         self._attempts[job] = job.attempt
         job.attempt = 0
@@ -170,27 +196,27 @@ class Scheduler:
         self._timer.start()
 
 
-def members(job: Job) -> list[Job]:
+def members(job: Handle) -> list[Handle]:
     return sorted(job, key=lambda member: member.jobid) if job.is_group() else [job]
 
 
-def runs_nothing(job: Job) -> bool:
+def runs_nothing(job: Handle) -> bool:
     return bool(job.is_norun or job.is_template_engine)
 
 
-def jobs_to_run(dag: Any) -> dict[Job, list[Job]]:
+def jobs_to_run(dag: Any) -> dict[Handle, list[Handle]]:
     """Each job that is still to run, with those of them that wait for it."""
     jobs = set(dag.needrun_jobs())
     return {job: [follower for follower in dag.depending.get(job, ()) if follower in jobs] for job in jobs}
 
 
-def groups_of(dag: Any, jobs: Iterable[Job]) -> set[Job]:
+def groups_of(dag: Any, jobs: Iterable[Handle]) -> set[Handle]:
     return {dag.get_job_group(job) for job in jobs} - {None}
 
 
-def resources_of(job: Job, names: Collection[str]) -> dict[str, Any]:
+def resources_of(job: Handle, names: Collection[str]) -> dict[str, Any]:
     """Without those that depend on files which don't exist yet."""
-    return {name: v for name, v in job.resources.items() if name in names and not isinstance(v, TBDString)}
+    return {name: v for name, v in job.resources.items() if name in names and v != "<TBD>"}
 
 
 def has_callable(rule: Any, names: Collection[str]) -> bool:
@@ -210,16 +236,16 @@ def set_in_rule(rule: Any) -> set[str]:
     return set(rule.ruleinfo.resources[1]) if rule.ruleinfo.resources else set()
 
 
-def reads_temp_file(job: Job) -> bool:
+def reads_temp_file(job: Handle) -> bool:
     return any(job.dag.temp_input(job))
 
 
-def command_of(job: Job) -> str:
+def command_of(job: Handle) -> str:
     rule = job.rule
     return str(job.shellcmd or rule.script or rule.notebook or rule.wrapper or "(a run block)")
 
 
-def container_arguments(job: Job) -> str | None:
+def container_arguments(job: Handle) -> str | None:
     """None if the job runs in no container."""
     settings = job.dag.workflow.deployment_settings
     in_use = any(method.name == "APPTAINER" for method in settings.deployment_method)
@@ -233,34 +259,42 @@ class _Subprocess:
         return getattr(_thread, "launch", subprocess.Popen) if name == "Popen" else getattr(subprocess, name)
 
 
+@contextmanager
+def _launching(launch: Launch) -> Iterator[None]:
+    _thread.launch = launch
+    try:
+        yield
+    finally:
+        del _thread.launch
+
+
 def _install_hooks() -> None:
-    # Imported late: Snakemake loads its plugins while it imports these.
-    shell: Any = import_module("snakemake.shell")
-    workflow = import_module("snakemake.workflow")
-    _require(shell, "sp")
-    _require(workflow, "JobScheduler")
-    scheduler_class = workflow.JobScheduler
+    shell: Any = import_module("snakemake.shell")  # `snakemake.shell` itself is the class in that module
+    scheduler_class = import_module("snakemake.workflow").JobScheduler
     _require(scheduler_class, "job_selector", "update_available_resources", "_schedule_reevalutation")
-    _require(LocalExecutor, "run_single_job", "cached_or_run", "spawn_job", "_callback")
+    _require(LocalExecutor, "run_single_job", "cached_or_run", "spawn_job")
     if isinstance(shell.sp, _Subprocess):
         return
     original = scheduler_class.job_selector
 
     def job_selector(scheduler: Any, jobs: Any) -> Any:
-        _require(scheduler, "_executor")
-        executor = scheduler._executor
+        executor = getattr(scheduler, "_executor", None)
         if isinstance(executor, HookedExecutor) and not executor.is_spawned:
-            return set(executor._select(scheduler))
+            return executor._select(scheduler)
         return original(scheduler, jobs)
 
-    scheduler_class.job_selector = job_selector
+    def intercept(*_: Any, **__: Any) -> None:
+        raise SpawnedJobError
+
     shell.sp = _Subprocess()
+    with suppress(SpawnedJobError), _launching(intercept):
+        shell.shell("true")
+        shell.sp = subprocess
+        raise unsupported("starts its commands in a way that we cannot give a GPU to")
+    scheduler_class.job_selector = job_selector
 
 
 def _require(owner: Any, *names: str) -> None:
     for name in names:
         if not hasattr(owner, name):
-            raise ApiError(
-                f"gpuslots: this Snakemake has no '{name}', which we need. We support Snakemake {SUPPORTED}: "
-                "install one of those, or a newer gpuslots."
-            )
+            raise unsupported(f"has no '{name}', which we need")

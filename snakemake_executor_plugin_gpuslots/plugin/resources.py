@@ -1,64 +1,66 @@
-"""From a job's resources, in any of their spellings, to what it asks of the cards."""
+"""From a job's resources, in any of their spellings, to what it asks of the GPUs."""
 
 import difflib
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 
-from ..host.options import MAX_JOBS_PER_GPU, parse_count, parse_mib
-from ..policy.errors import Refusal
-from ..policy.request import Ask
-from ..policy.text import MIB, plain
+from ..broker.settings import parse_count, parse_mib
+from ..model.errors import Refusal, about
+from ..model.options import MAX_JOBS_PER_GPU
+from ..model.request import WHOLE, Request
+from ..model.text import plain
 
 _COUNTS = ("gpu", "gpus", "GPU", "nvidia_gpu", "gres", "slurm_extra")
-_MEMORY = {"gpu_mem": None, "gpu_mem_mb": 1e6 / MIB, "gpu_mem_mib": 1}
+_MEMORY = {"gpu_mem": "", "gpu_mem_mb": "MB", "gpu_mem_mib": "MiB"}
 _MODELS = ("gpu_model", "gpu_manufacturer")
 NAMES = frozenset([*_COUNTS, *_MEMORY, *_MODELS, "jobs_per_gpu", "gpu_devices"])
 
-NO_CARD = Ask(count=0)  # the rule itself asks for none, so its jobs must see none
+NO_GPU = Request(0)  # the rule itself asks for none, so its jobs must see none
 
-_Amount = tuple[Fraction, str | None]  # cards, and their model
+_Amount = tuple[Fraction, str | None]  # GPUs, and their model
 _NUMBER = r"[0-9]{1,6}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}|[0-9]{1,3}/[1-9][0-9]{0,2}"
 _SLURM_FLAG = r"""(?:^|[\s'"])(--gres|--gpus(?:-per-node|-per-task)?|-G)(?:=|\s+|(?<=G))['"]?([^\s'"]+)"""
 
 
 class BadSize(Refusal):
-    """The caller, who knows the cards, adds how large they are."""
+    """The caller, who knows the GPUs, adds how large they are."""
 
 
-def ask_of(resources: Mapping[str, object], own: Collection[str], overridden: Collection[str]) -> Ask | None:
-    """None for a CPU job. `own` are the rule's own resources, `overridden` those from --set-resources."""
+def request_of(
+    resources: Mapping[str, object], own: Collection[str], overridden: Collection[str], slot: Fraction = WHOLE
+) -> Request | None:
+    """None for a CPU job.
+
+    `own` are the rule's own resources, and `overridden` those from --set-resources. A job that does not
+    say how much of a GPU it needs takes `slot`.
+    """
     given = {name: _text(value) for name, value in resources.items() if name in NAMES}
     deliberate = {*own, *overridden}
     amounts = {}
     for name in ["gpu"] if "gpu" in overridden else _COUNTS:
-        with _blaming(name, given):
+        with about(f"{name}='{plain(given.get(name, ''))}'"):
             if name in given and (found := _amount(name, given[name])):
                 amounts[name] = found
     amount, model = max(amounts.values(), key=lambda found: (found[0], bool(found[1])), default=(0, None))
     if not amount and deliberate & amounts.keys():
-        return NO_CARD
-    memory = _memory(given, overridden)
+        return NO_GPU
+    memory, declared = _memory(given, overridden)
     share = amount if 0 < amount < 1 else None
     if given.get("jobs_per_gpu"):
-        with _blaming("jobs_per_gpu", given):
+        with about(f"jobs_per_gpu='{plain(given['jobs_per_gpu'])}'"):
             share = max(share or 0, Fraction(1, parse_count(given["jobs_per_gpu"], MAX_JOBS_PER_GPU)))
-    # A rule that says how to use a card needs one.
+    # A rule that says how to use a GPU needs one.
     implied = memory or any(
         given.get(name) and name in deliberate for name in ("jobs_per_gpu", "gpu_devices")
     )
     if not amount and not implied:
         return None
     models = tuple(filter(None, [model, *map(given.get, _MODELS)]))
-    return Ask(
-        math.ceil(amount) or 1,
-        Fraction(share) if share else None,
-        memory,
-        models,
-        given.get("gpu_devices") or None,
-    )
+    share = Fraction(share or (0 if memory else slot))
+    devices = given.get("gpu_devices") or None
+    return Request(math.ceil(amount) or 1, (), share, memory, False, declared, models, devices)
 
 
 def misspelt(names: Collection[str]) -> dict[str, str]:
@@ -72,15 +74,6 @@ def misspelt(names: Collection[str]) -> dict[str, str]:
 
 def _text(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value).strip().strip("'\"").strip()
-
-
-@contextmanager
-def _blaming(name: str, given: Mapping[str, str]) -> Iterator[None]:
-    try:
-        yield
-    except Refusal as refusal:
-        kind = BadSize if name in _MEMORY else Refusal
-        raise kind(f"{name}='{plain(given[name])}': {refusal}") from None
 
 
 def _amount(name: str, text: str) -> _Amount | None:
@@ -110,25 +103,27 @@ def _gres_entry(entry: str) -> _Amount:
 
 def _number(text: str) -> Fraction:
     if text.startswith("-"):
-        raise Refusal("a number of cards cannot be negative. Write 0 for none.")
+        raise Refusal("a number of GPUs cannot be negative. Write 0 for none.")
     if not re.fullmatch(_NUMBER, text.strip()):
-        raise Refusal('it is not a number of cards. Write it like 1, "a100:2" or "gpu:2".')
+        raise Refusal('it is not a number of GPUs. Write it like 1, "a100:2" or "gpu:2".')
     number = Fraction(text)
     if number > 1 and number.denominator > 1:
         raise Refusal(
-            "only a single card can be split. Write a whole number, with jobs_per_gpu to share each."
+            "only a single GPU can be split. Write a whole number, with jobs_per_gpu to share each."
         )
     # So that str(1 / 3) is a third, and no share rounds to nothing.
     return number and max(number.limit_denominator(MAX_JOBS_PER_GPU), Fraction(1, MAX_JOBS_PER_GPU))
 
 
-def _memory(given: Mapping[str, str], overridden: Collection[str]) -> int | None:
+def _memory(given: Mapping[str, str], overridden: Collection[str]) -> tuple[int | None, str | None]:
+    """In MiB, and as it was written."""
     sizes = []
-    for name in [name for name in _MEMORY if name in overridden] or _MEMORY:
-        text, unit = given.get(name), _MEMORY[name]
-        with _blaming(name, given):
-            if text and unit and not re.fullmatch("[0-9]{1,15}", text):
+    for name in filter(given.get, [name for name in _MEMORY if name in overridden] or _MEMORY):
+        text, unit = given[name], _MEMORY[name]
+        try:
+            if unit and not re.fullmatch("[0-9]{1,15}", text):
                 raise Refusal('it is not a whole number. Write one, or a size like gpu_mem="8GB".')
-            if text:
-                sizes.append(math.ceil(int(text) * unit) if unit else parse_mib(text))
-    return max(sizes, default=0) or None
+            sizes.append((parse_mib(text + unit), f"{text} {unit or 'MB'}" if text.isdecimal() else text))
+        except Refusal as refusal:
+            raise BadSize(f"{name}='{plain(text)}': {refusal}") from None
+    return max((size for size in sizes if size[0]), default=(None, None))

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from ..policy.errors import Refusal
-from ..policy.text import plain
+from ..model.errors import Refusal
+from ..model.text import plain
 from .config import Config
 
 

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from ..policy.errors import Refusal
-from ..policy.text import plain
+from ..model.errors import Refusal
+from ..model.text import plain
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_JOBS = 100_000

@@ -5,8 +5,8 @@ import json
 import re
 from collections.abc import Mapping
 
-from ..policy.errors import Refusal
-from ..policy.text import plain
+from ..model.errors import Refusal
+from ..model.text import plain
 from . import table
 from .commands import Recipe
 from .config import Config, refusing_plainly, require_passable

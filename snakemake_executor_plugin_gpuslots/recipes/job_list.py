@@ -4,8 +4,8 @@ import json
 import os
 from collections.abc import Mapping
 
-from ..policy.errors import Refusal
-from ..policy.text import plain
+from ..model.errors import Refusal
+from ..model.text import plain
 from .commands import Recipe
 from .config import Config, refusing_plainly, require_few, require_passable
 

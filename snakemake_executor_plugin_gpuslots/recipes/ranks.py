@@ -4,9 +4,9 @@ import os
 import sys
 from collections.abc import Mapping
 
-from ..host.ports import free_port
-from ..policy.errors import Refusal
-from ..policy.text import plain
+from ..jobs.environment import free_port
+from ..model.errors import Refusal
+from ..model.text import plain
 from .commands import Recipe
 from .config import Config, refusing_plainly
 
@@ -35,7 +35,7 @@ def mpi(values: Mapping[str, object]) -> Recipe:
     config = Config(values, "n_procs")
     gpus = config.number("gpus", 0, least=0)
     if bool(gpus) == config.has("n_procs"):
-        raise Refusal("give either gpus=N, for one rank on each card, or n_procs=N, for ranks on CPUs.")
+        raise Refusal("give either gpus=N, for one rank on each GPU, or n_procs=N, for ranks on CPUs.")
     recipe, ranks = Recipe(config, gpus), gpus or config.number("n_procs", None)
     recipe.threads = config.number("threads", ranks)
     # Unbound, or jobs that run at once would all sit on the first cores.

@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from ..policy.errors import Refusal
-from ..policy.text import counted, plain
+from ..model.errors import Refusal
+from ..model.text import counted, plain
 from .config import MAX_JOBS, require_few
 
 _SEPARATORS = ",;\t|"

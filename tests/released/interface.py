@@ -22,7 +22,7 @@ def flags(text):
 
 def observe(lab):
     lab.gpus.show(2)
-    lab.unmanaged(1, 9000)
+    lab.outside(1, 9000)
     lab.rules(train=(4, 'gpu_mem="8GB"', "hold mib=4000 util=10 sleep=0.6"))
     run = lab.snakemake("--gpuslots-log-dir", "logs")
     job = lab.started(count=3)

@@ -119,7 +119,7 @@ def test_each_waits_for_the_others_lease_and_shares_a_gpu_with_it(lab, release, 
     assert "busy" not in third.output
     lab.release("a")
     lab.started("c")
-    assert lab.most_on_a_card() == 2
+    assert lab.most_on_a_gpu() == 2
 
 
 @pytest.mark.parametrize("stream", ["old", "new"])
@@ -132,4 +132,4 @@ def test_each_gets_its_turn_beside_the_others_stream_of_jobs(lab, release, strea
     lab.started("many", len(lab.jobs("many")) + 2)
     many.terminate()
     many.wait()
-    assert lab.most_on_a_card() == 1
+    assert lab.most_on_a_gpu() == 1

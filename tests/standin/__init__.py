@@ -1,4 +1,4 @@
-"""Cards that exist only in a stand-in NVML library, below the real pynvml. See nvml.c."""
+"""GPUs that exist only in a stand-in NVML library, below the real pynvml. See nvml.c."""
 
 import hashlib
 import subprocess
@@ -43,7 +43,7 @@ class StandIn:
         return f"{kind}-{uuid.UUID(hashlib.md5(bytes([index])).hexdigest())}"
 
     def show(self, gpus):
-        """A number of ordinary cards, or a list of Gpu."""
+        """A number of ordinary GPUs, or a list of Gpu."""
         self.gpus = [Gpu() for _ in range(gpus)] if isinstance(gpus, int) else gpus
         self.save()
 
@@ -54,7 +54,7 @@ class StandIn:
             for index, g in enumerate(self.gpus)
         ]
         (self.folder / "draft").write_text("".join(lines))
-        (self.folder / "draft").replace(self.folder / "cards")
+        (self.folder / "draft").replace(self.folder / "gpus")
 
     def break_driver(self, error):
         (self.folder / "driver").write_text(str(error))

@@ -1,7 +1,7 @@
 /* A stand-in libnvidia-ml.so.1. Every call reads the machine's state from the folder $STANDIN:
  *
  *   driver    optional: the error that nvmlInit returns
- *   cards     a line for each: uuid total_mib reserved_mib unlisted_mib mode error mig_parent
+ *   gpus      a line for each: uuid total_mib reserved_mib unlisted_mib mode error mig_parent
  *             nvlink_group pci_group name          (total_mib 0: memory is not supported)
  *   procs/*   a line for each: uuid pid mib kind util
  *             kind: C compute, G graphics, M MPS client, X compute in another PID namespace
@@ -17,7 +17,7 @@
 
 enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15, MAX = 256 };
 typedef unsigned long long u64;
-typedef struct { char uuid[96], name[96]; long total, reserved, unlisted; int mode, error, parent, link, pci; } Card;
+typedef struct { char uuid[96], name[96]; long total, reserved, unlisted; int mode, error, parent, link, pci; } Gpu;
 typedef struct { unsigned pid; long mib; char kind; unsigned util; } Proc;
 typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } ProcessInfo;
 typedef struct { unsigned pid; u64 time; unsigned sm, mem, enc, dec; } Sample;
@@ -30,10 +30,10 @@ static FILE *open_in(const char *folder, const char *name) {
     return fopen(path, "re");
 }
 
-static int read_cards(Card *all) {
-    FILE *file = open_in("", "cards");
+static int read_gpus(Gpu *all) {
+    FILE *file = open_in("", "gpus");
     int n = 0;
-    for (Card *c = all; file && n < MAX; c++, n++)
+    for (Gpu *c = all; file && n < MAX; c++, n++)
         if (fscanf(file, "%95s %ld %ld %ld %d %d %d %d %d %95[^\n]", c->uuid, &c->total, &c->reserved,
                    &c->unlisted, &c->mode, &c->error, &c->parent, &c->link, &c->pci, c->name) != 10) break;
     if (file) fclose(file);
@@ -41,13 +41,13 @@ static int read_cards(Card *all) {
 }
 
 /* A handle is a line number, from 1. */
-static int read_card(long handle, Card *card) {
-    Card all[MAX];
-    if (handle > read_cards(all)) return LOST;
-    *card = all[handle - 1];
-    return card->error;
+static int read_gpu(long handle, Gpu *gpu) {
+    Gpu all[MAX];
+    if (handle > read_gpus(all)) return LOST;
+    *gpu = all[handle - 1];
+    return gpu->error;
 }
-#define CARD(c, handle) Card c; { int error = read_card(handle, &c); if (error) return error; }
+#define GPU(c, handle) Gpu c; { int error = read_gpu(handle, &c); if (error) return error; }
 
 static int lives(unsigned pid) {
     char path[64], state = 'Z';
@@ -58,7 +58,7 @@ static int lives(unsigned pid) {
     return state != 'Z';
 }
 
-static unsigned read_procs(const Card *card, const char *kinds, Proc *all) {
+static unsigned read_procs(const Gpu *gpu, const char *kinds, Proc *all) {
     char path[4096], uuid[96];
     snprintf(path, sizeof path, "%s/procs", getenv("STANDIN"));
     DIR *folder = opendir(path);
@@ -67,17 +67,17 @@ static unsigned read_procs(const Card *card, const char *kinds, Proc *all) {
         FILE *file = entry->d_name[0] == '.' ? NULL : open_in("procs/", entry->d_name);
         Proc p;
         while (file && n < MAX && fscanf(file, "%95s %u %ld %c %u", uuid, &p.pid, &p.mib, &p.kind, &p.util) == 5)
-            if (!strcmp(uuid, card->uuid) && strchr(kinds, p.kind) && (p.kind == 'X' || lives(p.pid))) all[n++] = p;
+            if (!strcmp(uuid, gpu->uuid) && strchr(kinds, p.kind) && (p.kind == 'X' || lives(p.pid))) all[n++] = p;
         if (file) fclose(file);
     }
     if (folder) closedir(folder);
     return n;
 }
 
-/* The nth card whose MIG parent is `parent`, where 0 is none. */
+/* The nth GPU whose MIG parent is `parent`, where 0 is none. */
 static int find(int parent, unsigned nth, long *handle) {
-    Card all[MAX];
-    for (int i = 0, n = read_cards(all); i < n; i++)
+    Gpu all[MAX];
+    for (int i = 0, n = read_gpus(all); i < n; i++)
         if (all[i].parent == parent && !nth--) return *handle = i + 1, all[i].error;
     return NOT_FOUND;
 }
@@ -104,12 +104,12 @@ int nvmlDeviceGetMigMode(long h, unsigned *current, unsigned *pending) {
     long instance;
     return find(h, 0, &instance) == NOT_FOUND ? NOT_SUPPORTED : (*current = *pending = 1, OK);
 }
-int nvmlDeviceGetUUID(long h, char *out, unsigned size) { CARD(c, h) snprintf(out, size, "%s", c.uuid); return OK; }
-int nvmlDeviceGetName(long h, char *out, unsigned size) { CARD(c, h) snprintf(out, size, "%s", c.name); return OK; }
-int nvmlDeviceGetComputeMode(long h, int *mode) { CARD(c, h) *mode = c.mode; return OK; }
+int nvmlDeviceGetUUID(long h, char *out, unsigned size) { GPU(c, h) snprintf(out, size, "%s", c.uuid); return OK; }
+int nvmlDeviceGetName(long h, char *out, unsigned size) { GPU(c, h) snprintf(out, size, "%s", c.name); return OK; }
+int nvmlDeviceGetComputeMode(long h, int *mode) { GPU(c, h) *mode = c.mode; return OK; }
 
 int nvmlDeviceGetMemoryInfo(long h, Memory *out) {
-    CARD(c, h)
+    GPU(c, h)
     Proc all[MAX];
     u64 used = c.reserved + c.unlisted;
     for (unsigned i = 0, n = read_procs(&c, "CGMX", all); i < n; i++) used += all[i].mib > 0 ? all[i].mib : 0;
@@ -118,7 +118,7 @@ int nvmlDeviceGetMemoryInfo(long h, Memory *out) {
 }
 
 static int list(long h, const char *kinds, unsigned *count, ProcessInfo *out) {
-    CARD(c, h)
+    GPU(c, h)
     Proc all[MAX];
     unsigned room = *count;
     if ((*count = read_procs(&c, kinds, all)) > room) return TOO_SMALL;
@@ -133,7 +133,7 @@ static int list(long h, const char *kinds, unsigned *count, ProcessInfo *out) {
 LISTS(v2)
 
 int nvmlDeviceGetUtilizationRates(long h, unsigned *out) {
-    CARD(c, h)
+    GPU(c, h)
     Proc all[MAX];
     unsigned sum = 0;
     for (unsigned i = 0, n = read_procs(&c, "CGMX", all); i < n; i++) sum += all[i].util;
@@ -142,7 +142,7 @@ int nvmlDeviceGetUtilizationRates(long h, unsigned *out) {
 }
 
 int nvmlDeviceGetTopologyCommonAncestor(long a, long b, unsigned *level) {
-    CARD(x, a) CARD(y, b)
+    GPU(x, a) GPU(y, b)
     return *level = x.pci == y.pci ? 10 : 50, OK;
 }
 
@@ -150,7 +150,7 @@ int nvmlDeviceGetTopologyCommonAncestor(long a, long b, unsigned *level) {
 LISTS(v3)
 
 int nvmlDeviceGetMemoryInfo_v2(long h, Memory2 *out) {
-    CARD(c, h)
+    GPU(c, h)
     Memory m;
     int error = nvmlDeviceGetMemoryInfo(h, &m);
     u64 reserved = (u64)c.reserved << 20;
@@ -162,12 +162,12 @@ int nvmlDeviceGetMemoryInfo_v2(long h, Memory2 *out) {
 }
 
 int nvmlDeviceGetP2PStatus(long a, long b, int capability, unsigned *status) {
-    CARD(x, a) CARD(y, b)
+    GPU(x, a) GPU(y, b)
     return *status = capability == 2 && x.link && x.link == y.link ? 0 : 5, OK;
 }
 
 int nvmlDeviceGetProcessUtilization(long h, Sample *out, unsigned *count, u64 since) {
-    CARD(c, h)
+    GPU(c, h)
     Proc all[MAX];
     unsigned room = *count, busy = 0;
     if (c.parent) return NOT_SUPPORTED;

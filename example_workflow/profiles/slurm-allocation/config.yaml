@@ -1,4 +1,4 @@
-# One Slurm allocation, with gpuslots packing the jobs onto the cards that Slurm granted.
+# One Slurm allocation, with gpuslots packing the jobs onto the GPUs that Slurm granted.
 #
 #   srun --gres=gpu:2 --cpus-per-task=8 snakemake --workflow-profile profiles/slurm-allocation --cores 8
 executor: gpuslots

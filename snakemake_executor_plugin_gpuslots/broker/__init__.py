@@ -1,0 +1,1 @@
+"""One round: read the machine and the ledger, plan, and claim."""

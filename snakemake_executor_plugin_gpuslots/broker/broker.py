@@ -1,0 +1,216 @@
+"""The one path from a request to a lease and back, for the executor and `gpuslots run` alike."""
+
+import math
+import os
+import random
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from msgspec import structs
+
+from ..gpus.machine import Machine
+from ..ledger.directory import new_id
+from ..ledger.lease import LeaseFile
+from ..ledger.ledger import Ledger, Snapshot, user_name
+from ..model.errors import Refusal
+from ..model.gpu import Gpu
+from ..model.job import Job
+from ..model.lease import Lease, Ticket
+from ..model.messages import Messages
+from ..model.options import Options
+from ..model.request import Request, resolve
+from ..model.text import counted
+from ..scheduling.board import is_multi_gpu
+from ..scheduling.occupancy import GpuState, States
+from ..scheduling.placement import place
+from ..scheduling.plan import Plan, RoundInput
+from ..scheduling.queue import Queue, Task
+from .claims import claim
+from .survey import Survey
+from .waitlist import Waitlist
+
+POLL_SECONDS = 0.05  # between calls of `is_due`
+_LOOK_SECONDS = 0.5  # killed holders and outside processes change no file, so we look anyway
+_CLAIM_TRIES = 8
+
+
+class Broker:
+    """Touches neither the driver nor the ledger until a job asks for a GPU.
+
+    Only one thread at a time may work on the queue; the methods that take a job suit any thread.
+    """
+
+    def __init__(self, options: Options, messages: Messages) -> None:
+        self.options, self._messages = options, messages
+        self.me = Ticket(new_id(), os.getpid(), 0, (), (), options.max_gpus, user=user_name(os.geteuid()))
+        self.queue = Queue()
+        self.waitlist = Waitlist(self.queue, options, messages)
+        self.files: dict[Job, LeaseFile] = {}  # of the leases that we hold
+        self._ledger = Ledger(options, inside=os.environ.get("GPUSLOTS_LEASE"))
+        self._since = math.inf  # when we joined those who wait
+        self._starts: dict[str, float] = {}  # our last start on each GPU
+        self._stamp, self._changed, self._next_look = 0.0, 0.0, 0.0
+
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine(self.options, self._messages)
+
+    @cached_property
+    def pool(self) -> list[Gpu]:
+        pool = self.machine.pool()
+        self._ledger.check()
+        return self.machine.within_lease(pool) if self._ledger.read(self.machine.uuids).parents else pool
+
+    @property
+    def pool_size(self) -> int:
+        """0 until a job has asked for a GPU."""
+        return min(len(self.pool), self.me.max_gpus or len(self.pool)) if "pool" in vars(self) else 0
+
+    def resolve(self, request: Request) -> Request:
+        pool = self.pool  # first, since inside a lease it cuts the machine's GPUs down to size
+        request = resolve(request, self.machine.gpus, pool, self._messages.warn)
+        if self.me.max_gpus and request.count > self.me.max_gpus:
+            raise Refusal(
+                f"it asks for {request.count} GPUs, and {self.options.prefix}max-gpus allows "
+                f"{self.me.max_gpus}. Ask for fewer, or raise that limit."
+            )
+        return request
+
+    def require_together(self, requests: Sequence[Request]) -> None:
+        if not place(requests, {gpu.uuid: GpuState(gpu) for gpu in self.pool}, self.me, frozenset()):
+            raise Refusal(
+                f"pipe() or service() makes these jobs run at once, and together they do not fit on "
+                f"{counted(self.pool_size, 'GPU')}. Let them share GPUs (jobs_per_gpu or gpu_mem), or join "
+                "them by ordinary files."
+            )
+
+    def admit(self, free: Mapping[str, int]) -> list[Task]:
+        """Take from the queue what can start now, and lease its GPUs. `free` has the run's free cores."""
+        for _ in range(_CLAIM_TRIES):
+            snapshot, plan = self._look(free)
+            leases, gpus = [lease for own in plan.starts.values() for lease in own], plan.given.gpus
+            files = claim(self._ledger, leases, snapshot, gpus, self._survey.other_locks) if leases else {}
+            if files is not None:
+                break
+            time.sleep(random.SystemRandom().uniform(0, 0.01))  # both sides of a conflict may back off
+        else:
+            self._next_look = 0
+            return []
+        for task, own in plan.starts.items():
+            self.queue.start(task, plan.given.now)
+            for job, lease in zip(task.gpu_jobs, own, strict=True):
+                self._grant(job, lease, gpus)
+                self.files[job] = files[lease.id]
+        try:
+            self._tell(snapshot, plan)
+        except Refusal:
+            self._next_look = 0  # the leases stand; the next look meets the error again
+        return list(plan.starts)
+
+    def is_due(self) -> bool:
+        """Whether `review` could find anything new. Cheap enough to ask many times a second."""
+        return time.monotonic() >= self._next_look or self._ledger.directory.stamp() != self._stamp
+
+    def review(self, free: Mapping[str, int]) -> bool:
+        """Keep our place in the queue, and tell whether there is now something to admit or to give up on."""
+        snapshot, plan = self._look(free)
+        if not plan.starts:
+            self._tell(snapshot, plan)
+        return bool(plan.starts or self.waitlist.timed_out())
+
+    def started(self, job: Job, pid: int) -> None:
+        if job.lease and (file := self.files.get(job)):
+            if not job.lease.job_pid:
+                self._starts.update({gpu.uuid: time.time() for gpu in job.gpus})
+            job.lease.job_pid = pid
+            file.save()
+
+    def release(self, job: Job) -> None:
+        """The one place where a lease ends. Does nothing for a job that has none."""
+        if file := self.files.pop(job, None):
+            if not any(map(is_multi_gpu, self.me.wants)):
+                self._since = math.inf  # we have had our turn
+            file.release()
+
+    def greedy_neighbours(self, job: Job) -> set[str]:
+        """The jobs, of any run, that are beyond their share on one of this job's GPUs just now."""
+        _, states = self._read()
+        return {
+            lease.label
+            for state in (states[gpu.uuid] for gpu in job.gpus)
+            for lease, part in zip(state.leases, state.parts, strict=True)
+            if state.used_mib.get(lease.id, 0) > state.memory_of(part)
+        } - {job.label}
+
+    def withdraw(self) -> None:
+        """Give up our place in the queue."""
+        self._ledger.post(None)
+
+    def close(self) -> None:
+        self._ledger.close()
+
+    @cached_property
+    def _survey(self) -> Survey:
+        return Survey(self.machine, self.options)
+
+    def _grant(self, job: Job, lease: Lease, gpus: States) -> None:
+        job.lease, job.gpus = lease, [gpus[part.uuid].gpu for part in lease.parts]
+        if any(part.share < 1 for part in lease.parts):
+            job.share_mib = min(gpus[part.uuid].memory_of(part) for part in lease.parts)
+        if not lease.filler:
+            self._since = math.inf
+
+    def _look(self, free: Mapping[str, int]) -> tuple[Snapshot, Plan]:
+        now, snapshot = time.time(), Snapshot()
+        gpus: dict[str, GpuState] = {}
+        if self.queue.wants_gpus:
+            self._pace()
+            snapshot, gpus = self._read()
+            self._stagger(gpus, snapshot, now)
+        elif any(lane.feeds for lane in self.queue.lanes.values()):
+            with suppress(Refusal):  # for CPU jobs, idle GPUs only decide the order
+                snapshot, gpus = self._read()
+        me = structs.replace(self.me, since=min(self._since, now))
+        rivals = [ticket for ticket in snapshot.tickets if ticket.run != me.run]
+        held_back = self.waitlist.behind_earlier_starts(snapshot, me.run)
+        return snapshot, Plan(
+            self.queue, RoundInput(now, gpus, me, free, rivals, self.options.stagger, held_back)
+        )
+
+    def _read(self) -> tuple[Snapshot, dict[str, GpuState]]:
+        snapshot = self._ledger.read(self.machine.uuids)
+        return snapshot, self._survey.states(snapshot, self.machine.read())
+
+    def _pace(self) -> None:
+        clock, stamp = time.monotonic(), self._ledger.directory.stamp()
+        if stamp != self._stamp:
+            self._stamp, self._changed = stamp, clock
+        # Soon after a change, look again soon: time stamps are coarse, and drivers lag.
+        self._next_look = clock + min(_LOOK_SECONDS, max(POLL_SECONDS, (clock - self._changed) / 2))
+
+    def _stagger(self, gpus: dict[str, GpuState], snapshot: Snapshot, now: float) -> None:
+        if not self.options.stagger:
+            return
+        # A lease is not yet a start: Snakemake may take a while to launch the job.
+        starts = [
+            (part.uuid, now if lease.run == self.me.run and not lease.job_pid else min(lease.since, now))
+            for lease in snapshot.leases
+            for part in lease.parts
+        ]
+        for uuid, start in [*starts, *self._starts.copy().items()]:
+            opens = start + self.options.stagger
+            if opens > max(now, gpus[uuid].opens):
+                gpus[uuid] = replace(gpus[uuid], opens=opens)
+                self._next_look = min(self._next_look, time.monotonic() + opens - now)
+
+    def _tell(self, snapshot: Snapshot, plan: Plan) -> None:
+        """Tell the user and the other runs what we wait for."""
+        me, now = self.me, plan.given.now
+        self._since = min(self._since, now) if plan.wants else math.inf
+        me.wants = tuple(want for want in plan.wants if all(r.count <= len(r.gpus) for r in want))
+        me.since, me.parents = self._since if plan.wants else 0, snapshot.parents
+        me.waiting = self.waitlist.note(plan.waits, now)
+        self._ledger.post(me if me.waiting else None)

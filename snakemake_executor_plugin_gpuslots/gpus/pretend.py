@@ -1,0 +1,59 @@
+"""GPUs that no driver tells us of: pretend ones, and those that we take on trust."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ..model.errors import Refusal, about
+from ..model.gpu import Gpu, entries, labels
+from ..model.options import MAX_GPUS, Options
+from ..model.text import plain
+from . import cuda
+from .backend import Backend, Reading
+
+
+class Unmeasured(Backend):
+    variable, measures = cuda.VISIBLE, False
+
+    def __init__(self, options: Options, why_none: str) -> None:
+        self.unusable, self.pretend = {}, bool(options.fallback_gpus)
+        flag, leased = f"{options.prefix}devices", os.environ.get("GPUSLOTS_UUIDS")
+        if options.fallback_gpus:
+            count, mib = options.fallback_gpus
+            self.gpus = [Gpu(index, f"GPU-pretend-{index:02}", "pretend", mib) for index in range(count)]
+        elif leased and os.environ.get(cuda.VISIBLE):  # inside a lease, whose owner knew of these GPUs
+            listed = _on_trust(cuda.VISIBLE, os.environ[cuda.VISIBLE])
+            self.gpus = [replace(gpu, uuid=uuid) for gpu, uuid in zip(listed, entries(leased), strict=False)]
+        elif options.devices:
+            self.gpus = _on_trust(flag, options.devices)
+        else:
+            raise Refusal(
+                f"this machine has no GPU that we can see ({why_none}). To go on without one, add "
+                f"{options.prefix}fallback-gpus 4x24GB. If it does have GPUs, name them with {flag}."
+            )
+
+    def read(self, gpu: Gpu, load: bool) -> Reading:
+        return Reading()
+
+    def allowed(self, warn: Callable[[str], None]) -> list[Gpu]:
+        if self.pretend:
+            return cuda.allowed(self.gpus, (), warn)
+        # GPUs that are taken on trust are only some of the machine's, so an unknown entry is no fault.
+        return cuda.allowed(self.gpus, range(MAX_GPUS), lambda _: None)
+
+    def variables(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+        return cuda.variables(labels(gpus))
+
+
+def _on_trust(source: str, text: str) -> list[Gpu]:
+    gpus = []
+    for entry in entries(text):
+        if re.fullmatch(r"[0-9]{1,2}", entry):
+            gpus.append(Gpu(int(entry), f"GPU-index-{int(entry):02}", "unchecked"))
+        elif re.fullmatch(r"(GPU|MIG)-[\w/-]{1,90}", entry):
+            gpus.append(Gpu(-1, entry, "unchecked"))
+        else:
+            with about(f"{source} '{plain(entry)}'"):
+                raise Refusal("it is neither an index nor a UUID. List GPUs like 0,2.")
+    return list(dict.fromkeys(gpus))

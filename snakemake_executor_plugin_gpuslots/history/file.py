@@ -1,0 +1,92 @@
+"""The history file: JSON Lines, appended to by any number of runs. docs/report.md describes it."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+
+from ..model.job import Outcome, RunStart
+from ..model.messages import Messages
+from ..model.stored import Real, fields_of, from_json, to_json
+
+FOLDER = Path(".snakemake/gpuslots")
+MAX_BYTES = 12 * 2**20  # for each of the two files
+_CURRENT, _OLDER = "history.jsonl", "history.older.jsonl"
+
+
+class Line(Struct, frozen=True, omit_defaults=True):
+    """Exactly one of the optional parts is there."""
+
+    run: str
+    begin: RunStart | None = None
+    job: Outcome | None = None  # a GPU job has two lines: at its start, and at its end
+    end: Real | None = None
+
+
+@dataclass(frozen=True)
+class PastRun:
+    begin: RunStart
+    jobs: list[Outcome]
+    until: float
+    state: str  # "ended", "running" or "killed"
+
+
+class History:
+    def __init__(self, workdir: Path, messages: Messages) -> None:
+        self.folder, self._warn = workdir / FOLDER, messages.warn
+        self._lock = threading.Lock()
+
+    def append(self, line: Line) -> None:
+        data, path = to_json(fields_of(line)), self.folder / _CURRENT
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._lock, open(path, "a+b", buffering=0) as file:
+                length = file.tell()
+                # A torn last line must not take ours with it. One write, so that other runs' stay apart.
+                torn = length and os.pread(file.fileno(), 1, length - 1) != b"\n"
+                file.write(b"\n" + data if torn else data)
+                if length > MAX_BYTES and path.stat().st_size > MAX_BYTES:
+                    path.replace(self.folder / _OLDER)
+        except OSError as error:
+            self._warn(
+                f"cannot write {path} ({error.strerror}). Jobs go on, but teach us nothing for next time."
+            )
+
+    def read(self) -> Iterator[Line]:
+        """Oldest first. Whatever cannot be understood is skipped."""
+        for name in (_OLDER, _CURRENT):
+            with suppress(OSError), open(self.folder / name, "rb") as file:
+                yield from filter(None, (from_json(text, Line) for text in file))
+
+    def last_run(self, now: float) -> PastRun | None:
+        """The run that began last, of those that have started a job."""
+        runs: dict[str, list[Line]] = {}
+        for line in self.read():
+            runs.setdefault(line.run, []).append(line)
+        for lines in reversed(runs.values()):
+            # A job's second line replaces its first.
+            jobs = {(job.label, job.started): job for line in lines if (job := line.job)}
+            if jobs:
+                return _past_run(lines, list(jobs.values()), now)
+        return None
+
+
+def _past_run(lines: list[Line], jobs: list[Outcome], now: float) -> PastRun:
+    # The opening line of a very long run may have been rotated away.
+    begins = [line.begin for line in lines if line.begin] or [
+        RunStart(min(job.started for job in jobs), pid=0)
+    ]
+    begin, ends = begins[-1], [line.end for line in lines if line.end]
+    if ends:
+        return PastRun(begin, jobs, ends[-1], "ended")
+    with suppress(psutil.Error, OverflowError):
+        process = psutil.Process(begin.pid)
+        same = abs(process.create_time() - (begin.pid_started or 0)) < 2  # else its PID was used again
+        if same and process.status() != psutil.STATUS_ZOMBIE:
+            return PastRun(begin, jobs, now, "running")
+    return PastRun(begin, jobs, max(job.started + (job.seconds or 0) for job in jobs), "killed")

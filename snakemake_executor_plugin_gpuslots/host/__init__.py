@@ -1,1 +1,0 @@
-"""The machine: NVML, the ledger, processes and the history file. Private."""

@@ -1,0 +1,1 @@
+"""Running a job: its processes, its environment, and why it failed."""

@@ -1,0 +1,1 @@
+"""Lease and ticket files, and other tools' locks."""

@@ -1,0 +1,182 @@
+"""The ledger's directory: files that count only while somebody holds a lock on them."""
+
+import errno
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from ..model.errors import Refusal
+from .locks import SAFELY, is_at, moved_up, try_lock, unlock
+from .records import MAX_BYTES
+
+MAX_FILES = 20_000
+_DRAFT = ".draft"
+_DRAFT_SECONDS = 60
+
+
+def new_id() -> str:
+    """Never used again, so whoever finds its file dead may remove it."""
+    return os.urandom(12).hex()
+
+
+@dataclass(frozen=True)
+class LiveFile:
+    name: str
+    uid: int
+    touched: float
+    data: bytes
+
+
+class OwnFile:
+    """Appears locked and whole, and is never renamed: a listing could miss it."""
+
+    def __init__(self, directory: str, name: str, data: bytes) -> None:
+        self.path, self._size = os.path.join(directory, name), 0
+        draft = os.path.join(directory, new_id() + _DRAFT)
+        self.fd = moved_up(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX)
+            os.fchmod(self.fd, 0o644)  # whatever the umask
+            self.write(data)
+            os.rename(draft, self.path)
+        except BaseException:
+            os.close(self.fd)
+            with suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def write(self, data: bytes) -> None:
+        # Padded, because a reader could come between a write and a truncation.
+        self._size = max(self._size, len(data))
+        if os.pwrite(self.fd, data.ljust(self._size), 0) < self._size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            os.unlink(self.path)
+        unlock(self.fd)
+
+
+class Directory:
+    def __init__(self, path: str, flag: str) -> None:
+        self.path, self._flag = path, flag
+        self._fd: int | None = None
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fixes = {
+                errno.ENOSPC: "Free some space there",
+                errno.EDQUOT: "Free some space there",
+                errno.EACCES: "Have its owner run `chmod 1777` on it",
+                errno.EMFILE: "Raise `ulimit -n`",
+                errno.EINVAL: "Raise `ulimit -n`",
+            }
+            no_flock = error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+            cause = "its file system does not support flock" if no_flock else str(error.strerror)
+            raise self._refusal(cause, fixes.get(error.errno or 0, "Put that right")) from None
+
+    def publish(self, name: str, data: bytes) -> OwnFile:
+        with self.explaining():
+            for _ in range(3):
+                self._enter()
+                with suppress(FileNotFoundError):  # deleted at this very moment
+                    return OwnFile(self.path, name, data)
+            return OwnFile(self.path, name, data)
+
+    def live(self, suffixes: tuple[str, ...]) -> list[LiveFile]:
+        """The files that somebody holds. Our own dead ones are removed on the way."""
+        with self.explaining():
+            try:
+                self._refuse_link()
+                names = os.listdir(self.path)
+            except FileNotFoundError:
+                return []
+            if len(names) > MAX_FILES:
+                raise self._refusal(f"it holds over {MAX_FILES} files", "Remove those that are not in use")
+            found = (self._inspect(name) for name in names if name.endswith((*suffixes, _DRAFT)))
+            return [file for file in found if file]
+
+    def stamp(self) -> float:
+        """Changes whenever a file comes or goes."""
+        try:
+            return os.stat(self.path).st_mtime
+        except OSError:
+            return 0
+
+    def touch(self) -> None:
+        with suppress(OSError):
+            os.utime(self.path)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _inspect(self, name: str) -> LiveFile | None:
+        path = os.path.join(self.path, name)
+        try:
+            info = os.lstat(path)
+            mine = info.st_uid == os.geteuid()
+            if name.endswith(_DRAFT):
+                # Never tested by locking: that could come before its writer's own lock.
+                if mine and time.time() - info.st_mtime > _DRAFT_SECONDS:
+                    with suppress(OSError):
+                        os.unlink(path)
+                return None
+            if stat.S_ISLNK(info.st_mode) or stat.S_ISSOCK(info.st_mode):
+                return None
+            fd = os.open(path, os.O_RDONLY | SAFELY)
+        except FileNotFoundError:
+            return None
+        except (PermissionError, BlockingIOError):
+            return LiveFile(name, info.st_uid, info.st_mtime, b"")  # we cannot prove it dead
+        try:
+            if try_lock(fd, fcntl.LOCK_SH):
+                if mine:
+                    with suppress(OSError):
+                        os.unlink(path)
+                return None
+            data = os.read(fd, MAX_BYTES + 1) if stat.S_ISREG(os.fstat(fd).st_mode) else b""
+            return LiveFile(name, info.st_uid, info.st_mtime, data)
+        finally:
+            os.close(fd)
+
+    def _enter(self) -> None:
+        if self._fd is None or not is_at(self._fd, self.path):
+            self.close()
+            self._refuse_link()
+            if not os.path.lexists(self.path):
+                self._create()
+            self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        # systemd-tmpfiles spares a locked directory. If it is at work just now, the next call locks.
+        try_lock(self._fd, fcntl.LOCK_SH)
+
+    def _create(self) -> None:
+        """Under another name first, so that nobody ever sees it with our umask."""
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        draft = f"{self.path}.{new_id()}"
+        os.mkdir(draft)
+        try:
+            os.chmod(draft, 0o1777)
+            os.rename(draft, self.path)
+        except OSError:
+            os.rmdir(draft)
+            if not os.path.isdir(self.path):
+                raise
+
+    def _refuse_link(self) -> None:
+        if os.path.islink(self.path):
+            raise self._refusal("it is a symbolic link, which anyone could have planted", "Remove the link")
+
+    def _refusal(self, cause: str, fix: str) -> Refusal:
+        return Refusal(
+            f"cannot keep leases in {self.path}: {cause}. {fix}, or have everyone on this machine use "
+            f"another directory on a local disk ({self._flag})."
+        )

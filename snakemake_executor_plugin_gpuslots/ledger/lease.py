@@ -1,0 +1,59 @@
+"""The files and locks of a lease that this process owns."""
+
+import threading
+import time
+from contextlib import suppress
+
+from ..model.gpu import Gpu
+from ..model.lease import Lease
+from . import root_locks
+from .directory import new_id
+from .ledger import STALE_SECONDS, Ledger
+from .locks import unlock
+from .other_locks import OtherLocks
+from .records import dump
+
+
+class LeaseFile:
+    """Starts as a claim, and counts for good once confirmed."""
+
+    def __init__(self, ledger: Ledger, lease: Lease) -> None:
+        lease.id, lease.claimed, lease.confirmed = new_id(), time.monotonic(), False
+        self._lease, self._directory = lease, ledger.directory
+        self._lock, self._released = threading.Lock(), False
+        self._file = ledger.directory.publish(f"{lease.id}.lease", dump(lease))
+        # A job inherits these. Else a killed Snakemake would free a GPU that is still in use.
+        self.fds = [self._file.fd]
+        try:
+            self.fds.append(root_locks.take(ledger.real_path, lease))
+        except OSError:
+            self._file.remove()
+            with self._directory.explaining():
+                raise
+
+    def take(self, locks: OtherLocks, gpu: Gpu) -> bool:
+        fd = locks.take(gpu, exclusive=self._lease.on(gpu.uuid).share == 1)
+        self.fds += [] if fd is None else [fd]
+        return fd is not None
+
+    def confirm(self) -> bool:
+        """False if we were held up so long that others may have taken the claim for lapsed."""
+        self._lease.confirmed = True
+        with self._directory.explaining():
+            self._file.write(dump(self._lease))
+        return time.monotonic() - self._lease.claimed < STALE_SECONDS - 1
+
+    def save(self) -> None:
+        with self._lock, suppress(OSError):  # such details are not worth a job's life
+            if not self._released:
+                self._file.write(dump(self._lease))
+
+    def release(self) -> None:
+        """Frees the GPUs even if a stray child of the job still has the descriptors."""
+        with self._lock:
+            self._released = True
+            _, root, *others = self.fds
+            for fd in others:
+                unlock(fd)
+            root_locks.release(root)
+            self._file.remove()

@@ -1,0 +1,73 @@
+"""A second trace of each lease, which nobody can delete.
+
+Records can vanish under live jobs, by an `rm -rf` in /tmp for one. So a lease also read-locks one
+byte of the root directory for each of its GPUs, at an offset made of the ledger's path, the GPU
+and the lease's id. Nothing can write-lock a directory, so this disturbs no other program.
+"""
+
+import fcntl
+import os
+import struct
+import sys
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ..model.lease import Lease
+from .locks import moved_up
+
+ID_DIGITS = 8  # of a lease's id, in hexadecimal, that choose its byte
+_SPAN = 1 << 4 * ID_DIGITS
+_FLOCK = struct.Struct("hhqqi4x")  # struct flock on 64-bit Linux
+
+
+def take(ledger: str, lease: Lease) -> int:
+    """The locks belong to the descriptor, so a job inherits them as it does its record's."""
+    fd = moved_up(os.open("/", os.O_RDONLY))
+    for part in lease.parts:
+        _set(fd, fcntl.F_RDLCK, _base(ledger, part.uuid) + int(lease.id[:ID_DIGITS], 16), 1)
+    return fd
+
+
+def release(fd: int) -> None:
+    _set(fd, fcntl.F_UNLCK, 0, 0)
+    os.close(fd)
+
+
+def locked_by_leases(ledger: str, uuids: Iterable[str]) -> dict[str, list[str]]:
+    """The start of each live lease's id, with the GPUs that it holds."""
+    found: dict[str, list[str]] = {}
+    fd = os.open("/", os.O_RDONLY)
+    try:
+        for uuid in uuids:
+            base = _base(ledger, uuid)
+            ranges = [(base, base + _SPAN)]
+            while ranges:
+                low, high = ranges.pop()
+                if low < high and (byte := _locked_byte(fd, low, high)) is not None:
+                    found.setdefault(f"{byte - base:0{ID_DIGITS}x}", []).append(uuid)
+                    ranges += [(low, byte), (byte + 1, high)]
+    finally:
+        os.close(fd)
+    return found
+
+
+def _base(ledger: str, uuid: str) -> int:
+    return (zlib.crc32(os.fsencode(f"{ledger}\0{uuid}")) >> 2) * _SPAN
+
+
+def _set(fd: int, kind: int, start: int, length: int) -> None:
+    # Where such locks don't exist, the records alone guard the GPUs.
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+
+
+def _locked_byte(fd: int, low: int, high: int) -> int | None:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, low, high - low, 0)
+            kind, _, start, length, _ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, query))
+            if kind != fcntl.F_UNLCK and length == 1:
+                return int(start)
+    return None

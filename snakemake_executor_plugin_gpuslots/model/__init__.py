@@ -1,0 +1,1 @@
+"""Pure: the few values that all other folders pass around."""

@@ -1,0 +1,71 @@
+"""A job on its way through gpuslots, and what the history keeps of it and of its run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+
+from .gpu import Gpu
+from .lease import Lease
+from .request import Request
+from .stored import Real, Whole
+from .text import job_label
+
+
+class Outcome(Struct, rename={"gpus": "cards"}):
+    rule: str
+    wildcards: dict[str, str]
+    started: Real
+    gpus: list[str] = []  # labels
+    waits: dict[str, Real] = {}  # seconds by cause
+    runtime: Real | None = None  # as declared, in minutes
+    booked_mib: Whole | None = None  # its share of a shared GPU
+    seconds: Real | None = None  # None while it runs
+    exit_code: Whole | None = None
+    peak_mib: Whole | None = None  # on its fullest GPU
+    utilisation: Real | None = None  # percent
+    shared: bool = False  # it had a neighbour at some time
+    out_of_memory: bool = False
+
+    @property
+    def label(self) -> str:
+        return job_label(self.rule, self.wildcards)
+
+
+class GpuInfo(Struct, frozen=True):
+    label: str
+    name: str
+    memory_mib: Whole | None = None
+
+
+class RunStart(Struct, frozen=True, rename={"gpus": "cards", "max_gpus": "max_cards"}):
+    started: Real
+    pid: Whole
+    pid_started: Real | None = None
+    gpus: tuple[GpuInfo, ...] = ()
+    max_gpus: Whole | None = None
+    pretend: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """One attempt at one of Snakemake's jobs, or the command of a `gpuslots run`."""
+
+    rule: str
+    wildcards: dict[str, str] = field(default_factory=dict)
+    request: Request | None = None  # None for a CPU job
+    hidden: bool = False  # a CPU job that must see no GPU
+    auto: bool = False  # we may guess a share for it
+    runtime: float | None = None  # as declared, in minutes
+    output_key: str | None = None  # a digest of the files that it writes
+    label: str = field(init=False)
+    # From its start on:
+    waits: dict[str, float] | None = None
+    lease: Lease | None = None
+    gpus: Sequence[Gpu] = ()
+    share_mib: int | None = None  # on a shared GPU
+    handle: Any = None  # Snakemake's own job
+
+    def __post_init__(self) -> None:
+        self.label = job_label(self.rule, self.wildcards)

@@ -1,0 +1,22 @@
+"""What we tell the user, in Snakemake's log or on stderr."""
+
+from collections.abc import Callable
+
+
+class Messages:
+    def __init__(self, write: Callable[[str, str], None]) -> None:
+        """`write` takes a level of Python's logging, such as "info", and a line."""
+        self._write = write
+        self._warned: set[str] = set()
+
+    def say(self, text: str) -> None:
+        self._write("info", f"gpuslots: {text}")
+
+    def warn(self, text: str) -> None:
+        """Each warning once."""
+        if text not in self._warned:
+            self._warned.add(text)
+            self._write("warning", f"gpuslots: warning: {text}")
+
+    def error(self, text: str) -> None:
+        self._write("error", f"gpuslots: {text}")

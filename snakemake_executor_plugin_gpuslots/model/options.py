@@ -1,0 +1,25 @@
+"""The settings in force. broker/settings.py has their help and their parsing."""
+
+from dataclasses import dataclass
+
+DEFAULT_LOCK_DIR = "/tmp/gpuslots"  # never $TMPDIR, which differs between users
+LOCK_DIR_VARIABLE = "SNAKEMAKE_GPUSLOTS_LOCK_DIR"
+MAX_GPUS = 64
+MAX_JOBS_PER_GPU = 1000
+
+
+@dataclass(frozen=True)
+class Options:
+    prefix: str = "--"  # of the flags, for messages
+    devices: str | None = None
+    max_gpus: int | None = None
+    jobs_per_gpu: int | None = 1  # None: auto
+    stagger: float = 0
+    timeout: float | None = None
+    log_dir: str | None = None
+    hide_gpus: bool = False
+    busy_mem: int = 0  # MiB
+    ignore_busy: bool = False
+    lock_dir: str = DEFAULT_LOCK_DIR
+    lock_pattern: str | None = None
+    fallback_gpus: tuple[int, int] | None = None  # how many, and their MiB

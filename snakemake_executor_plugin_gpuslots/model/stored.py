@@ -1,0 +1,42 @@
+"""Values as JSON. What others wrote is checked against the types that these names stand for."""
+
+import json
+import re
+from fractions import Fraction
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+VERSION = 1  # of the history and of the ledger
+
+Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
+Real = Annotated[float, msgspec.Meta(ge=0, lt=2**40)]
+
+T = TypeVar("T")
+
+
+def to_json(fields: dict[str, Any]) -> bytes:
+    # Python's json, because msgspec's refuses the surrogates of a file name that is not UTF-8.
+    return json.dumps({"version": VERSION, **fields}, separators=(",", ":")).encode() + b"\n"
+
+
+def fields_of(value: msgspec.Struct) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(value, enc_hook=str)
+    return fields
+
+
+def from_json(data: bytes, kind: type[T], version: int | None = VERSION) -> T | None:
+    """None unless the data has this shape and this version. Unknown keys are ignored."""
+    try:
+        fields = json.loads(data)
+        if isinstance(fields, dict) and version in (None, fields.get("version")):
+            return msgspec.convert(fields, kind, dec_hook=_share)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        pass
+    return None
+
+
+def _share(kind: type, text: str) -> Fraction:
+    if not re.fullmatch(r"[0-9]{1,9}(/[1-9][0-9]{0,9})?", text) or (share := Fraction(text)) > 1:
+        raise ValueError("not a share")
+    return share

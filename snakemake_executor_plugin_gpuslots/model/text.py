@@ -1,0 +1,38 @@
+"""Numbers and users' text, as we print them."""
+
+from collections.abc import Mapping
+
+MIB = 2**20
+
+
+def plain(text: str) -> str:
+    """Spell out control characters, so that the text cannot steer a terminal or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def job_label(rule: str, wildcards: Mapping[str, str]) -> str:
+    values = ", ".join(f"{name}={value}" for name, value in wildcards.items())
+    return plain(f"{rule}[{values}]" if values else rule)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def megabytes(mib: float) -> int:
+    """Decimal, as Snakemake counts them."""
+    return round(mib * MIB / 1e6)
+
+
+def size(mib: float) -> str:
+    """In the binary units that GPUs are sold and measured in."""
+    return f"{mib:.0f} MiB" if mib < 1024 else f"{mib / 1024:.1f} GiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"

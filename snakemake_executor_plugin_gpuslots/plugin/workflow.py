@@ -1,0 +1,106 @@
+"""Snakemake's jobs as ours, and the refusal of what this machine can never give them."""
+
+import hashlib
+import os
+from collections.abc import Collection
+from dataclasses import replace
+from fractions import Fraction
+
+from ..broker.broker import Broker
+from ..gpus.cuda import missing_container_flag
+from ..model.errors import Refusal, about
+from ..model.job import Job
+from ..model.messages import Messages
+from ..model.request import Request, largest
+from ..model.text import counted
+from . import internals
+from .internals import Handle
+from .resources import NAMES, NO_GPU, BadSize, misspelt, request_of
+
+_READ = NAMES | {"runtime"}
+
+
+class Workflow:
+    def __init__(self, broker: Broker, messages: Messages) -> None:
+        self._broker, self._messages = broker, messages
+        self._of_rule: dict[str, Job] = {}  # for rules whose jobs all ask alike
+        self._resolved: dict[Request, Request] = {}
+        self._zero_rules: dict[str, bool] = {}  # whether we have said so
+
+    def job(self, handle: Handle) -> Job:
+        name = handle.rule.name
+        if not (job := self._of_rule.get(name)):
+            with about(f"rule {name} cannot run"):
+                job = self._read(handle)
+            if not internals.has_callable(handle.rule, _READ):
+                self._of_rule[name] = job
+        wildcards = {key: str(value) for key, value in (handle.wildcards_dict or {}).items()}
+        return replace(job, wildcards=wildcards, handle=handle)
+
+    def ready_jobs(self, handle: Handle) -> list[Job]:
+        """A job whose inputs are there, or the members of such a group."""
+        jobs = list(map(self.job, internals.members(handle)))
+        self.require_together(jobs)
+        for job in (job for job in jobs if job.request):
+            files = sorted(map(os.path.abspath, job.handle.output)) or [job.label]
+            job.output_key = hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *files]))).hexdigest()[:32]
+        return jobs
+
+    def require_together(self, jobs: Collection[Job]) -> None:
+        if len(requests := [job.request for job in jobs if job.request]) > 1:
+            with about(f"rules {', '.join(sorted({job.rule for job in jobs}))} cannot run"):
+                self._broker.require_together(requests)
+
+    def foresee(self, handle: Handle, inputs_pending: bool) -> Job | None:
+        """As `job`, for one that may not be ready. None where only its fresh inputs can tell."""
+        try:
+            return self.job(handle)
+        except Refusal:
+            stale = inputs_pending and any(map(os.path.exists, handle.input))
+            if not (stale and internals.has_callable(handle.rule, NAMES)):
+                raise
+        except Exception:
+            # The user's callable failed. If it still does when the job is ready, Snakemake says why.
+            pass
+        return None
+
+    def announce(self) -> None:
+        if rules := sorted(name for name, said in self._zero_rules.items() if not said):
+            self._zero_rules.update(dict.fromkeys(rules, True))
+            self._messages.say(
+                f"{counted(len(rules), 'rule')} asking for 0 GPUs will see none: {', '.join(rules)}. "
+                "(Snakemake rounds gpu=0.5 to 0; half a GPU is jobs_per_gpu=2.)"
+            )
+
+    def _read(self, handle: Handle) -> Job:
+        rule, broker, warn = handle.rule, self._broker, self._messages.warn
+        job = Job(rule.name)
+        if internals.runs_nothing(handle):
+            return job
+        resources = internals.resources_of(handle, _READ)
+        runtime = resources.get("runtime")
+        job.runtime = runtime if isinstance(runtime, int) and 0 < runtime < 10**9 else None
+        own, overridden = internals.set_in_rule(rule), internals.set_on_command_line(rule)
+        for name, nearest in misspelt(own | overridden).items():
+            warn(f"rule {rule.name} has the resource '{name}', which we ignore. Did you mean '{nearest}'?")
+        try:
+            request = request_of(resources, own, overridden, Fraction(1, broker.options.jobs_per_gpu or 1))
+        except BadSize as refusal:
+            raise Refusal(f"{refusal} {largest(broker.pool)}") from None
+        if request == NO_GPU:
+            self._zero_rules.setdefault(rule.name, False)
+        if request is None or request == NO_GPU:
+            job.hidden = request is not None or broker.options.hide_gpus
+            return job
+        if request not in self._resolved:
+            self._resolved[request] = broker.resolve(request)
+        job.request = self._resolved[request]
+        undeclared = request.count == request.share == 1 and not resources.get("jobs_per_gpu")
+        job.auto = undeclared and broker.options.jobs_per_gpu is None
+        arguments = internals.container_arguments(handle)
+        if arguments is not None and (flag := missing_container_flag(arguments)):
+            warn(
+                f"rule {rule.name} runs in a container without {flag}, so it cannot use its GPU. "
+                f"Add --apptainer-args={flag}."
+            )
+        return job

@@ -1,0 +1,1 @@
+"""Pure: the queue, the order of jobs, turns, placement and estimates."""

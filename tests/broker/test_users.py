@@ -1,0 +1,87 @@
+"""Two real users on one machine. These tests need root."""
+
+import pytest
+
+from ..lab import PACKAGE, require, until
+from ..users import ALICE, BOB, as_user, shared_python
+
+
+@pytest.fixture(scope="session")
+def python(public):
+    found = shared_python(public)
+    require(found, "root, and a Python of this version that other users can run")
+    return found
+
+
+@pytest.fixture
+def by(lab, python):
+    for path in (lab.root, lab.work, lab.events, lab.gpus.folder / "procs"):
+        path.chmod(0o1777)
+    (lab.events / "log").chmod(0o666)
+    lab.env |= python[1] | {"HOME": str(lab.work), "USER": "tester"}
+
+    def start(uid, *arguments, module=PACKAGE, **options):
+        return lab.start(python[0], "-m", module, *arguments, **as_user(uid), **options)
+
+    return start
+
+
+def job(lab, name, *flags, arguments="hold"):
+    return (
+        "run",
+        "--label",
+        name,
+        *flags,
+        "--",
+        "sh",
+        "-c",
+        f"umask 0; exec {lab.job_script} {name} {arguments}",
+    )
+
+
+def test_users_with_private_umasks_see_each_others_leases_and_survive_each_others_kills(lab, by):
+    lab.gpus.show(1)
+    pattern = ("--lock-pattern", f"{lab.root}/{{gpu_id}}.lock")
+    alice = by(ALICE, *job(lab, "alice", *pattern))
+    lab.started()
+    bob = by(BOB, *job(lab, "bob", *pattern))
+    bob.says(f"taken by other jobs of {ALICE}")
+    alice.kill()
+    alice.wait()
+    status = by(BOB, "status").succeeds()
+    assert str(ALICE) in status and "alice" in status and len(lab.jobs()) == 1
+    lab.release()
+    bob.succeeds()
+    assert lab.most_on_a_gpu() == 1
+    # Bob may not remove her dead record; she does when she is next there.
+    assert [path.stat().st_uid for path in lab.ledger.iterdir()] == [ALICE]
+    by(ALICE, "status").succeeds()
+    assert not list(lab.ledger.iterdir())
+
+
+def test_another_users_sharer_is_not_mistaken_for_an_outside_process(lab, by):
+    lab.gpus.show(1)
+    by(ALICE, *job(lab, "alice", "--gpu-mem", "12GB", arguments="hold mib=11000"))
+    lab.started()
+    by(BOB, *job(lab, "bob", "--gpu-mem", "12GB", "--timeout", "0", arguments="")).succeeds()
+
+
+def test_a_freed_gpu_goes_to_the_user_who_holds_fewest(lab, by):
+    folder = lab.rules("alice", many=(20, "gpu=1", "hold"))
+    folder.chmod(0o777)
+    by(ALICE, "--executor", "gpuslots", "-j", 8, module="snakemake", cwd=folder, env={"HOME": str(folder)})
+    lab.started(count=2)
+    for uid, name in ((ALICE, "alices-other"), (BOB, "bob")):
+        by(uid, *job(lab, name)).says("waits")
+    until(lambda: len(list(lab.ledger.glob("*.ticket"))) == 3)
+    lab.release(lab.jobs()[0].name)
+    assert lab.started(count=3).name == "bob"
+
+
+def test_an_unwritable_ledger_and_an_unreadable_record_never_mean_a_free_gpu(lab, by):
+    lab.ledger.mkdir(0o755)
+    by(ALICE, *job(lab, "a")).refuses("Permission denied", "chmod 1777")
+    lab.ledger.chmod(0o1777)
+    (lab.ledger / "private.lease").touch(0o600)
+    by(ALICE, *job(lab, "a", "--timeout", "0")).refuses("private.lease")
+    assert not lab.jobs()

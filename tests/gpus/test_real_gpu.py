@@ -1,0 +1,147 @@
+"""On a real GPU: `pytest -m gpu`. They need an idle GPU, and the last few need PyTorch."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from ..lab import clean_environment, until
+
+pytestmark = pytest.mark.gpu
+
+# Straight to the driver's CUDA library: print the UUID of device 0, hold some MiB, and wait.
+CUDA = """
+import ctypes, os, sys, time, uuid
+cuda, raw = ctypes.CDLL("libcuda.so.1"), ctypes.create_string_buffer(16)
+context, memory = ctypes.c_void_p(), ctypes.c_uint64()
+assert cuda.cuInit(0) == 0 and cuda.cuDeviceGetUuid_v2(raw, 0) == 0
+assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0 and cuda.cuCtxSetCurrent(context) == 0
+assert cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(int(sys.argv[1]) << 20)) == 0
+print("sees", uuid.UUID(bytes=raw.raw), os.environ.get("GPUSLOTS_UUIDS"), flush=True)
+time.sleep(float(sys.argv[2]))
+"""
+
+SHAPES = """
+import json, pynvml as n
+n.nvmlInit()
+h = n.nvmlDeviceGetHandleByIndex(0)
+v1, v2 = n.nvmlDeviceGetMemoryInfo(h), n.nvmlDeviceGetMemoryInfo(h, n.nvmlMemory_v2)
+def types(value):
+    return type(value).__name__
+print(json.dumps({
+    "uuid": [len(part) for part in n.nvmlDeviceGetUUID(h).split("-")],
+    "scalars": [types(f(h)) for f in (n.nvmlDeviceGetUUID, n.nvmlDeviceGetName, n.nvmlDeviceGetComputeMode)],
+    "v1 counts the reserve as used": abs(v1.used - v2.used - v2.reserved) < 2**24 < v2.reserved,
+    "v2 adds up": abs(v2.total - v2.used - v2.reserved - v2.free) < 2**24,
+    "processes": [[types(p.pid), types(p.usedGpuMemory)] for p in n.nvmlDeviceGetComputeRunningProcesses(h)],
+    "processes explain the memory":
+        abs(v2.used - sum(p.usedGpuMemory for p in n.nvmlDeviceGetComputeRunningProcesses(h))) < 2**30,
+    "utilisation": types(n.nvmlDeviceGetUtilizationRates(h).gpu),
+}))
+"""
+
+
+@pytest.fixture(scope="module")
+def has_gpu():
+    probe = "import pynvml as n; n.nvmlInit(); assert n.nvmlDeviceGetCount()"
+    if subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def real(has_gpu, lab):
+    lab.env["LD_LIBRARY_PATH"] = clean_environment().get("LD_LIBRARY_PATH", "")
+    lab.env["CUDA_VISIBLE_DEVICES"] = "0"
+    lab.env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    lab.write("cuda_job.py", CUDA)
+    until(lambda: lab.free() == "0")
+    return lab
+
+
+def sweep(lab, jobs, resources, command):
+    lab.write(
+        "Snakefile",
+        f"""
+        rule all:
+            input: expand("out.{{i}}", i=range({jobs}))
+        rule train:
+            output: "out.{{i}}"
+            resources: {resources}
+            shell: "{sys.executable} {command} > {{output}}"
+        """,
+    )
+
+
+def test_cuda_reports_the_leased_uuid(real):
+    sweep(real, 3, "gpu=1", "cuda_job.py 1000 1.5")
+    output = real.snakemake().succeeds()
+    for number in range(3):
+        _, seen, leased = (real.work / f"out.{number}").read_text().split()
+        assert leased[4:] == seen
+    assert 1000 < real.report()["rules"][0]["peak_memory_mb"] < 2500
+    assert "is busy" not in output
+
+
+def test_nvml_answers_in_the_shapes_of_the_stand_in(real):
+    job = real.start(sys.executable, "cuda_job.py", 2000, 600)
+    job.says("sees")
+    real.gpus.add_process(0, job.pid, 2000)
+    on_gpu = real.start(sys.executable, "-c", SHAPES).succeeds()
+    on_stand_in = real.start(sys.executable, "-c", SHAPES, env=real.gpus.env).succeeds()
+    assert json.loads(on_gpu) == json.loads(on_stand_in)
+
+
+def test_an_outside_cuda_process_keeps_its_gpu_until_it_ends(real):
+    outsider = real.start(sys.executable, "cuda_job.py", 100, 600)
+    outsider.says("sees")
+    waiter = real.run("a", job="")
+    waiter.says(f"PID {outsider.pid}")
+    outsider.kill()
+    waiter.succeeds()
+
+
+def test_declared_shares_run_side_by_side_and_a_greedy_one_is_named(real):
+    jobs = [
+        real.gpuslots(
+            "run", "--gpu-mem", "3GB", "--label", name, "--", sys.executable, "cuda_job.py", mib, 600
+        )
+        for name, mib in (("modest", 1000), ("greedy", 4000))
+    ]
+    for job in jobs:
+        job.says("sees")
+    jobs[1].says("greedy exceeds its share")
+    gpu = real.status()["devices"][0]
+    assert not gpu["unmanaged"] and all(lease["memory_used_mb"] > 1000 for lease in gpu["leases"])
+    assert "exceeds" not in jobs[0].output
+
+
+def test_auto_recovers_from_pytorchs_own_out_of_memory_error(real):
+    pytest.importorskip("torch")
+    real.write(
+        "grow.py",
+        """
+        import sys, time, torch
+        share = 0.05 if sys.argv[1] == "0" else 0.6
+        x = torch.empty(int(torch.cuda.mem_get_info()[1] * share), dtype=torch.uint8, device="cuda")
+        time.sleep(4)
+        """,
+    )
+    sweep(real, 3, "gpu=1", "grow.py {wildcards.i}")
+    assert "will run again alone" in real.snakemake("--gpuslots-jobs-per-gpu", "auto").succeeds()
+
+
+def test_auto_leaves_a_job_that_keeps_the_gpu_busy_alone(real):
+    pytest.importorskip("torch")
+    real.write(
+        "spin.py",
+        """
+        import time, torch
+        x, end = torch.ones(8192, 8192, device="cuda"), time.time() + 6
+        while time.time() < end:
+            (x @ x).sum().item()
+        """,
+    )
+    sweep(real, 3, "gpu=1", "spin.py")
+    assert "of it" not in real.snakemake("--gpuslots-jobs-per-gpu", "auto").succeeds()
+    assert real.report()["rules"][0]["utilisation"] > 50

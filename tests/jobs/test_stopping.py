@@ -1,0 +1,136 @@
+"""Kills, Ctrl-C and dropped terminals."""
+
+import os
+import signal
+
+import pytest
+
+from ..lab import alive, until
+
+
+@pytest.mark.core
+def test_a_job_keeps_its_gpu_after_snakemake_is_killed_and_a_rerun_waits_for_it(lab):
+    lab.write(
+        "Snakefile",
+        """
+        rule train:
+            output: "out"
+            resources: gpu=1
+            shell:
+                "exec 3>log 9>log; echo partial > {output}; $JOB train hold; "
+                "echo survived; echo whole >> {output}"
+        """,
+    )
+    first = lab.snakemake("--gpuslots-log-dir", "logs")
+    orphan = lab.started()
+    first.kill()
+    first.wait()
+    assert lab.free() == "1" and lab.report()["state"] == "killed"
+
+    lab.start("snakemake", "--unlock").succeeds()
+    rerun = lab.snakemake("--rerun-incomplete")
+    rerun.says(f"still runs as PID {lab.status()['devices'][0]['leases'][0]['pid']}")
+    assert (lab.work / "out").read_text() == "partial\n"
+    lab.release()
+    rerun.succeeds()
+    assert not alive(orphan.pid) and lab.jobs()[0].end < lab.jobs()[1].start
+    assert (lab.work / "out").read_text() == "partial\nwhole\n"
+    assert "survived" in (lab.work / "logs/train.log").read_text()
+    assert lab.free() == "0,1" and not list(lab.ledger.iterdir())
+
+
+def test_a_stray_child_of_a_finished_job_keeps_nothing(lab):
+    lab.gpus.show(1)
+    lab.rules(train=(2, "gpu=1", "; $JOB stray hold &"))
+    lab.snakemake("--gpuslots-log-dir", "logs").succeeds()
+    lab.gpuslots("run", "--", "sh", "-c", "$JOB stray hold &").succeeds()
+    lab.started("stray", 3)
+    assert all(alive(job.pid) for job in lab.jobs("stray")) and lab.free() == "0"
+
+
+TREE = """
+    trap 'sleep 0.2; touch trapped.$1; exit 1' TERM
+    setsid $JOB rank.$1 hold &
+    wait
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "send"),
+    [
+        pytest.param(signal.SIGINT, os.kill, marks=pytest.mark.core),
+        (signal.SIGINT, os.killpg),
+        (signal.SIGHUP, os.kill),
+        (signal.SIGHUP, os.killpg),
+    ],
+)
+def test_stopping_ends_every_jobs_whole_tree_and_nothing_else(lab, number, send):
+    lab.gpus.show(1)
+    lab.write("tree.sh", TREE)
+    lab.rules(train=(2, "gpu=1", "; bash tree.sh gpu"), other=(1, "", "; bash tree.sh cpu"))
+    run = lab.snakemake()
+    lab.started("rank", 2)
+    bystander = lab.start("sleep", 600)
+    send(run.pid, number)
+    assert "Traceback" not in run.fails()
+    assert not any(alive(job.pid) for job in lab.jobs()) and len(lab.jobs("train")) == 1
+    assert alive(bystander.pid) and not list(lab.ledger.iterdir())
+    if send is os.kill:  # else the signal itself has ended the shells
+        assert sorted(path.name for path in lab.work.glob("trapped.*")) == ["trapped.cpu", "trapped.gpu"]
+
+
+def test_a_job_that_ignores_term_keeps_its_gpu_until_it_is_killed(lab):
+    lab.gpus.show(1)
+    lab.rules(train=(1, "gpu=1", "; (trap '' TERM INT; setsid $JOB stubborn hold)"))
+    run = lab.snakemake()
+    stubborn = lab.started("stubborn")
+    os.killpg(run.pid, signal.SIGINT)
+    lab.hold("next")
+    assert not alive(stubborn.pid)
+    run.fails()
+
+
+def test_a_second_ctrl_c_kills_at_once(lab):
+    # Its trap would get to the second file well within the 10 s of grace.
+    trap = "trap 'touch termed; sleep 7; touch survived' TERM"
+    lab.rules(train=(1, "gpu=1", f"; (trap '' TERM; $JOB stubborn hold) & {trap}; wait"))
+    run = lab.snakemake()
+    stubborn = lab.started("stubborn")
+    run.send_signal(signal.SIGINT)
+    until((lab.work / "termed").exists)
+    run.send_signal(signal.SIGINT)
+    assert "Traceback" not in run.fails() and not alive(stubborn.pid)
+    assert not (lab.work / "survived").exists()
+
+
+def test_a_hangup_under_nohup_ends_nothing(lab):
+    lab.rules(train=(1, "gpu=1", "hold"))
+    run = lab.start("nohup", "snakemake", "--executor", "gpuslots", "-j", 1)
+    lab.started()
+    os.killpg(run.pid, signal.SIGHUP)
+    lab.release()
+    run.succeeds()
+
+
+@pytest.mark.core
+def test_after_sigterm_running_jobs_finish_and_waiting_ones_give_up(lab):
+    lab.rules(train=(4, "gpu=1", "hold"))
+    run = lab.snakemake()
+    lab.started(count=2)
+    assert lab.status()["waiting"]
+    run.terminate()
+    until(lambda: not list(lab.ledger.glob("*.ticket")))
+    lab.release()
+    run.fails()
+    assert len(lab.jobs()) == len(list(lab.work.glob("train.*"))) == 2
+
+
+def test_a_failed_jobs_leftover_ranks_are_ended_before_its_gpu_is_reused(lab):
+    lab.gpus.show(1)
+    lab.rules(bad=(1, "gpu=1", "; setsid $JOB rank hold & $JOB waits hold exit=1"))
+    run = lab.snakemake()
+    rank = lab.started("rank")
+    lab.release("waits")
+    lab.hold("next")
+    assert not alive(rank.pid)
+    run.fails()

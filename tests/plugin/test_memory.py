@@ -1,0 +1,119 @@
+"""Packing by declared memory, and by what `auto` learns."""
+
+import pytest
+
+AUTO = ("--gpuslots-jobs-per-gpu", "auto")
+OOM = "torch.OutOfMemoryError: CUDA out of memory."
+
+
+def test_bookings_pack_a_gpu_before_anything_is_allocated_and_none_counts_twice(lab):
+    lab.gpus.show(1)
+    lab.hold("colleague", "--gpu-mem", "8GB", job="hold mib=7600")
+    lab.rules(train=(3, 'gpu_mem="8GB"', "hold"))
+    run = lab.snakemake(env={"XLA_CLIENT_MEM_FRACTION": "0.2"})
+    lab.started("train", 2)
+    run.says("waits")
+    lab.release()
+    run.succeeds()
+    colleague, train, *_ = lab.jobs()
+    assert lab.most_on_a_gpu() == 3 and train.env["GPUSLOTS_MEM_MB"] == "8000"
+    assert train.env["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
+    assert (
+        colleague.env["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+        and "XLA_PYTHON_CLIENT_PREALLOCATE" not in train.env
+    )
+
+
+def test_a_display_takes_from_declared_memory_but_not_from_slots(lab):
+    lab.gpus.show(1)
+    lab.outside(0, 3000, kind="G")
+    assert "lacks the memory" in lab.run("big", "--gpu-mem", "23GB", "--timeout", "0").fails()
+    for name in "abc":
+        lab.hold(name, "--jobs-per-gpu", "3", "--timeout", "0")
+    assert lab.jobs()[0].env["GPUSLOTS_MEM_MB"] == str((24576 - 320 - 3000) // 3 * 2**20 // 10**6)
+
+
+@pytest.mark.parametrize("same_run", [True, False])
+def test_a_job_beyond_its_share_is_named_in_a_warning_and_in_its_victims_error(lab, same_run):
+    lab.gpus.show(1)
+    rules = {"victim": (1, 'gpu_mem="8GB"', f"hold; echo {OOM} >&2; exit 1")}
+    if same_run:
+        rules["greedy"] = (1, 'gpu_mem="4GB"', "hold mib=20000")
+    lab.rules(**rules)
+    run = lab.snakemake()
+    lab.started("victim")
+    owner = run if same_run else lab.run("greedy[i=0]", "--gpu-mem", "4GB", job="hold mib=20000")
+    owner.says("greedy[i=0] exceeds its share of 4GB")
+    lab.release("victim0")
+    run.says("victim[i=0] ran out of GPU memory while greedy[i=0] exceeded its share")
+    lab.release()
+    assert OOM in run.fails() and len(lab.jobs("victim")) == 1
+
+
+def test_auto_runs_a_rules_first_jobs_alone_then_packs_the_rest_and_the_next_run(lab):
+    lab.gpus.show(1)
+    lab.rules(train=(6, "gpu=1", "mib=5000 util=10 sleep=0.8"))
+    lab.snakemake(*AUTO).succeeds()
+    first, *rest = lab.jobs()
+    assert not any(map(first.overlaps, rest)) and lab.most_on_a_gpu() == 4
+    (rule,) = lab.report()["rules"]
+    assert rule["peak_memory_mb"] == 5243 and 7 < rule["utilisation"] <= 10
+
+    lab.rules(train=(10, "gpu=1", "hold"))
+    lab.snakemake(*AUTO)
+    lab.started(count=10)
+    # A guess has no neighbour from another run.
+    assert lab.run("colleague", "--gpu-mem", "500MB", "--timeout", "0").wait() == 124
+
+
+def test_auto_learns_from_a_job_before_the_next_one_takes_its_gpu(lab):
+    lab.gpus.show(1)
+    # The stray child holds the job's output open, so Snakemake hears of the job's end late.
+    lab.rules(train=(3, "gpu=1", "mib=5000 sleep=0.8; $JOB stray hold &"))
+    lab.snakemake(*AUTO).succeeds()
+    assert ["GPUSLOTS_MEM_MB" in job.env for job in lab.jobs("train")] == [False, True, True]
+
+
+def test_auto_packs_neither_busy_jobs_nor_those_of_unknown_memory(lab):
+    lab.rules(busy=(3, "gpu=1", "mib=1000 util=95 sleep=0.6"), unknown=(3, "gpu=1", "mib=-1 sleep=0.6"))
+    lab.snakemake(*AUTO).succeeds()
+    assert lab.most_on_a_gpu() == 1
+    assert {rule["name"]: rule["peak_memory_mb"] for rule in lab.report()["rules"]} == {
+        "busy": 1049,
+        "unknown": None,
+    }
+
+
+@pytest.mark.parametrize("where", [pytest.param(">&2", marks=pytest.mark.core), "> {log}"])
+def test_a_job_that_runs_out_on_a_guessed_share_runs_again_alone_for_free(lab, where):
+    lab.gpus.show(1)
+    # Job 1 runs out whenever it has less than a whole GPU.
+    check = f"[ {{wildcards.i}} != 1 -o -z ${{{{GPUSLOTS_MEM_MB:-}}}} ] || (echo {OOM} {where}; exit 1)"
+    resources = "gpu=1, attempt=lambda wildcards, attempt: attempt"
+    lab.rules(
+        train=(
+            3,
+            resources,
+            f"mib=5000 sleep=0.6; echo attempt={{resources.attempt}}; {check}",
+            'log: "log.{i}"',
+        )
+    )
+    output = lab.snakemake(*AUTO).succeeds()
+    _, again = lab.jobs("train1")
+    assert not any(job.overlaps(again) for job in lab.jobs() if job != again)
+    assert "will run again alone" in output and "Error in rule" not in output
+    assert output.count("attempt=1\n") >= 4 and "attempt=2" not in output and "attempt=0" not in output
+
+    before = int(lab.jobs("train2")[0].env["GPUSLOTS_MEM_MB"])
+    lab.snakemake(*AUTO, "--force", "train.2").succeeds()
+    assert int(lab.jobs("train2")[1].env["GPUSLOTS_MEM_MB"]) > before * 1.2
+
+
+def test_other_failures_stay_failures_and_running_out_alone_is_reported_as_that(lab):
+    lab.gpus.show(1)
+    lab.rules(
+        big=(1, "gpu=1", f"; echo {OOM}; exit 1"), buggy=(3, "gpu=1", "mib=500 sleep=0.6 exit={wildcards.i}")
+    )
+    output = lab.snakemake(*AUTO, "--keep-going").fails()
+    assert "big[i=0] ran out of GPU memory while alone on its GPU" in output
+    assert len(lab.jobs()) == 4 and lab.most_on_a_gpu() == 2
