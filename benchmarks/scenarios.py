@@ -50,10 +50,10 @@ def tangle(rng, gpus=4):
     """A random layered DAG of mixed widths, for the simulator."""
     jobs = []
     for layer in range(rng.randint(2, 4)):
-        gpus, scale, earlier = rng.choice([0, 1, 1, 1, 2]), rng.uniform(0.5, 3), list(jobs)
+        count, scale, earlier = rng.choice([0, 1, 1, 1, 2]), rng.uniform(0.5, 3), list(jobs)
         for i in range(rng.randint(gpus, 6 * gpus)):
             after = tuple(rng.sample(earlier, min(len(earlier), rng.randint(0, 2))))
-            jobs.append(Job(f"layer{layer}", i, scale * rng.lognormvariate(0, 0.6), gpus, after))
+            jobs.append(Job(f"layer{layer}", i, scale * rng.lognormvariate(0, 0.6), count, after))
     return jobs
 
 

@@ -1,7 +1,7 @@
-"""Two users lease GPUs at once while their owners, jobs and waiters are killed and stopped. Needs root.
+"""Two users lease GPUs at once while their processes are killed, stopped and interrupted. Needs root.
 
-The owners are `gpuslots run` and Snakemake. It is judged from the jobs' own start and end times, never
-from the ledger.
+The owners are `gpuslots run` and Snakemake. Overbooking is judged from the jobs' own start and end times,
+never from the ledger.
 """
 
 import argparse

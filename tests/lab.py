@@ -207,8 +207,8 @@ class Lab:
     def free(self, *flags):
         return self.stdout("status", "--free", *flags).strip()
 
-    def report(self):
-        return json.loads(self.stdout("report", "--json"))
+    def report(self, *flags):
+        return json.loads(self.stdout("report", "--json", *flags))
 
     def jobs(self, prefix=""):
         """In order of their starts."""

@@ -30,13 +30,20 @@ def parse_mib(text: str) -> int:
     return math.ceil(humanfriendly.parse_size(re.sub("(?i)i$", "iB", text)) / MIB)
 
 
-def _seconds(text: str) -> float:
+def parse_seconds(text: str) -> float:
     import humanfriendly
 
     try:
         return float(humanfriendly.parse_timespan(text))
     except (humanfriendly.InvalidTimespan, OverflowError):
         raise Refusal("it is not a duration. Write it like 30s, 10m or 1.5h.") from None
+
+
+def parse_limit(text: str) -> float | None:
+    """A bare number could be Slurm's minutes or our seconds, and a wrong guess would end a job early."""
+    if re.fullmatch(r"[0-9.]*[1-9][0-9.]*", text):
+        raise Refusal(f"it has no unit. Write it like {text}s, {text}m or {text}h.")
+    return None if text.lower() == "none" else parse_seconds(text) or None
 
 
 def _jobs_per_gpu(text: str) -> int | None:
@@ -93,12 +100,19 @@ SETTINGS = {
         "Jobs that may share each GPU. With auto, a rule's first jobs run alone and the rest are "
         "packed by the memory that those used. Default: 1.",
     ),
-    "stagger": Setting("TIME", _seconds, "Least time between two starts on one GPU (like 3s). Default: 0."),
+    "stagger": Setting(
+        "TIME", parse_seconds, "Least time between two starts on one GPU (like 3s). Default: 0."
+    ),
     "timeout": Setting(
         "TIME",
-        _seconds,
-        "Fail a job that other runs or outside processes have kept waiting this long (like 1h). "
-        "Default: wait.",
+        parse_seconds,
+        "Give up on a job that other runs or outside processes have kept waiting this long (like 1h). "
+        "It limits only the wait, never a running job. Default: wait.",
+    ),
+    "time_limit": Setting(
+        "TIME",
+        parse_limit,
+        "End a GPU job that runs longer than this (like 4h), as a failure. Default: none.",
     ),
     "log_dir": Setting(
         "DIR",

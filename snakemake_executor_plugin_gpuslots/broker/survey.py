@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from ..gpus.backend import Reading
 from ..gpus.machine import Machine
-from ..gpus.owners import Usage, state_of
+from ..gpus.owners import Outsider, Usage, state_of
 from ..ledger.ledger import Snapshot
 from ..ledger.other_locks import OtherLocks
 from ..model.gpu import Gpu
@@ -30,10 +30,12 @@ class Survey:
         self._machine, self._options = machine, options
         self.other_locks = OtherLocks(options.lock_pattern, options) if options.lock_pattern else None
         self._seen: dict[str, tuple[float, Lease]] = {}  # each lease, and when we last saw it
+        self._live: set[str] = set()
 
     def states(self, snapshot: Snapshot, readings: Mapping[str, Reading]) -> dict[str, GpuState]:
         for lease in snapshot.leases:
             lease.stuck |= lease.pid != os.getpid() and state_of(lease.pid) == "stopped"
+        self._live = {lease.id for lease in snapshot.everything}
         states, ended = {}, self._just_ended(snapshot)
         for gpu in self._machine.gpus:
             state, reading = GpuState(gpu).plus(*snapshot.leases), readings.get(gpu.uuid)
@@ -49,6 +51,10 @@ class Survey:
         # GPUs that only others can see, as from a container, still count for whose turn it is.
         unseen = {part.uuid for lease in snapshot.leases for part in lease.parts} - states.keys()
         return states | {uuid: GpuState(Gpu(-1, uuid, "unseen")).plus(*snapshot.leases) for uuid in unseen}
+
+    def left_by(self, outsider: Outsider) -> str | None:
+        """The job that has ended and left this process behind."""
+        return None if outsider.lease in self._live else outsider.job
 
     def _just_ended(self, snapshot: Snapshot) -> list[Lease]:
         now = time.monotonic()
@@ -89,11 +95,16 @@ class Survey:
         )
 
     def _busy(self, gpu: Gpu, usage: Usage, mib: int) -> Wait:
-        who = ", ".join(f"{o.name} (PID {o.pid}, user {o.user})" for o in usage.outsiders[:3])
+        who = ", ".join(map(self._describe, usage.outsiders[:3]))
         text = f"GPU {gpu.label} is busy with {who or 'a process that cannot be seen from here'}"
-        if 0 < mib < _NOTEBOOK_MIB:
+        if 0 < mib < _NOTEBOOK_MIB and not any(outsider.job for outsider in usage.outsiders):
             text += f" (if that is an idle notebook, {self._options.prefix}busy-mem 3GB works beside it)"
         return Wait(Cause.OUTSIDE, text)
+
+    def _describe(self, outsider: Outsider) -> str:
+        origin = f", left by {self.left_by(outsider)}" if self.left_by(outsider) else ""
+        origin = origin or (f", part of {outsider.job}, whose lease is elsewhere" if outsider.job else "")
+        return f"{outsider.name} (PID {outsider.pid}, user {outsider.user}{origin})"
 
     def _with_other_locks(self, state: GpuState) -> GpuState:
         locks, gpu = self.other_locks, state.gpu

@@ -1,6 +1,6 @@
 """The `gpuslots` command: one file for each subcommand."""
 
-import sys
+import os
 from contextlib import suppress
 
 from ..model.messages import Messages
@@ -9,7 +9,7 @@ from ..model.messages import Messages
 def _to_stderr(level: str, line: str) -> None:
     """Since stdout belongs to the command or to a script."""
     with suppress(OSError):  # the terminal may be gone
-        print(line, file=sys.stderr, flush=True)
+        os.write(2, f"{line}\n".encode(errors="replace"))  # at once, or lines of several commands would mix
 
 
 messages = Messages(_to_stderr)

@@ -26,15 +26,15 @@ def main(arguments: Namespace, options: Options) -> int:
     commands = [_filled(command, rank=rank, world_size=world_size, group=group) for rank in range(world_size)]
     if code := cannot_start(commands[0][0], os.environ):
         return code
-    children, pids = Children(), []
+    children, ranks = Children(), []
     for rank, own in enumerate(commands):
         environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-        null = [] if rank == 0 else [0] if arguments.all_output else [0, 1]
-        pids.append(children.start(own, environment, null=null))
+        null = [] if rank == 0 else ["stdin"] if arguments.all_output else ["stdin", "stdout"]
+        ranks.append(children.start(own, environment, null=null))
     code, culprit = children.wait()
     if culprit is not None:
         messages.say(
-            f"rank {pids.index(culprit)} of {world_size} ended with exit code {code}, which ends the launch."
+            f"rank {ranks.index(culprit)} of {world_size} ended with exit code {code}, which ends the launch."
         )
     return children.exit_like(code)
 

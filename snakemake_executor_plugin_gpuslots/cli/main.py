@@ -14,6 +14,7 @@ from . import messages
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _fill_closed_streams()
     arguments, unknown = _parser().parse_known_args(argv)
     try:
         if unknown:
@@ -31,6 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
     return code
+
+
+def _fill_closed_streams() -> None:
+    """After `>&-`, the next file that we open would become stdout. A command still finds it closed."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r"))  # noqa: SIM115
+    os.close(fd)
 
 
 def _not_an_option(word: str, arguments: argparse.Namespace) -> Refusal:
@@ -75,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     run = command(
         "run",
         "wait for GPUs, and run a command on them",
-        "Exits as the command does; with 124 after --timeout, and with 2 if the request is refused.",
+        "Exits as the command does; with 124 after --timeout or --time-limit; with 2 for a refusal.",
         "gpuslots run [options] -- COMMAND [ARGUMENT ...]",
     )
     run.add_argument("--gpus", metavar="N|all", help="How many GPUs. Default: 1.")
@@ -101,6 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         run,
         "devices",
         "timeout",
+        "time_limit",
         "stagger",
         "busy_mem",
         "ignore_busy",
@@ -134,6 +143,10 @@ def _parser() -> argparse.ArgumentParser:
     form = report.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
     form.add_argument("--html", metavar="FILE", help="Write one self-contained page with a timeline.")
+    form.add_argument("--csv", action="store_true", help="Print a row for each job, for a spreadsheet.")
+    report.add_argument("--failed", action="store_true", help="Show why jobs failed, with their last lines.")
+    report.add_argument("--runs", action="store_true", help="List the runs in this directory.")
+    report.add_argument("--run", metavar="N", help="Show that run of the list. Default: the last.")
     return parser
 
 

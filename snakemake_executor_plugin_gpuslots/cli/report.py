@@ -1,47 +1,81 @@
-"""`gpuslots report`: the last run in this directory."""
+"""`gpuslots report`: a run in this directory."""
 
 import json
+import sys
 import time
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
+from ..broker.settings import parse_count, parse_flag
 from ..history import words
 from ..history.file import History, PastRun
-from ..history.summary import Summary, summarise
+from ..history.summary import Summary, summarise, waits_of
+from ..history.table import write_csv
 from ..model.errors import Refusal
+from ..model.job import Outcome
 from ..model.options import Options
+from ..model.text import duration, plain
 from . import messages
 from .terminal import plain_console, table_of
+
+_NAMED_FAILURES = 5  # in the report itself
 
 
 def main(arguments: Namespace, options: Options) -> int:
     history = History(Path.cwd(), messages)
-    run = history.last_run(time.time())
-    if run is None:
+    runs = history.runs(time.time())
+    if not runs:
         raise Refusal(
             f"no run is recorded in {history.folder}. Run `snakemake --executor gpuslots -j 8` first, "
             "and ask for the report in the workflow's working directory."
         )
-    summary = summarise(run.begin, run.jobs, run.until)
+    if arguments.runs:
+        if arguments.csv or arguments.html or arguments.run:
+            raise Refusal("--runs only lists the runs. Leave it out, and choose one with --run N.")
+        _list(runs, arguments.json)
+        return 0
+    number = len(runs)
+    if arguments.run is not None:
+        number = parse_flag("--run", arguments.run, lambda text: parse_count(text, len(runs)))
+    run = runs[number - 1]
+    summary = summarise(run)
     if arguments.json:
         print(json.dumps(_as_json(run, summary), indent=2))
+    elif arguments.csv:
+        write_csv(run, sys.stdout)
     elif arguments.html is not None:
-        from ..history.page import page
-
-        try:
-            Path(arguments.html).write_text(page(run, summary), encoding="utf-8")
-        except OSError as error:
-            raise Refusal(
-                f"cannot write '{arguments.html}': {error.strerror}. Give --html another file."
-            ) from None
-        messages.say(f"wrote {arguments.html}")
+        _write_page(run, summary, arguments.html)
+    elif arguments.failed:
+        _print_failures(run)
     else:
         _print(run, summary)
+    if len(runs) > 1 and not (arguments.run or arguments.json or arguments.csv or arguments.html):
+        print(f"\nThis is the last of {len(runs)} runs here. `gpuslots report --runs` lists them.")
     return 0
 
 
+def _list(runs: list[PastRun], as_json: bool) -> None:
+    if as_json:
+        listed = [
+            {"run": n, "state": r.state, "started": r.begin.started, "jobs": len(r.last_attempts)}
+            for n, r in enumerate(runs, 1)
+        ]
+        print(json.dumps({"version": 1, "runs": listed}, indent=2))
+        return
+    table = table_of(("Run", "Started", "Took", "State", "Jobs"), wrapping=["Jobs"], figures=["Run", "Took"])
+    for number, run in enumerate(runs, 1):
+        took = duration(max(0, run.until - run.begin.started))
+        table.add_row(str(number), words.moment(run.begin.started), took, run.state, words.tally(run))
+    plain_console().print(table, "\n`gpuslots report --run N` shows one.")
+
+
 def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
+    def failure(job: Outcome) -> dict[str, object]:
+        keys = ("rule", "wildcards", "gpus", "started", "seconds", "exit_code", "note", "last_lines", "log")
+        return {key: getattr(job, key) for key in keys} | {"cause": job.failure}
+
+    failed, retried = words.failures(run)
     return {
         "version": 1,
         "state": run.state,
@@ -51,21 +85,53 @@ def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
         "card_hours_used": summary.gpu_seconds_used / 3600,
         "card_hours_idle": summary.gpu_seconds_idle / 3600,
         "wait_seconds": summary.waits,
+        "never_started": {"jobs": len(run.unstarted), "wait_seconds": waits_of(run.unstarted)},
         "rules": [asdict(rule) for rule in summary.rules],
+        "failed_jobs": list(map(failure, failed)),
+        "retried_attempts": list(map(failure, retried)),
     }
 
 
+def _write_page(run: PastRun, summary: Summary, path: str) -> None:
+    from ..history.page import page  # Jinja is slow to import
+
+    try:
+        Path(path).write_text(page(run, summary), encoding="utf-8")
+    except OSError as error:
+        raise Refusal(f"cannot write '{plain(path)}': {error.strerror}. Give --html another file.") from None
+    messages.say(f"wrote {plain(path)}")
+
+
+def _print_failures(run: PastRun) -> None:
+    failed, retried = words.failures(run)
+    print(f"The run of {words.moment(run.begin.started)}: {words.tally(run)}.")
+    for job in failed:
+        print(f"\n{job.label} {words.what_happened(job)}")
+        for line in [*words.facts(job), *(f"| {line}" for line in words.last_lines(job))]:
+            print(f"  {line}")
+    if retried:
+        print("\nAttempts that were followed by another:")
+        for job in retried:
+            print(f"  {job.label} {words.what_happened(job, words.where(job))}")
+
+
 def _print(run: PastRun, summary: Summary) -> None:
-    console, columns = plain_console(), words.COLUMNS
-    table = table_of(columns, wrapping=columns[:1], figures=columns[1:])
-    for row in words.rows(summary):
+    console = plain_console()
+    table = table_of(words.COLUMNS, wrapping=words.COLUMNS[:1], figures=words.COLUMNS[1:])
+    for row in words.rows(summary.rules):
         table.add_row(*row)
     console.print(*words.overview(run, summary), "", sep="\n")
     console.print(table)
-    if waits := words.waits(summary):
+    if failed := words.failures(run)[0]:
+        console.print("\nJobs that did not succeed (see `gpuslots report --failed`)", style="bold")
+        for job in failed[:_NAMED_FAILURES]:
+            console.print(f"  {job.label} {words.what_happened(job)}", soft_wrap=True)
+        if failed[_NAMED_FAILURES:]:
+            console.print(f"  and {len(failed) - _NAMED_FAILURES} more")
+    if waits := words.waits(run, summary):
         console.print("\nWhy GPU jobs waited, summed over jobs", style="bold")
         for reason, seconds in waits:
-            console.print(f"  {seconds:>8}  {reason}")
+            console.print(f"  {seconds:>8}  {reason}", soft_wrap=True)
     if advice := words.advice(summary):
         console.print("\nTo declare next time", style="bold")
         console.print(advice, soft_wrap=True)

@@ -9,13 +9,14 @@ from ..broker.broker import POLL_SECONDS, Broker
 from ..broker.settings import parse_count, parse_flag, parse_mib
 from ..gpus import cuda
 from ..gpus.monitor import Monitor
+from ..jobs import orphan
 from ..jobs.environment import variables_of
 from ..model.errors import Refusal, about
 from ..model.gpu import in_words, labels
 from ..model.job import Job
 from ..model.options import Options
 from ..model.request import Request
-from ..model.text import plain
+from ..model.text import duration, plain
 from ..scheduling.queue import Task
 from . import messages
 from .children import Children, cannot_start, command_in
@@ -37,21 +38,31 @@ def main(arguments: Namespace, options: Options) -> int:
     _wait_for(broker, job)
     if job.lease is None:
         return TIMED_OUT
-    children = Children(job.lease.id)
+    children, file = Children(), broker.files[job]
     try:
-        messages.say(
-            f"{job.label} starts on {'pretend ' if broker.machine.pretend else ''}{in_words(job.gpus)}"
+        messages.say(f"{job.label} starts on {'pretend ' * broker.machine.pretend}{in_words(job.gpus)}")
+        child = children.start(
+            command,
+            {**os.environ, **variables_of(job, broker.machine, options), **extra},
+            lease=job.lease,
+            locks=file.fds,
+            deadline=options.time_limit and time.monotonic() + options.time_limit,
+            orphan=orphan.instructions(file.path),
         )
-        environment = {**os.environ, **variables_of(job, broker.machine, options), **extra}
-        broker.started(job, children.start(command, environment, broker.files[job].fds))
+        broker.started(job, child.pid)
         monitor = Monitor(messages)
         monitor.watch(job, job.lease)
         monitor.start(broker.machine)
         code, _ = children.wait()
     finally:
-        # After an error of ours the command lives on, and keeps the lease by its own descriptors.
+        # After an error of ours the command lives on, and its supervisor keeps the lease.
         if not children.running:
             broker.release(job)
+    if child.timed_out:
+        messages.error(f"{job.label} was ended at its time limit of {duration(options.time_limit or 0)}.")
+        return TIMED_OUT
+    if child.lost:
+        messages.error(f"the supervisor of {job.label} was killed, so we ended the job.")
     return children.exit_like(code)
 
 

@@ -41,7 +41,8 @@ def main(arguments: Namespace, options: Options) -> int:
 def _status(machine: Machine, options: Options) -> Json:
     snapshot = Ledger(options, inside=None).read(machine.uuids)
     readings, now = machine.read(load=True), time.time()
-    states = Survey(machine, options).states(snapshot, readings)
+    survey = Survey(machine, options)
+    states = survey.states(snapshot, readings)
     gpus = machine.pool() if options.devices else machine.gpus
     waiting = [
         {
@@ -58,12 +59,12 @@ def _status(machine: Machine, options: Options) -> Json:
     return {
         "version": 1,
         "pretend": machine.pretend,
-        "devices": [_gpu(states[gpu.uuid], readings.get(gpu.uuid, Reading()), now) for gpu in gpus],
+        "devices": [_gpu(states[gpu.uuid], readings.get(gpu.uuid, Reading()), survey, now) for gpu in gpus],
         "waiting": sorted(waiting, key=itemgetter("seconds"), reverse=True),
     }
 
 
-def _gpu(state: GpuState, reading: Reading, now: float) -> Json:
+def _gpu(state: GpuState, reading: Reading, survey: Survey, now: float) -> Json:
     gpu = state.gpu
     return {
         "index": gpu.index,
@@ -79,7 +80,13 @@ def _gpu(state: GpuState, reading: Reading, now: float) -> Json:
             _lease(lease, state, now) for lease in sorted(state.leases, key=attrgetter("since")) if lease.id
         ],
         "unmanaged": [
-            {"user": o.user, "pid": o.pid, "name": o.name, "memory_used_mb": _mb(o.mib)}
+            {
+                "user": o.user,
+                "pid": o.pid,
+                "name": o.name,
+                "memory_used_mb": _mb(o.mib),
+                "left_by": survey.left_by(o),
+            }
             for o in Usage(reading, state.leases).outsiders
         ],
     }

@@ -78,7 +78,7 @@ def _holders(devices: list[Json]) -> list[RenderableType]:
         for process in device["unmanaged"]:
             row = [
                 process["user"],
-                Text(process["name"]),
+                Text(process["name"] + (f", left by {process['left_by']}" if process["left_by"] else "")),
                 str(process["pid"]),
                 "",
                 _used(process),

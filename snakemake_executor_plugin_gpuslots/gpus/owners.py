@@ -1,6 +1,6 @@
 """Whose the processes and the memory on a GPU are."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,6 +20,8 @@ _BYSTANDERS = (
     "kwin_",
     "plasmashell",
 )
+SUPERVISOR = "gpu-supervisor"  # what `ps` calls one
+_MAX_ANCESTORS = 100
 _UNREADABLE = (psutil.Error, OverflowError)
 
 
@@ -31,6 +33,8 @@ class Outsider:
     mib: int | None
     name: str = "unknown"
     user: str = "unknown"
+    lease: str | None = None  # of the job that started it, which may have ended
+    job: str | None = None
 
 
 class Usage:
@@ -60,14 +64,32 @@ class Usage:
 
 def owner_among(pid: int, job_pids: Mapping[str, int | None]) -> str | None:
     """The lease whose job started a process. `job_pids` has each lease's first process."""
-    if job_pids:
-        with suppress(*_UNREADABLE):
-            process = psutil.Process(pid)
-            lineage = {pid, *(parent.pid for parent in process.parents())}
-            by_descent = next((lease for lease, job_pid in job_pids.items() if job_pid in lineage), None)
-            inherited = by_descent or process.environ().get("GPUSLOTS_LEASE")
-            return inherited if inherited in job_pids else None
+    if not job_pids:
+        return None
+    by_pid = {job_pid: lease for lease, job_pid in job_pids.items()}
+    for ancestor, supervised in _lineage(pid):
+        if lease := supervised[0] if supervised and supervised[0] in job_pids else by_pid.get(ancestor):
+            return lease
+    with suppress(*_UNREADABLE):  # its supervisor may have been killed
+        inherited = psutil.Process(pid).environ().get("GPUSLOTS_LEASE")
+        return inherited if inherited in job_pids else None
     return None
+
+
+def _lineage(pid: int) -> Iterator[tuple[int, tuple[str, str] | None]]:
+    """A process and its ancestors. A supervisor comes with its lease's id and its job's label."""
+    with suppress(*_UNREADABLE):
+        for _depth in range(_MAX_ANCESTORS):
+            process, supervised = psutil.Process(pid), None
+            with process.oneshot():
+                parent, name = process.ppid(), process.name()
+            if name == SUPERVISOR:
+                with suppress(ValueError):
+                    *_, lease, label = process.cmdline()
+                    supervised = lease, plain(bytes.fromhex(label).decode(errors="replace"))
+            yield pid, supervised
+            if (pid := parent) <= 1:
+                return
 
 
 def state_of(pid: int) -> str:
@@ -80,5 +102,6 @@ def state_of(pid: int) -> str:
 def _outsider(found: GpuProcess) -> Outsider:
     with suppress(*_UNREADABLE):
         process = psutil.Process(found.pid)
-        return Outsider(found.pid, found.mib, plain(process.name()), process.username())
+        origin = next((job for _, job in _lineage(found.pid) if job and job[1]), (None, None))
+        return Outsider(found.pid, found.mib, plain(process.name()), process.username(), *origin)
     return Outsider(found.pid, found.mib)

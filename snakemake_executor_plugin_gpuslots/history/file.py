@@ -5,12 +5,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 
 import psutil
 from msgspec import Struct
 
-from ..model.job import Outcome, RunStart
+from ..model.job import Failure, Outcome, RunStart
 from ..model.messages import Messages
 from ..model.stored import Real, fields_of, from_json, to_json
 
@@ -25,15 +27,25 @@ class Line(Struct, frozen=True, omit_defaults=True):
     run: str
     begin: RunStart | None = None
     job: Outcome | None = None  # a GPU job has two lines: at its start, and at its end
+    unstarted: Outcome | None = None  # `started` is when it left the queue
     end: Real | None = None
 
 
 @dataclass(frozen=True)
 class PastRun:
     begin: RunStart
-    jobs: list[Outcome]
+    jobs: list[Outcome]  # every attempt
+    unstarted: list[Outcome]
     until: float
     state: str  # "ended", "running" or "killed"
+
+    @cached_property
+    def last_attempts(self) -> list[Outcome]:
+        """One for each job. A retry that was left waiting does not hide the failure before it."""
+        last = {job.label: job for job in [*self.unstarted, *sorted(self.jobs, key=attrgetter("started"))]}
+        return list(
+            (last | {job.label: job for job in self.unstarted if job.cause == Failure.CANCELLED}).values()
+        )
 
 
 class History:
@@ -41,8 +53,10 @@ class History:
         self.folder, self._warn = workdir / FOLDER, messages.warn
         self._lock = threading.Lock()
 
-    def append(self, line: Line) -> None:
-        data, path = to_json(fields_of(line)), self.folder / _CURRENT
+    def append(self, *lines: Line) -> None:
+        data, path = b"".join(to_json(fields_of(line)) for line in lines), self.folder / _CURRENT
+        if not data:
+            return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with self._lock, open(path, "a+b", buffering=0) as file:
@@ -63,30 +77,29 @@ class History:
             with suppress(OSError), open(self.folder / name, "rb") as file:
                 yield from filter(None, (from_json(text, Line) for text in file))
 
-    def last_run(self, now: float) -> PastRun | None:
-        """The run that began last, of those that have started a job."""
+    def runs(self, now: float) -> list[PastRun]:
+        """Those that had a job, in the order in which they began."""
         runs: dict[str, list[Line]] = {}
         for line in self.read():
             runs.setdefault(line.run, []).append(line)
-        for lines in reversed(runs.values()):
-            # A job's second line replaces its first.
-            jobs = {(job.label, job.started): job for line in lines if (job := line.job)}
-            if jobs:
-                return _past_run(lines, list(jobs.values()), now)
-        return None
+        return [
+            _past_run(own, now) for own in runs.values() if any(line.job or line.unstarted for line in own)
+        ]
 
 
-def _past_run(lines: list[Line], jobs: list[Outcome], now: float) -> PastRun:
+def _past_run(lines: list[Line], now: float) -> PastRun:
+    # A job's later line replaces its earlier one.
+    jobs = list({(job.label, job.started): job for line in lines if (job := line.job)}.values())
+    unstarted = [line.unstarted for line in lines if line.unstarted]
     # The opening line of a very long run may have been rotated away.
-    begins = [line.begin for line in lines if line.begin] or [
-        RunStart(min(job.started for job in jobs), pid=0)
-    ]
-    begin, ends = begins[-1], [line.end for line in lines if line.end]
-    if ends:
-        return PastRun(begin, jobs, ends[-1], "ended")
+    begins = [line.begin for line in lines if line.begin]
+    begin = begins[-1] if begins else RunStart(min(job.started for job in jobs + unstarted), pid=0)
+    if ends := [line.end for line in lines if line.end]:
+        return PastRun(begin, jobs, unstarted, ends[-1], "ended")
     with suppress(psutil.Error, OverflowError):
         process = psutil.Process(begin.pid)
         same = abs(process.create_time() - (begin.pid_started or 0)) < 2  # else its PID was used again
         if same and process.status() != psutil.STATUS_ZOMBIE:
-            return PastRun(begin, jobs, now, "running")
-    return PastRun(begin, jobs, max(job.started + (job.seconds or 0) for job in jobs), "killed")
+            return PastRun(begin, jobs, unstarted, now, "running")
+    until = max(job.started + (job.seconds or 0) for job in jobs + unstarted)
+    return PastRun(begin, jobs, unstarted, until, "killed")

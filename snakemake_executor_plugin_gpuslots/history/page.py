@@ -13,7 +13,8 @@ from ..model.job import Outcome
 from ..model.text import duration, plain, size
 from . import words
 from .file import PastRun
-from .summary import Summary, failed, span
+from .summary import Summary, result, span
+from .table import job_rows
 
 _STEPS = 1000  # of the waiting curve
 _TICK_SECONDS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)
@@ -62,6 +63,8 @@ def page(run: PastRun, summary: Summary) -> str:
         numbers={rule.name: number for number, rule in enumerate(summary.rules)},
         ticks=_ticks(seconds),
         waiting=waiting,
+        jobs=job_rows(run),
+        duration=duration,
     )
 
 
@@ -79,19 +82,12 @@ def _bars(jobs: list[Outcome], run: PastRun, seconds: float) -> Iterator[Bar]:
             round(100 * value / seconds, 4)
             for value in (start - run.begin.started, end - start, sum(job.waits.values()))
         )
-        mark = "failed" if failed(job) else "unfinished" if job.seconds is None else ""
+        mark = {"done": "", "failed": "failed"}.get(result(job), "unfinished")
         yield Bar(job, row, left, width, waited, mark, _details(job, end - start))
 
 
 def _details(job: Outcome, seconds: float) -> str:
-    result = (
-        "unfinished"
-        if job.seconds is None
-        else f"failed with exit code {job.exit_code}"
-        if failed(job)
-        else "done"
-    )
-    facts = [f"{result}{', out of memory' if job.out_of_memory else ''}", f"ran {duration(seconds)}"]
+    facts = [words.what_happened(job), f"ran {duration(seconds)}"]
     if job.waits:
         cause = max(job.waits, key=job.waits.__getitem__)
         facts.append(f"waited {duration(sum(job.waits.values()))} ({words.reason(cause)})")
@@ -105,7 +101,7 @@ def _details(job: Outcome, seconds: float) -> str:
 def _waiting(run: PastRun, seconds: float) -> list[int]:
     """How many GPU jobs wait, at even steps through the run."""
     changes = [0] * (_STEPS + 1)
-    for job in (job for job in run.jobs if job.gpus):
+    for job in [*(job for job in run.jobs if job.gpus), *run.unstarted]:
         for moment, change in ((job.started - sum(job.waits.values()), 1), (job.started, -1)):
             changes[min(_STEPS, max(0, round((moment - run.begin.started) / seconds * _STEPS)))] += change
     return list(accumulate(changes))

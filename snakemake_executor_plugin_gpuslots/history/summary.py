@@ -1,25 +1,29 @@
-"""Where a run's time went, and what to declare next time."""
+"""Where a run's time went."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..model.job import Outcome, RunStart
+from ..model.job import Failure, Outcome
 from ..model.text import megabytes
-from ..scheduling.estimates import share_for
-
-ENOUGH_JOBS = 3  # to advise on
+from .advice import advise
+from .file import PastRun
 
 
 @dataclass(frozen=True)
 class RuleSummary:
+    """The fields are the keys of the report's JSON."""
+
     name: str
     gpus: int
-    jobs: int
-    failures: int
+    jobs: int  # attempts
+    failures: int  # attempts, interrupted ones too
     unfinished: int
+    jobs_done: int
+    jobs_failed: int
+    jobs_interrupted: int
     run_seconds: float
     wait_seconds: float
     peak_memory_mb: int | None
@@ -33,7 +37,7 @@ class Summary:
     seconds: float
     gpu_seconds_used: float
     gpu_seconds_idle: float  # as far as this run goes: others may have used them
-    waits: dict[str, float]  # GPU jobs' seconds by cause, the greatest first
+    waits: dict[str, float]  # of the GPU jobs that started
     rules: list[RuleSummary]
 
 
@@ -41,26 +45,37 @@ def span(job: Outcome, until: float) -> tuple[float, float]:
     return job.started, max(job.started, until) if job.seconds is None else job.started + job.seconds
 
 
-def failed(job: Outcome) -> bool:
-    return job.seconds is not None and job.exit_code != 0
+def result(job: Outcome) -> str:
+    if job.failure in (Failure.INTERRUPTED, Failure.CANCELLED):
+        return str(job.failure)
+    if job.failure or job.succeeded:
+        return "failed" if job.failure else "done"
+    return "unfinished" if job.gpus else "never started"
 
 
-def summarise(run: RunStart, jobs: Sequence[Outcome], until: float) -> Summary:
-    by_rule: defaultdict[str, list[Outcome]] = defaultdict(list)
-    by_gpu: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+def waits_of(jobs: Iterable[Outcome]) -> dict[str, float]:
+    """Seconds by cause, the greatest first."""
     waits: defaultdict[str, float] = defaultdict(float)
     for job in jobs:
+        for cause, seconds in job.waits.items():
+            waits[cause] += seconds
+    return dict(sorted(waits.items(), key=lambda item: -item[1]))
+
+
+def summarise(run: PastRun) -> Summary:
+    by_rule: defaultdict[str, list[Outcome]] = defaultdict(list)
+    by_gpu: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+    for job in run.jobs:
         by_rule[job.rule].append(job)
         for gpu in job.gpus:
-            by_gpu[gpu].append(span(job, until))
-        for cause, seconds in job.waits.items() if job.gpus else ():
-            waits[cause] += seconds
-    seconds, used = max(0, until - run.started), sum(map(_covered, by_gpu.values()))
-    gpus = min(len(run.gpus) or len(by_gpu), run.max_gpus or math.inf)
-    smallest = min((gpu.memory_mib for gpu in run.gpus if gpu.memory_mib), default=None)
-    rules = [_of_rule(name, own, until, smallest) for name, own in by_rule.items()]
+            by_gpu[gpu].append(span(job, run.until))
+    seconds, used = max(0, run.until - run.begin.started), sum(map(_covered, by_gpu.values()))
+    gpus = min(len(run.begin.gpus) or len(by_gpu), run.begin.max_gpus or math.inf)
+    results = Counter((job.rule, result(job)) for job in run.last_attempts)
+    rules = [_of_rule(name, own, results, run) for name, own in by_rule.items()]
     rules.sort(key=lambda rule: (not rule.gpus, -rule.run_seconds))
-    return Summary(seconds, used, max(0, gpus * seconds - used), dict(Counter(waits).most_common()), rules)
+    waits = waits_of(job for job in run.jobs if job.gpus)
+    return Summary(seconds, used, max(0, gpus * seconds - used), waits, rules)
 
 
 def _covered(spans: Iterable[tuple[float, float]]) -> float:
@@ -72,51 +87,22 @@ def _covered(spans: Iterable[tuple[float, float]]) -> float:
     return total
 
 
-def _of_rule(name: str, jobs: list[Outcome], until: float, gpu_mib: int | None) -> RuleSummary:
+def _of_rule(name: str, jobs: list[Outcome], results: Counter[tuple[str, str]], run: PastRun) -> RuleSummary:
     peak = max((job.peak_mib for job in jobs if job.peak_mib is not None), default=None)
     loads = [job.utilisation for job in jobs if job.utilisation is not None]
     gpus = max(len(job.gpus) for job in jobs)
-    resources, advice = _advice(jobs, gpus, gpu_mib) if gpus else (None, None)
     return RuleSummary(
         name,
         gpus,
         len(jobs),
-        sum(map(failed, jobs)),
+        sum(job.seconds is not None and job.exit_code != 0 for job in jobs),
         sum(job.seconds is None for job in jobs),
-        sum(end - start for start, end in (span(job, until) for job in jobs)),
+        results[name, "done"],
+        results[name, "failed"] + results[name, "cancelled"],
+        results[name, "interrupted"],
+        sum(end - start for start, end in (span(job, run.until) for job in jobs)),
         sum(sum(job.waits.values()) for job in jobs),
         None if peak is None else megabytes(peak),
         round(fmean(loads), 1) if loads else None,
-        resources,
-        advice,
+        *(advise(jobs, run.begin) if gpus else (None, None)),
     )
-
-
-def _advice(jobs: list[Outcome], gpus: int, gpu_mib: int | None) -> tuple[str | None, str]:
-    good = [job for job in jobs if job.exit_code == 0]
-    done = {job.label for job in good}
-    # Its peak is only how far such a job got.
-    if starved := [job for job in jobs if job.out_of_memory and job.label not in done]:
-        fix = (
-            "Give it the GPU to itself" if starved[-1].shared else "It needs a smaller batch or a larger GPU"
-        )
-        return None, f"{starved[-1].label} ran out of memory, so its need is unknown. {fix}."
-    if len(good) < ENOUGH_JOBS:
-        return None, f"Advice needs {ENOUGH_JOBS} successful jobs; this rule has {len(good)}."
-
-    def line(*sharing: str) -> str:
-        minutes = math.ceil(max(job.seconds or 0 for job in good) * 1.25 / 60)
-        return f"resources: {', '.join([f'gpu={gpus}', *sharing, f'runtime={max(minutes, 1)}'])}"
-
-    need, by_compute = share_for(jobs)
-    if need is None or sum(job.peak_mib is not None for job in good) < ENOUGH_JOBS:
-        return line(), f"Advice on memory needs {ENOUGH_JOBS} jobs whose memory was measured."
-    by_memory = (gpu_mib or need) // need
-    if by_compute == 1:
-        return line(), "It keeps a GPU busy, so sharing would gain nothing."
-    if by_memory < 2:
-        return line(), "It needs over half a GPU's memory, so it is best left alone on one."
-    sharing = [f'gpu_mem="{math.ceil(megabytes(need) / 100) / 10:g}GB"']
-    if by_compute < by_memory:
-        sharing.append(f"jobs_per_gpu={by_compute}")
-    return line(*sharing), f"About {min(by_compute, by_memory)} of its jobs fit on a GPU, with headroom."

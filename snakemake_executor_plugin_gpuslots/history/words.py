@@ -1,24 +1,37 @@
 """What the report says, for the terminal and the page alike."""
 
+import signal
 import textwrap
 import time
+from collections import Counter
+from contextlib import suppress
 
+from ..model.job import Failure, Outcome
 from ..model.text import counted, duration, plain
 from ..model.waiting import SUMMARIES
 from .file import PastRun
-from .summary import Summary
+from .summary import RuleSummary, Summary, result, waits_of
 
-COLUMNS = ("Rule", "Jobs", "Failed", "Ran", "Waited", "Peak memory", "Utilisation")
+COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation")
 
 _STATES = {"ended": "took", "running": "is still going after", "killed": "was killed after at least"}
+_VERBS = {"done": "finished", "unfinished": "is unfinished", "never started": "never started"}
+_FAILURES: dict[str | None, str] = {
+    Failure.OUT_OF_MEMORY: "out of GPU memory",
+    Failure.TIME_LIMIT: "it reached its time limit",
+    Failure.BROKEN_GPU: "the GPU seems to be broken",
+}
+
+
+def moment(seconds: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.strftime(form, time.localtime(min(seconds, 2**35)))
 
 
 def overview(run: PastRun, summary: Summary) -> list[str]:
-    began = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(run.begin.started, 2**35)))
-    unfinished = sum(rule.unfinished for rule in summary.rules)
+    began = moment(run.begin.started, "%Y-%m-%d %H:%M")
     lines = [
-        f"The run of {began} {_STATES[run.state]} {duration(summary.seconds)}: "
-        f"{counted(len(run.jobs), 'job')}{f', {unfinished} of them unfinished' if unfinished else ''}."
+        f"The run of {began} {_STATES[run.state]} {duration(summary.seconds)}.",
+        f"{counted(len(run.last_attempts), 'job')}: {tally(run)}.",
     ]
     used, idle = summary.gpu_seconds_used, summary.gpu_seconds_idle
     if not used + idle:
@@ -28,23 +41,74 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
     return lines + ["The GPUs were pretend, so memory and utilisation are unknown."] * run.begin.pretend
 
 
-def rows(summary: Summary) -> list[tuple[str, ...]]:
+def tally(run: PastRun) -> str:
+    """Of jobs, not attempts."""
+    counts, tries = Counter(map(result, run.last_attempts)), Counter(job.label for job in run.jobs)
+    order = ("done", "failed", "cancelled", "interrupted", "unfinished", "never started")
+    parts = [f"{counts[name]} {name}" for name in order if counts[name]]
+    if again := [tries[job.label] for job in run.last_attempts if job.succeeded and tries[job.label] > 1]:
+        parts[0] += f", {len(again)} of them on a {'second' if max(again) == 2 else 'later'} try"
+    return "; ".join(parts)
+
+
+def what_happened(job: Outcome, where: str = "") -> str:
+    """Such as "failed with exit code 139 on GPU 0: killed by SIGSEGV"."""
+    name, details = result(job), [_FAILURES.get(job.failure), job.note and plain(job.note)]
+    if name != "failed":
+        return _VERBS.get(name, f"was {name}") + where
+    if job.failure == Failure.SIGNAL and not job.note:
+        with suppress(ValueError):  # real-time signals have no name
+            number = signal.Signals((job.exit_code or 0) - 128)
+            hint = ", perhaps because the machine ran out of memory (its RAM, not the GPU's)"
+            details[0] = f"killed by {number.name}{hint if number == signal.SIGKILL else ''}"
+    verb = f"failed with exit code {job.exit_code}" if job.exit_code else "failed"
+    text = "; ".join(filter(None, details))
+    return f"{verb}{where}{f': {text}' if text else ''}"
+
+
+def failures(run: PastRun) -> tuple[list[Outcome], list[Outcome]]:
+    """The jobs that ended badly, interrupted ones last, and the failed attempts that others followed."""
+    final = [job for job in run.last_attempts if job.failure]
+    final.sort(key=lambda job: (job.failure == Failure.INTERRUPTED, job.started))
+    last = set(map(id, run.last_attempts))
+    return final, [job for job in run.jobs if job.failure and id(job) not in last]
+
+
+def where(job: Outcome) -> str:
+    return f" on GPU{'s' * (len(job.gpus) > 1)} {plain(','.join(job.gpus))}" if job.gpus else ""
+
+
+def facts(job: Outcome) -> list[str]:
+    """When, where, and where to read more."""
+    if job.seconds is None:
+        return [f"It left the queue at {moment(job.started)}, after {duration(sum(job.waits.values()))}."]
+    ran = f"It started at {moment(job.started)}{where(job)}, and ran for {duration(job.seconds)}."
+    return [ran, *([f"Log: {plain(job.log)}"] if job.log else [])]
+
+
+def last_lines(job: Outcome) -> list[str]:
+    return [plain(line.expandtabs()) for line in job.last_lines.split("\n")] if job.last_lines else []
+
+
+def rows(rules: list[RuleSummary]) -> list[tuple[str, ...]]:
     return [
         (
             plain(rule.name),
-            str(rule.jobs),
-            str(rule.failures),
+            str(rule.jobs_done),
+            str(rule.jobs_failed),
             duration(rule.run_seconds),
             duration(rule.wait_seconds),
             _measured(rule.gpus, rule.peak_memory_mb and rule.peak_memory_mb * 1e6 / 2**30, "{:.1f} GiB"),
             _measured(rule.gpus, rule.utilisation, "{:.0f}%"),
         )
-        for rule in summary.rules
+        for rule in rules
     ]
 
 
-def waits(summary: Summary) -> list[tuple[str, str]]:
-    return [(reason(cause), duration(seconds)) for cause, seconds in summary.waits.items() if seconds >= 0.05]
+def waits(run: PastRun, summary: Summary) -> list[tuple[str, str]]:
+    lines = [(reason(cause), seconds) for cause, seconds in summary.waits.items()]
+    lines += [(f"{reason(c)} (jobs that never started)", s) for c, s in waits_of(run.unstarted).items()]
+    return [(text, duration(seconds)) for text, seconds in lines if seconds >= 0.05]
 
 
 def reason(cause: str) -> str:

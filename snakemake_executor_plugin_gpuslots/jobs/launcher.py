@@ -1,4 +1,4 @@
-"""Starts the jobs' processes, and ends them all when the user stops the run."""
+"""Starts the processes of Snakemake's jobs, and ends them all when the user stops the run."""
 
 import os
 import subprocess
@@ -7,92 +7,128 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..model.job import Job
-from . import processes
-from .output import Output
+from . import unsupervised
+from .output import Log
+from .supervised import Supervised
 
-# Ctrl-C reaches the jobs too, so a job's shell may be gone a moment before we hear of it.
+PATIENCE_SECONDS = 3  # for a job to answer Ctrl-C in its own way
+# Ctrl-C reaches the jobs too, so a CPU job's shell may be gone a moment before we hear of it.
 _JUST_ENDED_SECONDS = 2
 
 
 class Launcher:
     def __init__(self) -> None:
-        self.stopping = False
+        self.interrupts = 0
         self.lock = threading.Lock()
-        self._stopped = threading.Event()
-        self._running: set[processes.Tree] = set()
-        self._ended: deque[tuple[float, processes.Tree]] = deque(maxlen=256)
+        self._running: set[JobProcesses] = set()
+        self._ended: deque[tuple[float, JobProcesses]] = deque(maxlen=256)
 
     @contextmanager
-    def job(
-        self,
-        job: Job,
-        variables: dict[str, str],
-        fds: Sequence[int],
-        output: Output | None,
-        started: Callable[[int], None],
-    ) -> Iterator["JobProcesses"]:
-        """On leaving, nothing of a job that failed or was stopped is left on its GPUs."""
-        tree = processes.Tree(job.lease.id if job.lease else None)
+    def running(self, processes: "JobProcesses") -> Iterator[None]:
+        self._running.add(processes)
+        try:
+            yield
+        finally:
+            if not self.interrupts:
+                self._ended.append((time.monotonic(), processes))
+                self._running.remove(processes)
+
+    def interrupt(self) -> None:
+        """For a signal handler: it neither waits nor locks. The second call kills at once."""
+        self.interrupts += 1
+        for processes in self._running.copy():
+            processes.pass_on_interrupts()
+
+    def end_cpu_jobs(self) -> None:
+        """After `interrupt`. One search of the process table serves them all."""
         with self.lock:
-            self._running.add(tree)
-        try:
-            yield JobProcesses(self, tree, variables, fds, output, started)
-        except BaseException:
-            if job.lease and not self.stopping:
-                processes.end([tree])
-            raise
-        finally:
-            if self.stopping:
-                self._stopped.wait()
-            with self.lock:
-                self._running.remove(tree)
-                self._ended.append((time.monotonic(), tree))
-            tree.close()
+            recent = [
+                own for ended, own in self._ended.copy() if time.monotonic() - ended < _JUST_ENDED_SECONDS
+            ]
+            jobs = [own for own in [*self._running.copy(), *recent] if own.markers]
 
-    def stop(self) -> None:
-        """End every job's processes, and start no more."""
-        try:
-            with self.lock:
-                self.stopping = True
-                recent = (
-                    tree for ended, tree in self._ended if time.monotonic() - ended < _JUST_ENDED_SECONDS
-                )
-                trees = [*self._running, *recent]
-            processes.end(trees)
-        finally:
-            self._stopped.set()
+        def roots() -> set[int]:
+            return {own.last.pid for own in jobs if own.last and own.last.returncode is None}
+
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while roots() and self.interrupts < 2 and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if markers := [marker for own in jobs for marker in own.markers]:
+            unsupervised.end_marked(roots(), markers, hurry=lambda: self.interrupts > 1)
 
 
-@dataclass
+@dataclass(eq=False)
 class JobProcesses:
-    launcher: Launcher
-    tree: processes.Tree
-    variables: dict[str, str]
-    fds: Sequence[int]
-    output: Output | None
-    started: Callable[[int], None]
-    last: "subprocess.Popen[Any] | None" = None
+    """One job may run several commands, one after the other."""
 
-    def popen(self, *arguments: Any, **options: Any) -> "subprocess.Popen[Any]":
+    launcher: Launcher
+    job: Job
+    started: Callable[[int], None]
+    variables: dict[str, str] = field(default_factory=dict)
+    locks: Sequence[int] = ()
+    log: Log | None = None
+    orphan: tuple[str, object] | None = None
+    last: Any = None
+    markers: list[unsupervised.Marker] = field(default_factory=list)
+    _deadline: float | None = None
+    _dismissed: bool = False
+
+    def popen(self, command: Any, **options: Any) -> Any:
         """Stands in for subprocess.Popen. The job stays in our process group, as under the local executor."""
-        options["env"] = {**(options.get("env") or os.environ), **self.variables}
-        options["pass_fds"] = [self.tree.marker, *self.fds]
-        if self.output:
-            self.output.redirect(options)
-        with self.launcher.lock:
-            if self.launcher.stopping:
-                raise KeyboardInterrupt
-            self.last = subprocess.Popen(*arguments, **options)
-            self.tree.adopt(self.last.pid)
+        environment = {**(options.pop("env", None) or os.environ), **self.variables}
+        if self.job.lease:
+            self._refuse_if_stopping()
+            self.last = self._supervised(command, environment, options)
+            self.pass_on_interrupts()
+        else:
+            with self.launcher.lock, unsupervised.marker() as marker:
+                self._refuse_if_stopping()
+                self.last = subprocess.Popen(command, env=environment, pass_fds=marker[:1], **options)
+                self.markers.append(marker)
         self.started(self.last.pid)
         return self.last
 
-    @property
-    def failure_code(self) -> int:
-        """As a shell would give it."""
-        code = (self.last.returncode if self.last else None) or 1
-        return 128 - code if code < 0 else code
+    def dismiss(self) -> None:
+        """The job's group has been reported done without it."""
+        self._dismissed = True
+        self.pass_on_interrupts()
+
+    def pass_on_interrupts(self) -> None:
+        if isinstance(self.last, Supervised):
+            if self.launcher.interrupts > 1:
+                self.last.kill()
+            elif self._dismissed:
+                self.last.terminate()
+            elif self.launcher.interrupts:
+                self.last.interrupt()
+
+    def _refuse_if_stopping(self) -> None:
+        if self.launcher.interrupts or self._dismissed:
+            raise KeyboardInterrupt
+
+    def _supervised(self, command: Any, environment: dict[str, str], options: dict[str, Any]) -> Supervised:
+        program = options.pop("executable", None)
+        if options.pop("shell", False):
+            command = [program or "/bin/sh", "-c", command]
+        if self.job.time_limit:
+            self._deadline = self._deadline or time.monotonic() + self.job.time_limit
+        if self.log:
+            # Into a file Python prints late, and after errors that came later.
+            environment.setdefault("PYTHONUNBUFFERED", "1")
+        return Supervised(
+            command,
+            environment,
+            program=program,
+            lease=self.job.lease,
+            locks=self.locks,
+            copied=[2] if options.get("stdout") == subprocess.PIPE else [1, 2],  # else Snakemake reads it
+            log=self.log.fd if self.log else None,
+            deadline=self._deadline,
+            patience=PATIENCE_SECONDS,
+            orphan=self.orphan,
+            **options,
+        )

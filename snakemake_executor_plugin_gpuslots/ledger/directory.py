@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from ..model.errors import Refusal
-from .locks import SAFELY, is_at, moved_up, try_lock, unlock
+from .locks import SAFELY, is_at, try_lock, unlock
 from .records import MAX_BYTES
 
 MAX_FILES = 20_000
@@ -37,7 +37,7 @@ class OwnFile:
     def __init__(self, directory: str, name: str, data: bytes) -> None:
         self.path, self._size = os.path.join(directory, name), 0
         draft = os.path.join(directory, new_id() + _DRAFT)
-        self.fd = moved_up(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+        self.fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(self.fd, fcntl.LOCK_EX)
             os.fchmod(self.fd, 0o644)  # whatever the umask
@@ -76,7 +76,6 @@ class Directory:
                 errno.EDQUOT: "Free some space there",
                 errno.EACCES: "Have its owner run `chmod 1777` on it",
                 errno.EMFILE: "Raise `ulimit -n`",
-                errno.EINVAL: "Raise `ulimit -n`",
             }
             no_flock = error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
             cause = "its file system does not support flock" if no_flock else str(error.strerror)

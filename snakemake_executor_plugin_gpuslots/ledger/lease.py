@@ -1,7 +1,10 @@
 """The files and locks of a lease that this process owns."""
 
+import fcntl
+import os
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ..model.gpu import Gpu
@@ -9,7 +12,6 @@ from ..model.lease import Lease
 from . import root_locks
 from .directory import new_id
 from .ledger import STALE_SECONDS, Ledger
-from .locks import unlock
 from .other_locks import OtherLocks
 from .records import dump
 
@@ -22,6 +24,7 @@ class LeaseFile:
         self._lease, self._directory = lease, ledger.directory
         self._lock, self._released = threading.Lock(), False
         self._file = ledger.directory.publish(f"{lease.id}.lease", dump(lease))
+        self.path = self._file.path
         # A job inherits these. Else a killed Snakemake would free a GPU that is still in use.
         self.fds = [self._file.fd]
         try:
@@ -49,11 +52,19 @@ class LeaseFile:
                 self._file.write(dump(self._lease))
 
     def release(self) -> None:
-        """Frees the GPUs even if a stray child of the job still has the descriptors."""
         with self._lock:
             self._released = True
-            _, root, *others = self.fds
-            for fd in others:
-                unlock(fd)
-            root_locks.release(root)
-            self._file.remove()
+            release(self.path, self.fds)
+            for fd in self.fds:
+                os.close(fd)
+
+
+def release(path: str, fds: Sequence[int]) -> None:
+    """Frees the GPUs even if a stray child of the job still has the descriptors."""
+    record, root, *others = fds
+    for fd in others:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+    root_locks.release(root)
+    with suppress(OSError):
+        os.unlink(path)
+    fcntl.flock(record, fcntl.LOCK_UN)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
 from ..model.options import Options
-from .locks import SAFELY, is_at, moved_up, try_lock, unlock
+from .locks import SAFELY, is_at, try_lock, unlock
 
 # A lock can be tested only by taking it. Stopped just then, a waiter would keep everyone from the GPU.
 _testing = threading.Lock()
@@ -30,7 +30,7 @@ class OtherLocks:
         """A locked descriptor, or None if the other tool has the GPU."""
         path = self.path(gpu)
         try:
-            fd = moved_up(_open(path))
+            fd = _open(path)
             # The instances of a MIG GPU have one file between them.
             if try_lock(fd, fcntl.LOCK_EX if exclusive and gpu.mig is None else fcntl.LOCK_SH) and is_at(
                 fd, path

@@ -14,7 +14,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ..model.lease import Lease
-from .locks import moved_up
 
 ID_DIGITS = 8  # of a lease's id, in hexadecimal, that choose its byte
 _SPAN = 1 << 4 * ID_DIGITS
@@ -23,7 +22,7 @@ _FLOCK = struct.Struct("hhqqi4x")  # struct flock on 64-bit Linux
 
 def take(ledger: str, lease: Lease) -> int:
     """The locks belong to the descriptor, so a job inherits them as it does its record's."""
-    fd = moved_up(os.open("/", os.O_RDONLY))
+    fd = os.open("/", os.O_RDONLY)
     for part in lease.parts:
         _set(fd, fcntl.F_RDLCK, _base(ledger, part.uuid) + int(lease.id[:ID_DIGITS], 16), 1)
     return fd
@@ -31,7 +30,6 @@ def take(ledger: str, lease: Lease) -> int:
 
 def release(fd: int) -> None:
     _set(fd, fcntl.F_UNLCK, 0, 0)
-    os.close(fd)
 
 
 def locked_by_leases(ledger: str, uuids: Iterable[str]) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
@@ -13,7 +14,21 @@ from .stored import Real, Whole
 from .text import job_label
 
 
+class Failure(StrEnum):
+    """Why a job did not succeed. The values are stored in the history."""
+
+    ERROR = "error"
+    SIGNAL = "signal"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIME_LIMIT = "time_limit"
+    BROKEN_GPU = "broken_gpu"
+    CANCELLED = "cancelled"
+    INTERRUPTED = "interrupted"
+
+
 class Outcome(Struct, rename={"gpus": "cards"}):
+    """What became of one attempt."""
+
     rule: str
     wildcards: dict[str, str]
     started: Real
@@ -27,6 +42,24 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     utilisation: Real | None = None  # percent
     shared: bool = False  # it had a neighbour at some time
     out_of_memory: bool = False
+    guessed: bool = False  # `auto` chose its share
+    cause: str | None = None  # a `Failure`; the first release wrote none
+    note: str | None = None  # what we know of the failure, beyond the cause
+    last_lines: str = ""
+    log: str | None = None
+    squeezed_by: list[str] = []  # neighbours that were beyond their share when it ran out of memory
+
+    @property
+    def failure(self) -> str | None:
+        if self.cause or not self.exit_code:
+            return self.cause
+        if self.out_of_memory:
+            return Failure.OUT_OF_MEMORY
+        return Failure.SIGNAL if 128 < self.exit_code <= 128 + 64 else Failure.ERROR
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_code == 0 and not self.cause
 
     @property
     def label(self) -> str:
@@ -58,6 +91,7 @@ class Job:
     hidden: bool = False  # a CPU job that must see no GPU
     auto: bool = False  # we may guess a share for it
     runtime: float | None = None  # as declared, in minutes
+    time_limit: float | None = None  # seconds
     output_key: str | None = None  # a digest of the files that it writes
     label: str = field(init=False)
     # From its start on:
@@ -69,3 +103,11 @@ class Job:
 
     def __post_init__(self) -> None:
         self.label = job_label(self.rule, self.wildcards)
+
+    def outcome(self, now: float) -> Outcome:
+        """As it stands at the job's start."""
+        gpus, waits = [gpu.label for gpu in self.gpus], self.waits or {}
+        guessed = bool(self.lease and self.lease.guessed)
+        return Outcome(
+            self.rule, self.wildcards, now, gpus, waits, self.runtime, self.share_mib, guessed=guessed
+        )

@@ -16,6 +16,7 @@ class Options:
     jobs_per_gpu: int | None = 1  # None: auto
     stagger: float = 0
     timeout: float | None = None
+    time_limit: float | None = None
     log_dir: str | None = None
     hide_gpus: bool = False
     busy_mem: int = 0  # MiB

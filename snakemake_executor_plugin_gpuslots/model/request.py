@@ -36,7 +36,8 @@ def resolve(
     warn: Callable[[str], None],
 ) -> Request:
     """Narrow `pool`, the GPUs that the run may use, to those that suit the job."""
-    gpus, count, devices = list(pool), request.count, request.devices
+    gpus = [gpu for gpu in pool if not request.gpus or gpu.uuid in request.gpus]
+    count, devices = request.count, request.devices
     if devices is not None:
         gpus = [gpu for gpu in named(devices, machine) if gpu in pool]
         if not gpus:

@@ -4,19 +4,33 @@ import threading
 import time
 
 from ..broker.broker import POLL_SECONDS, Broker
+from ..jobs.supervised import room_for_jobs
 from ..model.errors import Refusal
-from ..model.job import Job, Outcome
+from ..model.job import Failure, Job, Outcome
 from ..model.messages import Messages
 from ..scheduling.queue import Task
 from . import internals
 from .failures import Failures
 from .forecast import Forecast
 from .internals import Handle, Scheduler
-from .workflow import Workflow
+from .journal import Journal
+from .workflow import Workflow, wildcards_of
+
+_MAX_REFUSALS = 10  # that one round prints
+_GPU_JOBS = "GPU jobs"  # how many may run at once, for the limit on open files
 
 
 class Admission:
-    def __init__(self, dag: object, broker: Broker, failures: Failures, messages: Messages) -> None:
+    def __init__(
+        self,
+        dag: object,
+        cores: int,
+        broker: Broker,
+        failures: Failures,
+        journal: Journal,
+        messages: Messages,
+    ) -> None:
+        self._journal = journal
         self._broker, self._failures, self._messages = broker, failures, messages
         self._workflow = Workflow(broker, messages)
         self.forecast = Forecast(dag, self._workflow)
@@ -25,6 +39,7 @@ class Admission:
         self._running: dict[Handle, Task] = {}
         self._checkpoints: list[Handle] = []  # those that run: the DAG changes when one ends
         self._free: dict[str, int] = {}
+        self._most_gpu_jobs = room_for_jobs(cores)
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._woken = False
@@ -39,7 +54,7 @@ class Admission:
                 if job.auto and job.request and not others:
                     lane.guess = (self.forecast.estimates.guess(job.rule, job.request),)
             try:
-                tasks, late = self._broker.admit(scheduler.free()), self._broker.waitlist.timed_out()
+                tasks, late = self._broker.admit(self._free_now(scheduler)), self._broker.waitlist.timed_out()
             except Refusal as refusal:
                 # Raising would abandon the jobs that are running.
                 tasks, late = [], {task: str(refusal) for task in self._broker.queue if task.gpu_jobs}
@@ -50,7 +65,7 @@ class Admission:
             self._refuse({task.handle: why for task, why in late.items()}, scheduler)
             handles = [task.handle for task in tasks]
             scheduler.take(handles)
-            self._free = scheduler.free()
+            self._free = self._free_now(scheduler)
         if self._lookout is None and self._broker.queue.wants_gpus:
             self._lookout = threading.Thread(target=self._look_out, args=(scheduler,), daemon=True)
             self._lookout.start()
@@ -70,6 +85,8 @@ class Admission:
         if self._lookout:
             self._lookout.join()
         self._broker.withdraw()
+        left = [job for handle in list(self._waiting) for job in self._drop(handle)]
+        self._journal.never_started([job for job in left if job.request])
 
     def _follow(self, scheduler: Scheduler) -> None:
         """Bring our queue in step with Snakemake's ready jobs."""
@@ -82,7 +99,7 @@ class Admission:
         new = ready.difference(self._waiting)
         if len(ready) - len(new) != len(self._waiting):
             for handle in self._waiting.keys() - ready:
-                self._broker.queue.remove(self._waiting.pop(handle), time.time())
+                self._drop(handle)
         if forecast.stale or not all(map(forecast.knows, new)):
             forecast.refresh(self._broker.pool_size)
             self._broker.queue.rerank(forecast.update)
@@ -101,23 +118,34 @@ class Admission:
         for name, amount in task.needs:
             if amount > (limit := scheduler.limits[name]):
                 raise Refusal(
-                    f"rule {'+'.join(job.rule for job in task.jobs)} cannot run: it needs {amount} "
+                    f"rule {task.label} cannot run: it needs {amount} "
                     f"{name.strip('_')} at once, and the run has {limit}. "
                     f"Raise {'-j' if name == '_cores' else '--resources'}."
                 )
         for job in task.jobs:
             self._failures.adapt(job)
+        task.needs += ((_GPU_JOBS, len(task.gpu_jobs)),) * bool(task.gpu_jobs)
         self.forecast.appraise(task)
         self._waiting[handle] = task
         self._broker.queue.add(task, time.time())
 
     def _refuse(self, reasons: dict[Handle, str], scheduler: Scheduler) -> None:
-        for reason in dict.fromkeys(reasons.values()):
+        distinct = list(dict.fromkeys(reasons.values()))
+        for reason in distinct[:_MAX_REFUSALS]:
             self._messages.error(reason)
-        for handle in reasons:
-            if task := self._waiting.pop(handle, None):
-                self._broker.queue.remove(task, time.time())
+        if distinct[_MAX_REFUSALS:]:
+            self._messages.error(f"and {len(distinct) - _MAX_REFUSALS} more: see `gpuslots report --failed`.")
+        for handle, reason in reasons.items():
+            self._journal.never_started(self._drop(handle), Failure.ERROR, reason)
             scheduler.fail(handle)
+
+    def _drop(self, handle: Handle) -> list[Job]:
+        if task := self._waiting.pop(handle, None):
+            self._broker.queue.remove(task, time.time())
+        return task.jobs if task else [Job(h.rule.name, wildcards_of(h)) for h in internals.members(handle)]
+
+    def _free_now(self, scheduler: Scheduler) -> dict[str, int]:
+        return scheduler.free() | {_GPU_JOBS: self._most_gpu_jobs - len(self._broker.files)}
 
     def _update_ends(self) -> None:
         for task in self._running.copy().values():

@@ -36,6 +36,7 @@ class ExecutorSettings(ExecutorSettingsBase):
     jobs_per_gpu: Optional[str] = _flag("jobs_per_gpu")
     stagger: Optional[str] = _flag("stagger")
     timeout: Optional[str] = _flag("timeout")
+    time_limit: Optional[str] = _flag("time_limit")
     log_dir: Optional[str] = _flag("log_dir")
     hide_gpus: bool = _flag("hide_gpus")
     busy_mem: Optional[str] = _flag("busy_mem")

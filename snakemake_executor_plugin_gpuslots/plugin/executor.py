@@ -20,7 +20,16 @@ from ..model.messages import Messages
 from .admission import Admission
 from .entry import NEWEST, options_of
 from .failures import Failures
-from .internals import Handle, HookedExecutor, Launch, Scheduler, members, runs_nothing, untested_version
+from .internals import (
+    Handle,
+    HookedExecutor,
+    Launch,
+    QuietFailure,
+    Scheduler,
+    members,
+    runs_nothing,
+    untested_version,
+)
 from .journal import Journal
 from .runner import Runner
 
@@ -34,12 +43,12 @@ class GpuExecutor(HookedExecutor):
         self._broker = broker = Broker(options, messages)
         self._history = History(Path.cwd(), messages)
         self._journal = Journal(broker, self._history, messages)
-        self._failures = Failures(broker, messages)
-        self._admission = Admission(self.dag, broker, self._failures, messages)
+        self._failures = Failures(broker)
+        self._admission = Admission(
+            self.dag, self.workers // 2, broker, self._failures, self._journal, messages
+        )
         self._runner = Runner(broker, self._journal, self._failures, self._admission.learn, messages)
-        self._begun = False
-        self._in_workers: set[Handle] = set()
-        self._lock = threading.Lock()
+        self._handlers: dict[int, Any] | None = None  # of the signals that we have taken over
         if self.is_spawned:
             return
         if version := untested_version():
@@ -52,9 +61,8 @@ class GpuExecutor(HookedExecutor):
             raise ApiError(f"gpuslots: {refusal}") from None
 
     def select_jobs(self, scheduler: Scheduler) -> list[Handle]:
-        if not self._begun:  # not before, so that a run with nothing to do reads nothing
-            self._begun = True
-            _hear_hangups(True)
+        if self._handlers is None:  # not before, so that a run with nothing to do reads nothing
+            self._take_over_signals()
             for outcome in filter(None, (line.job for line in self._history.read())):
                 self._admission.learn(outcome)
             if "gpu" in scheduler.limits:
@@ -75,16 +83,11 @@ class GpuExecutor(HookedExecutor):
 
     def run_member(self, job: Handle, body: Callable[[Launch], None]) -> None:
         if self.is_spawned or runs_nothing(job):
-            return body(subprocess.Popen)
-        with self._lock:
-            admitted = self._admission.admitted.get(job)
-            self._in_workers.add(admitted)
-        try:
-            if admitted:  # else its group has ended already, and its GPUs are gone
-                self._runner.run(admitted, body)
-        finally:
-            self._in_workers.discard(admitted)
-        return None
+            body(subprocess.Popen)
+        elif admitted := self._admission.admitted.get(job):
+            self._runner.run(admitted, body)
+        else:  # its group has ended already
+            raise QuietFailure
 
     def envvars(self) -> dict[str, str]:
         # A spawned job inherits these anyway, and exporting them again would undo its lease's.
@@ -103,45 +106,56 @@ class GpuExecutor(HookedExecutor):
         if self._failures.to_repeat.isdisjoint(members(job_info.job)):
             super().print_job_error(job_info, msg, **kwargs)
 
+    def handle_job_success(self, job: Handle) -> None:
+        self._runner.confirm(members(job), succeeded=True)
+
     def handle_job_error(self, job: Handle) -> None:
+        self._runner.confirm(members(job), succeeded=False)
         if self.scheduler and self._failures.to_repeat.intersection(members(job)):
             self._failures.to_repeat.difference_update(members(job))
             self.scheduler.retry_for_free(job)
 
     def cancel(self) -> None:
-        self._admission.close()
+        launcher = self._runner.launcher
         # Snakemake also cancels after an error of its own. Running jobs then finish, as they do locally.
-        if isinstance(sys.exception(), KeyboardInterrupt | SystemExit):
-            with suppress(KeyboardInterrupt):  # a second one only hurries it
-                self._runner.launcher.stop()
-        self.shutdown()
+        if isinstance(sys.exception(), KeyboardInterrupt | SystemExit) and not launcher.interrupts:
+            launcher.interrupt()
+        for handle in self.unsubmitted:
+            self._done(handle)
+        with suppress(KeyboardInterrupt):  # raised once at most, while we wait after such an error
+            return self.shutdown()
+        return self.shutdown()
 
     def shutdown(self) -> None:
         self._admission.close()
+        if self._runner.launcher.interrupts:
+            self._runner.launcher.end_cpu_jobs()
         super().shutdown()
-        for handle in list(self._admission.admitted):
-            self._done(handle)
+        for job in list(self._broker.files):
+            self._runner.dismiss(job)
         self._runner.monitor.close()
         self._broker.close()
         self._journal.end()
-        _hear_hangups(False)
+        for number, handler in (self._handlers or {}).items():
+            signal.signal(number, handler)
 
     def _done(self, handle: Handle) -> None:
-        """Frees the GPUs of a job that never ran. A service may outlive its group's report."""
-        with self._lock:
-            for job in set(self._admission.done(handle)) - self._in_workers:
-                self._broker.release(job)
+        for job in self._admission.done(handle):
+            self._runner.dismiss(job)
 
+    def _take_over_signals(self) -> None:
+        """A dropped terminal is as Ctrl-C, unless the user chose otherwise, as by nohup."""
+        self._handlers = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGHUP):
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                    self._handlers[number] = signal.signal(number, self._interrupt)
 
-def _hear_hangups(on: bool) -> None:
-    """A dropped terminal is as Ctrl-C, unless the user chose otherwise, as by nohup."""
-    if threading.current_thread() is threading.main_thread():
-        before, after = (signal.SIG_DFL, _hang_up) if on else (_hang_up, signal.SIG_DFL)
-        if signal.getsignal(signal.SIGHUP) == before:
-            signal.signal(signal.SIGHUP, after)
-
-
-def _hang_up(number: int, frame: object) -> None:
-    # Both the shell and the kernel may send one, and a second must not cut the jobs' grace short.
-    signal.signal(signal.SIGHUP, lambda *_: None)
-    raise KeyboardInterrupt
+    def _interrupt(self, number: int, frame: object) -> None:
+        """Only the first one raises. A second would break off the cleaning up, wherever it had got to."""
+        launcher = self._runner.launcher
+        # Both the shell and the kernel may send a hangup, which must not cut the jobs' grace short.
+        if number == signal.SIGINT or not launcher.interrupts:
+            launcher.interrupt()
+            if launcher.interrupts == 1:
+                raise KeyboardInterrupt

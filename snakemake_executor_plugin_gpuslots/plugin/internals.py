@@ -46,7 +46,7 @@ class HookedExecutor(LocalExecutor):
         _install_hooks()
         _require(self.dag, "ready_jobs", "depending", "needrun_jobs", "get_job_group", "temp_input")
         self.scheduler: Scheduler | None = None
-        self._selected: set[Handle] = set()
+        self.unsubmitted: set[Handle] = set()  # selected, and not yet handed to a worker
         self._unlaunched: set[Handle] = set()  # must not succeed until we have launched a process of theirs
         # A group takes a worker of its own, beside one for each member. Too few could strand half a pipe.
         self.workers: int = 2 * self.workers
@@ -58,11 +58,15 @@ class HookedExecutor(LocalExecutor):
         return bool(self.workflow.exec_mode == ExecMode.SUBPROCESS)
 
     def run_job(self, job: Handle) -> None:
-        if not self.is_spawned and job not in self._selected:
+        if not self.is_spawned and job not in self.unsubmitted:
             raise unsupported("starts jobs without asking us first")
-        self._selected.discard(job)
         self._unlaunched.update(filter(self.needs_our_launch, members(job)))
-        super().run_job(job)
+        try:
+            super().run_job(job)
+        except Exception:  # Snakemake could not prepare it, and version 8 would leave us as we are
+            self.cancel()
+            raise
+        self.unsubmitted.discard(job)
 
     def run_single_job(self, job: Handle) -> Any:
         if (job.is_run or job.is_shadow) and self.needs_our_launch(job):
@@ -99,8 +103,8 @@ class HookedExecutor(LocalExecutor):
 
     def _select(self, scheduler: Any) -> set[Handle]:
         self.scheduler = self.scheduler or Scheduler(scheduler)
-        self._selected = set(self.select_jobs(self.scheduler))
-        return set(self._selected)
+        self.unsubmitted = set(self.select_jobs(self.scheduler))
+        return set(self.unsubmitted)
 
 
 def untested_version() -> str | None:

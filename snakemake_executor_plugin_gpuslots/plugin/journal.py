@@ -4,11 +4,13 @@ import os
 import time
 
 import psutil
+from msgspec.structs import replace
 
 from ..broker.broker import Broker
-from ..history.file import History, Line
-from ..history.summary import failed, summarise
-from ..model.job import GpuInfo, Outcome, RunStart
+from ..history.file import History, Line, PastRun
+from ..history.summary import summarise
+from ..history.words import tally
+from ..model.job import Failure, GpuInfo, Job, Outcome, RunStart
 from ..model.messages import Messages
 from ..model.text import counted, duration
 
@@ -17,7 +19,9 @@ class Journal:
     def __init__(self, broker: Broker, history: History, messages: Messages) -> None:
         self._broker, self._history, self._messages = broker, history, messages
         self._run: RunStart | None = None
-        self._jobs: list[Outcome] = []
+        self._jobs: dict[tuple[str, float], Outcome] = {}  # on GPUs
+        self._unstarted: list[Outcome] = []
+        self._failed = False
 
     def begin(self) -> None:
         """Says nothing new unless GPUs have come into play since the last call."""
@@ -43,22 +47,34 @@ class Journal:
             limit = f", at most {options.max_gpus} at a time" if options.max_gpus else ""
             self._messages.say(f"{broker.machine.describe(pool)}, {slots}{limit}")
 
-    def record(self, outcome: Outcome) -> None:
-        self._history.append(Line(self._broker.me.run, job=outcome))
-        if outcome.gpus and outcome.seconds is not None:
-            self._jobs.append(outcome)
+    def record(self, outcome: Outcome) -> Line:
+        """A later line for the same attempt replaces the earlier one."""
+        self._history.append(line := Line(self._broker.me.run, job=outcome))
+        if outcome.gpus:
+            self._jobs[outcome.label, outcome.started] = outcome
+        self._failed |= outcome.cause not in (None, Failure.INTERRUPTED)
+        return line
+
+    def never_started(self, jobs: list[Job], cause: Failure | None = None, note: str | None = None) -> None:
+        outcomes = [replace(job.outcome(time.time()), cause=cause, note=note) for job in jobs]
+        self._history.append(*(Line(self._broker.me.run, unstarted=outcome) for outcome in outcomes))
+        self._unstarted += outcomes
 
     def end(self) -> None:
-        run, self._run, now = self._run, None, time.time()
-        if run is None:
+        begin, self._run, now = self._run, None, time.time()
+        if begin is None:
             return
         self._history.append(Line(self._broker.me.run, end=now))
-        if self._jobs:
-            summary = summarise(run, self._jobs, now)
+        if self._jobs or self._unstarted:
+            run = PastRun(begin, list(self._jobs.values()), self._unstarted, now, "ended")
+            summary = summarise(run)
             busy = summary.gpu_seconds_used / (summary.gpu_seconds_used + summary.gpu_seconds_idle or 1)
             self._messages.say(
-                f"{counted(len(self._jobs), 'GPU job')} ({sum(map(failed, self._jobs))} failed) in "
-                f"{duration(summary.seconds)} held {counted(self._broker.pool_size, 'GPU')} "
-                f"{busy:.0%} of the time."
+                f"{counted(len(run.last_attempts), 'GPU job')} in {duration(summary.seconds)} held "
+                f"{counted(self._broker.pool_size, 'GPU')} {busy:.0%} of the time: {tally(run)}."
             )
-            self._messages.say("run `gpuslots report` here to see where the time went and what to declare.")
+            self._messages.say(
+                "run `gpuslots report --failed` here to see why jobs failed."
+                if self._failed
+                else "run `gpuslots report` here to see where the time went and what to declare."
+            )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from fractions import Fraction
 
-from ..broker.settings import parse_count, parse_mib
+from ..broker.settings import parse_count, parse_limit, parse_mib
 from ..model.errors import Refusal, about
 from ..model.options import MAX_JOBS_PER_GPU
 from ..model.request import WHOLE, Request
@@ -15,7 +15,7 @@ from ..model.text import plain
 _COUNTS = ("gpu", "gpus", "GPU", "nvidia_gpu", "gres", "slurm_extra")
 _MEMORY = {"gpu_mem": "", "gpu_mem_mb": "MB", "gpu_mem_mib": "MiB"}
 _MODELS = ("gpu_model", "gpu_manufacturer")
-NAMES = frozenset([*_COUNTS, *_MEMORY, *_MODELS, "jobs_per_gpu", "gpu_devices"])
+NAMES = frozenset([*_COUNTS, *_MEMORY, *_MODELS, "jobs_per_gpu", "gpu_devices", "gpu_time_limit"])
 
 NO_GPU = Request(0)  # the rule itself asks for none, so its jobs must see none
 
@@ -61,6 +61,12 @@ def request_of(
     share = Fraction(share or (0 if memory else slot))
     devices = given.get("gpu_devices") or None
     return Request(math.ceil(amount) or 1, (), share, memory, False, declared, models, devices)
+
+
+def time_limit_of(resources: Mapping[str, object], default: float | None) -> float | None:
+    text = _text(resources.get("gpu_time_limit", ""))
+    with about(f"gpu_time_limit='{plain(text)}'"):
+        return parse_limit(text) if text else default
 
 
 def misspelt(names: Collection[str]) -> dict[str, str]:

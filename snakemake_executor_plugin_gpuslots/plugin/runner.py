@@ -2,22 +2,28 @@
 
 import os
 import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from ..broker.broker import Broker
 from ..gpus.monitor import Monitor
+from ..history.words import what_happened
+from ..jobs import orphan
+from ..jobs.causes import explain, shell_code
 from ..jobs.environment import variables_of, without_gpus
 from ..jobs.launcher import JobProcesses, Launcher
-from ..jobs.output import Output, log_name, ran_out_of_memory
+from ..jobs.output import Log, log_name
+from ..jobs.supervised import Supervised
 from ..model.gpu import in_words
-from ..model.job import Job, Outcome
+from ..model.job import Failure, Job, Outcome
 from ..model.lease import Lease
 from ..model.messages import Messages
-from ..model.text import size
+from ..model.text import duration, size
 from . import internals
 from .failures import Failures
-from .internals import Launch
+from .internals import Handle, Launch, QuietFailure
 from .journal import Journal
 
 Body = Callable[[Launch], None]
@@ -35,88 +41,143 @@ class Runner:
         self._broker, self._journal, self._failures = broker, journal, failures
         self._learn, self._messages = learn, messages
         self.launcher, self.monitor = Launcher(), Monitor(messages)
+        self._running: dict[Job, JobProcesses] = {}
+        self._unconfirmed: dict[Handle, tuple[Outcome, list[bytes]]] = {}  # Snakemake checks their outputs
+        self._lock = threading.Lock()
 
     def run(self, job: Job, body: Body) -> None:
         """Runs in a worker thread, and raises what the job raises."""
-        outcome = Outcome(job.rule, job.wildcards, time.time(), waits=job.waits or {}, runtime=job.runtime)
+        processes = JobProcesses(self.launcher, job, partial(self._started, job))
+        with self._lock:
+            if job.lease and job not in self._broker.files:  # it has just been dismissed
+                raise QuietFailure
+            self._running[job] = processes
         try:
             if job.lease:
-                self._run_on_gpus(job, job.lease, outcome, body)
+                self._run_on_gpus(job, job.lease, processes, body)
             else:
-                self._run_on_cpu(job, outcome, body)
+                self._run_on_cpu(job, processes, body)
         finally:
+            del self._running[job]
+
+    def dismiss(self, job: Job) -> None:
+        """Snakemake is done with the job. It may never have run, or be part of a group that ended first."""
+        with self._lock:
+            if processes := self._running.get(job):
+                processes.dismiss()
+            else:
+                self._broker.release(job)
+
+    def confirm(self, handles: Iterable[Handle], succeeded: bool) -> None:
+        """A job whose command succeeded can still fail, by a missing output or in a group."""
+        for handle in handles:
+            if (found := self._unconfirmed.pop(handle, None)) and not succeeded:
+                outcome, tails = found
+                explain(outcome, tails, map(str, handle.log), Failure.ERROR)
+                outcome.note = "Snakemake failed it afterwards, as for a missing output or a failed pipe"
+                self._journal.record(outcome)
+
+    def _started(self, job: Job, pid: int) -> None:
+        if job.lease:
+            self._broker.started(job, pid)
+        else:
+            self.monitor.cpu_jobs[job.label] = pid
+
+    def _run_on_cpu(self, job: Job, processes: JobProcesses, body: Body) -> None:
+        outcome, processes.variables = job.outcome(time.time()), without_gpus() if job.hidden else {}
+        try:
+            self._execute(body, processes, outcome)
+        finally:
+            self.monitor.cpu_jobs.pop(job.label, None)
+            self._learn(outcome)
             self._journal.record(outcome)
 
-    def _run_on_cpu(self, job: Job, outcome: Outcome, body: Body) -> None:
-        variables, watched = without_gpus() if job.hidden else {}, self.monitor.cpu_jobs
-        try:
-            with self.launcher.job(
-                job, variables, (), None, lambda pid: watched.update({job.label: pid})
-            ) as own:
-                _execute(body, own, outcome)
-        finally:
-            watched.pop(job.label, None)
-            self._learn(outcome)
-
-    def _run_on_gpus(self, job: Job, lease: Lease, outcome: Outcome, body: Body) -> None:
-        broker, where = self._broker, in_words(job.gpus)
-        outcome.gpus, outcome.booked_mib = [gpu.label for gpu in job.gpus], job.share_mib
+    def _run_on_gpus(self, job: Job, lease: Lease, processes: JobProcesses, body: Body) -> None:
+        broker, file, where = self._broker, self._broker.files[job], in_words(job.gpus)
         share = f", with {lease.declared or size(job.share_mib)} of it" if job.share_mib else ""
-        output = self._output(job, outcome)
         self._messages.say(f"{job.label} starts on {where}{share}")
-        self._journal.record(outcome)
+        outcome = job.outcome(time.time())
+        processes.log, processes.locks = self._open_log(job, outcome), file.fds
+        processes.variables = variables_of(job, broker.machine, broker.options)
+        opening = self._journal.record(outcome)
+        processes.orphan = orphan.instructions(file.path, opening, list(map(str, job.handle.log)))
         watch = self.monitor.watch(job, lease)
-        variables, fds = variables_of(job, broker.machine, broker.options), broker.files[job].fds
         try:
-            with self.launcher.job(job, variables, fds, output, lambda pid: broker.started(job, pid)) as own:
-                _execute(body, own, outcome)
+            self._execute(body, processes, outcome)
         finally:
             self.monitor.forget(watch)
-            outcome.peak_mib, outcome.utilisation, outcome.shared = (
-                watch.peak_mib,
-                watch.utilisation,
-                watch.shared,
-            )
-            if job.handle.is_service and outcome.exit_code == 128 + signal.SIGTERM:
-                outcome.exit_code = 0  # that is how Snakemake ends a service
-            if failed := outcome.exit_code and not self.launcher.stopping:
-                tail = output.tail() if output else b""
-                outcome.out_of_memory = ran_out_of_memory(tail, map(str, job.handle.log))
+            outcome.peak_mib, outcome.utilisation = watch.peak_mib, watch.utilisation
+            outcome.shared = watch.shared
+            verdict = self._failures.judge(job, outcome, watch) if outcome.cause else None
             self._learn(outcome)
+            self._journal.record(outcome)
             broker.release(job)  # not sooner: the next job's share depends on what this one showed
-            seconds = f"{outcome.seconds or 0:.1f}"
-            if output:
-                output.close({"exit code": str(outcome.exit_code), "seconds": seconds})
-            result = f"failed with exit code {outcome.exit_code}" if outcome.exit_code else "finished"
-            self._messages.say(f"{job.label} {result} on {where} after {seconds} s")
-            if failed and self._failures.judge(job, outcome, watch, output.log if output else None):
-                raise internals.QuietFailure
+            if processes.log:
+                processes.log.close(outcome)
+            # Last, since printing may wait for a paused reader.
+            self._messages.say(
+                f"{job.label} {what_happened(outcome, f' on {where} after {outcome.seconds:.1f} s')}"
+            )
+            if job.handle in self._failures.to_repeat:
+                self._messages.say(f"{job.label} {verdict}")
+                raise QuietFailure
+            if verdict:
+                self._messages.error(f"{job.label} {verdict}")
+            if outcome.cause and processes.log:
+                self._messages.error(f"the output of {job.label} is in {outcome.log}")
 
-    def _output(self, job: Job, outcome: Outcome) -> Output | None:
-        """Output is copied only where something depends on it: a terminal is better than a pipe."""
-        options = self._broker.options
-        if options.log_dir:
-            header = {
-                "rule": job.rule,
-                "wildcards": ", ".join(f"{name}={value}" for name, value in job.wildcards.items()),
-                "cards": ",".join(outcome.gpus),
-                "command": internals.command_of(job.handle).strip(),
-            }
-            try:
-                return Output(os.path.join(options.log_dir, log_name(job.rule, job.wildcards)), header)
-            except OSError as error:
-                self._messages.warn(
-                    f"cannot write to {options.log_dir} ({error.strerror}), so jobs print here."
-                )
-        return Output(None, {}) if job.share_mib is not None or options.jobs_per_gpu is None else None
+    def _execute(self, body: Body, processes: JobProcesses, outcome: Outcome) -> None:
+        began, handle, error = time.monotonic(), processes.job.handle, None
+        try:
+            with self.launcher.running(processes):
+                body(processes.popen)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            outcome.seconds, last = round(time.monotonic() - began, 3), processes.last
+            supervised = last if isinstance(last, Supervised) else None
+            if supervised and supervised.returncode is None:  # Snakemake gave up on it half way
+                supervised.terminate()
+                supervised.wait()
+            tails = supervised.tails if supervised else []
+            outcome.exit_code = shell_code(getattr(last, "returncode", None) or 1) if error else 0
+            # TERM is how Snakemake ends a service.
+            if (
+                handle.is_service
+                and outcome.exit_code == 128 + signal.SIGTERM
+                and not getattr(last, "timed_out", 0)
+            ):
+                outcome.exit_code = 0
+            if outcome.exit_code:
+                if not getattr(last, "returncode", None):  # no command failed, so Snakemake's error is all
+                    tails = [str(error).encode(errors="replace")]
+                explain(outcome, tails, map(str, handle.log), self._known_cause(processes, outcome))
+            else:
+                self._unconfirmed[handle] = outcome, tails
 
+    def _known_cause(self, processes: JobProcesses, outcome: Outcome) -> Failure | None:
+        last = processes.last
+        if isinstance(last, Supervised) and last.timed_out:
+            outcome.note = f"its limit was {duration(processes.job.time_limit or 0)}"
+            return Failure.TIME_LIMIT
+        if isinstance(last, Supervised) and last.lost:
+            outcome.note = "its supervisor was killed, so we ended it"
+            return Failure.SIGNAL
+        # A job can die of Ctrl-C before we hear of it.
+        if outcome.exit_code in (128 + signal.SIGINT, 128 + signal.SIGHUP) and not self.launcher.interrupts:
+            time.sleep(0.2)
+        ended = self.launcher.interrupts or getattr(last, "ended_by_us", False)
+        return Failure.INTERRUPTED if ended else None
 
-def _execute(body: Body, processes: JobProcesses, outcome: Outcome) -> None:
-    try:
-        body(processes.popen)
-        outcome.exit_code = 0
-    except BaseException:
-        outcome.exit_code = processes.failure_code
-        raise
-    finally:
-        outcome.seconds = round(max(0, time.time() - outcome.started), 3)
+    def _open_log(self, job: Job, outcome: Outcome) -> Log | None:
+        if not (folder := self._broker.options.log_dir):
+            return None
+        try:
+            log = Log(path := os.path.join(folder, log_name(job.rule, job.wildcards)))
+        except OSError as error:
+            self._messages.warn(f"cannot write to {folder} ({error.strerror}), so jobs print here.")
+            return None
+        outcome.log = path
+        log.begin(outcome, internals.command_of(job.handle))
+        return log

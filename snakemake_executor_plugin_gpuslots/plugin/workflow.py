@@ -1,23 +1,31 @@
 """Snakemake's jobs as ours, and the refusal of what this machine can never give them."""
 
 import hashlib
+import math
 import os
 from collections.abc import Collection
 from dataclasses import replace
 from fractions import Fraction
+
+from msgspec import structs
 
 from ..broker.broker import Broker
 from ..gpus.cuda import missing_container_flag
 from ..model.errors import Refusal, about
 from ..model.job import Job
 from ..model.messages import Messages
-from ..model.request import Request, largest
-from ..model.text import counted
+from ..model.request import WHOLE, Request, largest
+from ..model.text import counted, size
 from . import internals
 from .internals import Handle
-from .resources import NAMES, NO_GPU, BadSize, misspelt, request_of
+from .resources import NAMES, NO_GPU, BadSize, misspelt, request_of, time_limit_of
 
 _READ = NAMES | {"runtime"}
+_SHARING = ("jobs_per_gpu", "gpu_mem", "gpu_mem_mb", "gpu_mem_mib")
+
+
+def wildcards_of(handle: Handle) -> dict[str, str]:
+    return {name: str(value) for name, value in (handle.wildcards_dict or {}).items()}
 
 
 class Workflow:
@@ -29,12 +37,13 @@ class Workflow:
 
     def job(self, handle: Handle) -> Job:
         name = handle.rule.name
+        wildcards = wildcards_of(handle)
         if not (job := self._of_rule.get(name)):
-            with about(f"rule {name} cannot run"):
-                job = self._read(handle)
+            job = Job(name, wildcards)
+            with about(f"rule {job.label} cannot run"):
+                self._read(handle, job)
             if not internals.has_callable(handle.rule, _READ):
                 self._of_rule[name] = job
-        wildcards = {key: str(value) for key, value in (handle.wildcards_dict or {}).items()}
         return replace(job, wildcards=wildcards, handle=handle)
 
     def ready_jobs(self, handle: Handle) -> list[Job]:
@@ -48,7 +57,7 @@ class Workflow:
 
     def require_together(self, jobs: Collection[Job]) -> None:
         if len(requests := [job.request for job in jobs if job.request]) > 1:
-            with about(f"rules {', '.join(sorted({job.rule for job in jobs}))} cannot run"):
+            with about(f"rules {', '.join(sorted(job.label for job in jobs))} cannot run"):
                 self._broker.require_together(requests)
 
     def foresee(self, handle: Handle, inputs_pending: bool) -> Job | None:
@@ -72,11 +81,10 @@ class Workflow:
                 "(Snakemake rounds gpu=0.5 to 0; half a GPU is jobs_per_gpu=2.)"
             )
 
-    def _read(self, handle: Handle) -> Job:
+    def _read(self, handle: Handle, job: Job) -> None:
         rule, broker, warn = handle.rule, self._broker, self._messages.warn
-        job = Job(rule.name)
         if internals.runs_nothing(handle):
-            return job
+            return
         resources = internals.resources_of(handle, _READ)
         runtime = resources.get("runtime")
         job.runtime = runtime if isinstance(runtime, int) and 0 < runtime < 10**9 else None
@@ -91,11 +99,16 @@ class Workflow:
             self._zero_rules.setdefault(rule.name, False)
         if request is None or request == NO_GPU:
             job.hidden = request is not None or broker.options.hide_gpus
-            return job
+            if "gpu_time_limit" in own:
+                warn(f"rule {rule.name} has no GPU, so its gpu_time_limit does nothing.")
+            return
+        job.time_limit = time_limit_of(resources, broker.options.time_limit)
+        if handle.attempt > 1 and request.memory_mib:
+            request = self._at_most_the_largest(request, job)
         if request not in self._resolved:
             self._resolved[request] = broker.resolve(request)
         job.request = self._resolved[request]
-        undeclared = request.count == request.share == 1 and not resources.get("jobs_per_gpu")
+        undeclared = request.count == request.share == 1 and not any(map(resources.get, _SHARING))
         job.auto = undeclared and broker.options.jobs_per_gpu is None
         arguments = internals.container_arguments(handle)
         if arguments is not None and (flag := missing_container_flag(arguments)):
@@ -103,4 +116,16 @@ class Workflow:
                 f"rule {rule.name} runs in a container without {flag}, so it cannot use its GPU. "
                 f"Add --apptainer-args={flag}."
             )
-        return job
+
+    def _at_most_the_largest(self, request: Request, job: Job) -> Request:
+        """A retry often asks for more each time. It should not be refused before it has had all there is."""
+        whole = self._broker.resolve(structs.replace(request, share=WHOLE, memory_mib=None, declared=None))
+        sizes = {gpu.uuid: gpu.memory_mib or math.inf for gpu in self._broker.pool if gpu.uuid in whole.gpus}
+        most = sorted(sizes.values())[-request.count]
+        if (request.memory_mib or 0) <= most:
+            return request
+        self._messages.warn(
+            f"{job.label} asks for {request.declared} on its retry, which is more than there is. "
+            f"It gets the largest GPU ({size(most)}) whole."
+        )
+        return structs.replace(whole, gpus=tuple(uuid for uuid in whole.gpus if sizes[uuid] >= most))

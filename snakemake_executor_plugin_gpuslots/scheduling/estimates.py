@@ -23,9 +23,9 @@ def share_for(jobs: Iterable[Outcome]) -> tuple[int | None, int]:
     """
     peaks, loads = [], []
     for job in jobs:
-        if job.out_of_memory and job.shared and job.booked_mib:
+        if job.out_of_memory and job.shared and job.booked_mib and not job.squeezed_by:
             peaks.append(max(job.booked_mib, job.peak_mib or 0) * 1.25)
-        elif job.exit_code == 0:
+        elif job.succeeded:
             peaks += [job.peak_mib] if job.peak_mib else []
             loads += [] if job.utilisation is None else [(job.shared, job.utilisation)]
     # Neighbours take turns on a GPU, so jobs that ran alone tell best how much they compute.
@@ -68,7 +68,7 @@ class Estimates:
     def learn(self, job: Outcome) -> None:
         if job.peak_mib or job.out_of_memory:
             self._of_rule[job.rule].append(job)
-        if job.exit_code != 0 or job.seconds is None:
+        if not job.succeeded or job.seconds is None:
             return
         self._lessons += 1
         self._news |= self._lessons.bit_count() == 1 or not self._seconds[job.rule].values

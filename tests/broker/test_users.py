@@ -1,5 +1,7 @@
 """Two real users on one machine. These tests need root."""
 
+import os
+
 import pytest
 
 from ..lab import PACKAGE, require, until
@@ -53,8 +55,15 @@ def test_users_with_private_umasks_see_each_others_leases_and_survive_each_other
     lab.release()
     bob.succeeds()
     assert lab.most_on_a_gpu() == 1
-    # Bob may not remove her dead record; she does when she is next there.
-    assert [path.stat().st_uid for path in lab.ledger.iterdir()] == [ALICE]
+    until(lambda: not list(lab.ledger.iterdir()))
+
+
+def test_a_dead_record_is_left_to_its_own_user(lab, by):
+    by(ALICE, *job(lab, "a", arguments="")).succeeds()
+    (lab.ledger / "dead.lease").touch(0o644)
+    os.chown(lab.ledger / "dead.lease", ALICE, ALICE)
+    by(BOB, *job(lab, "b", "--gpus", 2, "--timeout", 0, arguments="")).succeeds()
+    assert (lab.ledger / "dead.lease").exists()
     by(ALICE, "status").succeeds()
     assert not list(lab.ledger.iterdir())
 

@@ -1,43 +1,16 @@
 """`gpuslots run`."""
 
-import fcntl
 import os
-import pty
-import select
 import signal
+import socket
 import subprocess
 import sys
-import termios
 import tomllib
 
 import pytest
 
 from ..lab import PACKAGE, PATIENCE, REPO, alive, until
-
-
-class Terminal:
-    """A command with a real terminal of its own."""
-
-    def __init__(self, lab, *command):
-        self.master, slave = pty.openpty()
-        self.seen = ""
-        self.process = lab.start(
-            *command,
-            stdin=slave,
-            stdout=slave,
-            stderr=slave,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY),
-        )
-        os.close(slave)
-
-    def type(self, text):
-        os.write(self.master, text.encode())
-
-    def expect(self, text):
-        while text not in self.seen:
-            assert select.select([self.master], [], [], PATIENCE)[0], self.seen
-            self.seen += os.read(self.master, 4096).decode(errors="replace")
-        self.seen = self.seen.partition(text)[2]
+from ..terminal import Terminal
 
 
 def test_it_passes_on_stdin_arguments_variables_descriptors_and_the_exit_code(lab):
@@ -56,6 +29,7 @@ def test_it_passes_on_stdin_arguments_variables_descriptors_and_the_exit_code(la
         ("--gpus 0 -- true", 2, "--gpus '0'"),
         ("--gpu-mem 8 -- true", 2, "8GB"),
         ("--timeout soon -- true", 2, "--timeout 'soon'"),
+        ("--time-limit 30 -- true", 2, "no unit. Write it like 30s, 30m"),
         ("--env A -- true", 2, "NAME=VALUE"),
         ("--env CUDA_VISIBLE_DEVICES=1 -- true", 2, "--devices"),
         ("--gpu 2 -- true", 2, "no option '--gpu'. Did you mean --gpus?"),
@@ -78,8 +52,33 @@ def test_it_names_its_commands_and_its_version(lab):
     assert lab.stdout("--version") == f"gpuslots {version}\n"
 
 
-def test_it_works_under_a_low_limit_of_open_files(lab):
-    lab.start("sh", "-c", "ulimit -Sn 256; gpuslots run -- true").succeeds()
+@pytest.mark.parametrize("limit", ["-Sn 256", "-n 64"])
+def test_it_works_under_a_low_limit_of_open_files(lab, limit):
+    output = lab.start("sh", "-c", f"ulimit {limit}; gpuslots run -- sh -c 'ulimit -Sn'").succeeds()
+    assert output.split()[-1] == limit.split()[-1]
+
+
+@pytest.mark.parametrize("closed", [">&-", "2>&-", "<&-", "<&- >&- 2>&-"])
+def test_a_closed_stream_stays_closed_and_costs_nothing(lab, closed):
+    command = "sh -c 'for n in 0 1 2; do [ -e /proc/$$/fd/$n ] && touch open.$n; done; exit 7'"
+    run = lab.start("sh", "-c", f"gpuslots run -- {command} {closed}", stdout=subprocess.PIPE)
+    assert run.communicate()[0] == b"" and run.returncode == 7 and "Traceback" not in run.output
+    assert len(list(lab.work.glob("open.*"))) == 3 - len(closed.split())
+
+
+def test_each_message_is_one_write(lab):
+    ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)  # which keeps writes apart
+    with ours, theirs:
+        lab.gpuslots("run", "--", "true", stderr=theirs).succeeds()
+        assert ours.recv(1000) == b"gpuslots: true starts on GPU 0\n"
+
+
+def test_a_time_limit_ends_the_tree_even_if_the_command_exits_with_0(lab):
+    run = lab.gpuslots(
+        "run", "--time-limit", "1s", "--", "sh", "-c", "trap 'exit 0' TERM; setsid $JOB a hold & wait"
+    )
+    run.refuses("time limit of 1.0 s")
+    assert run.returncode == 124 and not alive(lab.started().pid)
 
 
 def test_a_request_gets_all_its_gpus_or_none(lab):
@@ -117,7 +116,8 @@ STALE_ANSWER = """
 
 
 def test_stopping_and_resuming_it_sends_the_command_no_signal(lab):
-    pause = "for i in 1 2 3; do sleep 0.05; kill -STOP $PPID; sleep 0.3; kill -CONT $PPID; done; sleep 0.05"
+    pause = "owner=$(cut -d' ' -f4 /proc/$PPID/stat); for i in 1 2 3; do "
+    pause += "sleep 0.05; kill -STOP $owner; sleep 0.3; kill -CONT $owner; done; sleep 0.05"
     lab.gpuslots("run", "--", "sh", "-c", pause, env=lab.preload(STALE_ANSWER)).succeeds()
 
 
@@ -128,8 +128,8 @@ def test_an_error_of_our_own_leaves_the_gpu_to_the_running_command(lab):
     job = lab.started()
     assert lab.free() == "1"
     lab.release()
-    until(lambda: not alive(job.pid))
-    assert lab.free() == "0,1"
+    until(lambda: lab.free() == "0,1")
+    assert not alive(job.pid)
 
 
 def test_a_command_that_cannot_start_leaves_no_lease(lab):

@@ -26,7 +26,7 @@ def test_format_1_opens_whole(tmp_path):
     store = History(tmp_path, QUIET)
     store.folder.mkdir(parents=True)
     (store.folder / "history.jsonl").write_text(FORMAT_1)
-    run = store.last_run(now=999)
+    run = store.runs(now=999)[-1]
     assert (run.state, run.until, run.begin.gpus[0].memory_mib) == ("ended", 162, 24576)
     assert run.jobs == [
         Outcome("train", {"i": "0"}, 101.5, ["0"], {"own": 1.5}, 2, 8000, 60, 0, 5000, 20, True, False)

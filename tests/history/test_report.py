@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from snakemake_executor_plugin_gpuslots.history.file import History, Line
+from snakemake_executor_plugin_gpuslots.history.file import History, Line, PastRun
 from snakemake_executor_plugin_gpuslots.history.summary import summarise
 from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Outcome, RunStart
 
@@ -83,7 +83,7 @@ def test_wildcards_stay_text_in_the_page(lab):
 )
 def test_advice(facts, resources, reason):
     jobs = [Outcome("r", {"i": i}, 0, ["0"], seconds=600, **{"exit_code": 0} | facts) for i in "abc"]
-    summary = summarise(RunStart(0, 1, gpus=(GpuInfo("0", "GPU", 24576),)), jobs, until=1000)
+    summary = summarise(PastRun(RunStart(0, 1, gpus=(GpuInfo("0", "GPU", 24576),)), jobs, [], 1000, "ended"))
     assert (
         summary.rules[0].resources == (resources and f"resources: {resources}")
         and reason in summary.rules[0].advice
@@ -102,6 +102,11 @@ const facts = {
   invisible: boxes.filter(box => box.width < 1 || box.height < 3).length,
   patterns: new Set(jobs.map(job => getComputedStyle(job).backgroundImage)).size,
   details: document.getElementById("details").textContent,
+  sorted: [1, 2].map(() => {
+    document.querySelectorAll("#jobs button")[5].click();
+    return [...document.querySelectorAll("#jobs tbody tr")].map(row => Number(row.cells[5].dataset.n));
+  }),
+  failures: document.querySelectorAll(".failure").length,
   overflows: document.documentElement.scrollWidth > innerWidth,
   injected: Boolean(window.injected || document.querySelector("img")),
 };
@@ -126,4 +131,6 @@ def test_the_page_in_a_browser(lab, jobs, width, failed):
     assert (facts["jobs"], facts["failed"], facts["rows"], facts["patterns"]) == (jobs, failed, 6, 3)
     assert facts["lanes"][:4] == ["GPU 0", "GPU 1", "GPU 2", "GPU 3"] and "Waiting" in facts["lanes"][4]
     assert re.search(r"\[seed=\d+\]: .*ran .*peak", facts["details"])
+    rising, falling = facts["sorted"]
+    assert rising == sorted(falling) == falling[::-1] and (len(rising), facts["failures"]) == (jobs, failed)
     assert not (facts["invisible"] or facts["overflows"] or facts["injected"])

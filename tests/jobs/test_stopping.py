@@ -2,10 +2,12 @@
 
 import os
 import signal
+import time
 
 import pytest
 
-from ..lab import alive, until
+from ..lab import PATIENCE, alive, stopped, until
+from ..terminal import Terminal
 
 
 @pytest.mark.core
@@ -37,6 +39,9 @@ def test_a_job_keeps_its_gpu_after_snakemake_is_killed_and_a_rerun_waits_for_it(
     assert (lab.work / "out").read_text() == "partial\nwhole\n"
     assert "survived" in (lab.work / "logs/train.log").read_text()
     assert lab.free() == "0,1" and not list(lab.ledger.iterdir())
+    assert (lab.work / "logs/train.log").read_text().endswith("\n") and lab.report("--run", 1)["rules"][0][
+        "jobs_done"
+    ]
 
 
 def test_a_stray_child_of_a_finished_job_keeps_nothing(lab):
@@ -75,8 +80,10 @@ def test_stopping_ends_every_jobs_whole_tree_and_nothing_else(lab, number, send)
     assert "Traceback" not in run.fails()
     assert not any(alive(job.pid) for job in lab.jobs()) and len(lab.jobs("train")) == 1
     assert alive(bystander.pid) and not list(lab.ledger.iterdir())
-    if send is os.kill:  # else the signal itself has ended the shells
-        assert sorted(path.name for path in lab.work.glob("trapped.*")) == ["trapped.cpu", "trapped.gpu"]
+    # A signal to the whole group reaches the shells first, as it does locally, and they trap only TERM.
+    trapped = sorted(path.name for path in lab.work.glob("trapped.*"))
+    assert trapped == (["trapped.cpu", "trapped.gpu"] if send is os.kill else [])
+    assert [job["cause"] for job in lab.report()["failed_jobs"]] == ["interrupted"] * 2
 
 
 def test_a_job_that_ignores_term_keeps_its_gpu_until_it_is_killed(lab):
@@ -134,3 +141,55 @@ def test_a_failed_jobs_leftover_ranks_are_ended_before_its_gpu_is_reused(lab):
     lab.hold("next")
     assert not alive(rank.pid)
     run.fails()
+
+
+@pytest.mark.parametrize("gap", [0, 0.002, 0.1])
+def test_a_quick_second_ctrl_c_leaves_no_job(lab, gap):
+    lab.rules(train=(16, "gpu=1", "hold & wait"), other=(2, "", "hold & wait"))
+    run = lab.snakemake("--gpuslots-jobs-per-gpu", 8, jobs=18)
+    lab.started(count=18)
+    for _ in range(3):
+        os.killpg(run.pid, signal.SIGINT)
+        time.sleep(gap)
+    run.wait(PATIENCE)
+    assert not any(alive(job.pid) for job in lab.jobs()) and lab.free() == "0,1"
+
+
+def test_in_a_terminal_a_job_may_answer_ctrl_c_and_what_survives_gets_term(lab):
+    lab.write("saves.sh", "trap 'sleep 0.5; touch saved; exit 1' INT; $JOB saves hold")
+    lab.write("deaf.sh", "trap '' INT; trap 'touch termed; exit 1' TERM; $JOB deaf hold")
+    lab.rules(
+        a=(1, "gpu=1", "; bash saves.sh"),
+        b=(1, "gpu=1", "; bash deaf.sh"),
+        c=(1, "gpu=1", "", "priority: -1"),
+    )
+    terminal = Terminal(lab, "snakemake", "--executor", "gpuslots", "-j", 8)
+    lab.started("saves"), lab.started("deaf")
+    terminal.type("\x03")
+    terminal.expect("2 interrupted; 1 never started")
+    assert (
+        terminal.process.wait(PATIENCE) and (lab.work / "saved").exists() and (lab.work / "termed").exists()
+    )
+    text, report = lab.stdout("report"), lab.report()
+    assert (
+        "failed" not in text.replace("--failed", "") and "this run's jobs (jobs that never started)" in text
+    )
+    assert [(r["jobs_interrupted"], r["jobs_failed"], r["failures"]) for r in report["rules"]] == [
+        (1, 0, 1)
+    ] * 2
+
+
+def test_ctrl_z_stops_the_job_and_fg_gives_it_back_its_stdin(lab):
+    lab.rules(train=(1, "gpu=1", "hold; read line; echo got $line"))
+    terminal = Terminal(lab, "bash", "--norc", "-i")
+    terminal.type("snakemake --executor gpuslots -j 1\n")
+    job = lab.started()
+    terminal.type("\x1a")
+    terminal.expect("Stopped")
+    until(lambda: stopped(job.pid))
+    terminal.type("fg\n")
+    until(lambda: not stopped(job.pid))
+    lab.release()
+    terminal.type("typed\n")
+    terminal.expect("got typed")
+    terminal.expect("1 done")

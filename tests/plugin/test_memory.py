@@ -1,6 +1,10 @@
 """Packing by declared memory, and by what `auto` learns."""
 
+import subprocess
+
 import pytest
+
+from ..standin import Gpu
 
 AUTO = ("--gpuslots-jobs-per-gpu", "auto")
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
@@ -45,9 +49,61 @@ def test_a_job_beyond_its_share_is_named_in_a_warning_and_in_its_victims_error(l
     owner = run if same_run else lab.run("greedy[i=0]", "--gpu-mem", "4GB", job="hold mib=20000")
     owner.says("greedy[i=0] exceeds its share of 4GB")
     lab.release("victim0")
-    run.says("victim[i=0] ran out of GPU memory while greedy[i=0] exceeded its share")
+    run.says(
+        "victim[i=0] ran out of GPU memory while greedy[i=0] exceeded its share of the GPU, and will run"
+    )
     lab.release()
-    assert OOM in run.fails() and len(lab.jobs("victim")) == 1
+    assert OOM in run.fails() and len(lab.jobs("victim")) == 2
+
+
+def test_the_victim_of_a_greedy_neighbour_runs_again_for_free_and_the_report_names_the_neighbour(lab):
+    lab.gpus.show(1)
+    once = f"hold; [ -e tried ] || (touch tried; echo {OOM}; exit 1)"
+    lab.rules(victim=(1, 'gpu_mem="8GB"', once), greedy=(1, 'gpu_mem="8GB"', "hold mib=22000"))
+    run = lab.snakemake()
+    run.says("exceeds its share")
+    lab.release("victim0")
+    run.says("will run again")
+    lab.release()
+    assert "2 done, 1 of them on a second try" in run.succeeds() and "Error in rule" not in run.output
+    advice = {rule["name"]: rule["advice"] for rule in lab.report()["rules"]}
+    assert "greedy[i=0] took 21.5 GiB of a share of 7.5 GiB" in advice["greedy"]
+    assert "ran out" not in advice["victim"]
+
+
+def test_a_retry_that_outgrows_the_largest_gpu_gets_it_whole(lab):
+    lab.gpus.show([Gpu(total_mib=20000), Gpu()])
+    lab.rules(
+        train=(
+            1,
+            "gpu_mem_mb=lambda w, attempt: 16000 * attempt",
+            "exit=${{GPUSLOTS_MEM_MB:+1}}0",
+            "retries: 1",
+        )
+    )
+    assert "asks for 32000 MB on its retry" in lab.snakemake().succeeds()
+    assert lab.jobs()[1].gpus == "1" and "GPUSLOTS_MEM_MB" not in lab.jobs()[1].env
+
+
+@pytest.mark.parametrize("trouble", ["paused", "full"])
+def test_auto_knows_that_a_job_ran_out_even_if_its_output_cannot_be_written(lab, trouble):
+    lab.gpus.show(1)
+    # Less than the pipes hold between them, so that the job itself can end.
+    shout = f"head -c 100000 /dev/zero; echo {OOM}; exit 1"
+    lab.rules(
+        train=(
+            3,
+            "gpu=1",
+            f"mib=5000 sleep=0.6; [ {{wildcards.i}} != 1 -o -z ${{{{GPUSLOTS_MEM_MB:-}}}} ] || ({shout})",
+        )
+    )
+    if trouble == "full":
+        (lab.work / "logs").mkdir()
+        (lab.work / "logs/train.i=1.log").symlink_to("/dev/full")
+        run = lab.snakemake(*AUTO, "--gpuslots-log-dir", "logs")
+    else:
+        run = lab.snakemake(*AUTO, stdout=subprocess.PIPE)  # which nobody reads
+    assert "will run again alone" in run.succeeds()
 
 
 def test_auto_runs_a_rules_first_jobs_alone_then_packs_the_rest_and_the_next_run(lab):

@@ -9,13 +9,16 @@ from snakemake_executor_plugin_gpuslots.model.errors import Refusal
 @pytest.mark.parametrize(
     ("resources", "flags", "expected"),
     [
-        pytest.param("gpu=3", [], ["rule train", "3 GPUs", "Ask for 2 or fewer"], marks=pytest.mark.core),
-        ('gpu="lots"', [], ["rule train", "gpu='lots'", "Write it like 1"]),
-        ("gpu=lambda wildcards: -1", [], ["rule train", "negative"]),
-        ('gpu=1, gpu_devices="0,7"', [], ["rule train", "'7'", "Choose among 0,1"]),
-        ('gpu_mem="80GB"', [], ["rule train", "largest GPU has 24.0 GiB"]),
-        ('gpu_mem="plenty"', [], ["rule train", "not a size", "largest GPU has 24.0 GiB"]),
-        ("gpu=2", ["--gpuslots-max-gpus", "1"], ["rule train", "--gpuslots-max-gpus"]),
+        pytest.param(
+            "gpu=3", [], ["rule train[i=0]", "3 GPUs", "Ask for 2 or fewer"], marks=pytest.mark.core
+        ),
+        ('gpu="lots"', [], ["rule train[i=0]", "gpu='lots'", "Write it like 1"]),
+        ("gpu=lambda wildcards: -1", [], ["rule train[i=0]", "negative"]),
+        ('gpu=1, gpu_devices="0,7"', [], ["rule train[i=0]", "'7'", "Choose among 0,1"]),
+        ('gpu_mem="80GB"', [], ["rule train[i=0]", "largest GPU has 24.0 GiB"]),
+        ('gpu_mem="plenty"', [], ["rule train[i=0]", "not a size", "largest GPU has 24.0 GiB"]),
+        ("gpu=1, gpu_time_limit=4", [], ["rule train[i=0]", "gpu_time_limit='4'", "no unit"]),
+        ("gpu=2", ["--gpuslots-max-gpus", "1"], ["rule train[i=0]", "--gpuslots-max-gpus"]),
         ("gpu=1", ["--gpuslots-devices", "1,1"], ["--gpuslots-devices", "twice"]),
         pytest.param(
             "gpu=1", ["--gpuslots-jobs-per-gpu", "0"], ["--gpuslots-jobs-per-gpu '0'"], marks=pytest.mark.core

@@ -29,7 +29,9 @@ def test_more_jobs_than_threads_each_get_a_gpu_of_their_own_and_a_second_run_has
         assert f"train[i={job.name[5:]}] finished on GPU {job.gpus} after" in output
     ours = [line for line in output.splitlines() if line.startswith("gpuslots:")]
     assert ours[0] == "gpuslots: 2 GPUs: 0,1 (NVIDIA GeForce RTX 3090, 24.0 GiB), 1 slot each"
-    assert "30 GPU jobs (0 failed)" in ours[-2] and "`gpuslots report`" in ours[-1]
+    assert (
+        "30 GPU jobs in" in ours[-2] and ours[-2].endswith(": 30 done.") and "`gpuslots report`" in ours[-1]
+    )
     assert output.count("the GPUs are taken by this run's other jobs") == 1
     assert not list(lab.ledger.iterdir())
 
@@ -156,7 +158,7 @@ def test_a_retry_that_can_never_fit_fails_alone_and_running_jobs_finish(lab):
         long=(1, "gpu=1", "hold"),
     )
     run = lab.snakemake()
-    run.says("rule grow cannot run: it asks for 4 GPUs")
+    run.says("rule grow[i=0] cannot run: it asks for 4 GPUs")
     lab.release()
     run.fails()
     assert (lab.work / "long.0").exists()
@@ -195,7 +197,7 @@ def test_pipes_and_services_get_all_their_gpus_at_once(lab):
     assert all(
         gpus[f"write{i}"] != gpus[f"read{i}"] and gpus[f"server{i}"] != gpus[f"client{i}"] for i in "01"
     )
-    assert "(0 failed)" in output and not list(lab.ledger.iterdir())
+    assert ": 8 done." in output and not list(lab.ledger.iterdir())
 
 
 @core

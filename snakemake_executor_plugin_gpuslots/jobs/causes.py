@@ -1,0 +1,32 @@
+"""Why a job failed, from its exit code and its last words."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ..gpus.errors import OUT_OF_MEMORY
+from ..model.job import Failure, Outcome
+from .output import tail_of
+
+MAX_LINES, MAX_CHARACTERS = 60, 4000  # that the history keeps of a failed job's output
+
+
+def shell_code(returncode: int) -> int:
+    return 128 - returncode if returncode < 0 else returncode
+
+
+def explain(outcome: Outcome, tails: Sequence[bytes], logs: Iterable[str], known: Failure | None) -> None:
+    """Fill in a failed job's cause, unless it is `known`, and its last lines. `logs` are the rule's own."""
+    own_logs = {path: tail for path in logs if (tail := tail_of(path)) is not None}
+    texts = [text for text in [*tails[:-1], *own_logs.values(), *tails[-1:]] if text.strip()]
+    outcome.log = outcome.log or max(own_logs, key=lambda path: bool(own_logs[path]), default=None)
+    shown = texts[-4:]
+    outcome.last_lines = "\n".join(_last_lines(text, 1 / len(shown)) for text in shown)
+    outcome.out_of_memory = not known and any(map(OUT_OF_MEMORY.search, texts))
+    outcome.cause = known or outcome.failure or Failure.ERROR
+
+
+def _last_lines(data: bytes, part: float) -> str:
+    text = re.sub(r"\x1b\[[0-9;]*m", "", data.decode(errors="replace"))  # colours
+    # Of a progress bar, only its last state.
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")]
+    return "\n".join(lines[-int(MAX_LINES * part) :])[-int(MAX_CHARACTERS * part) + 1 :]

@@ -1,0 +1,40 @@
+"""What a supervisor does in its owner's place, when the owner has been killed."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from ..history.file import History, Line
+from ..ledger.lease import release
+from ..model.job import Failure, Outcome
+from ..model.messages import Messages
+from ..model.stored import fields_of, from_json, to_json
+from .causes import explain, shell_code
+from .output import Log
+
+
+def instructions(
+    lease_path: str, line: Line | None = None, logs: list[str] | None = None
+) -> tuple[str, object]:
+    """For `Supervised`. `line` is the job's opening line in the history, and `logs` are its rule's."""
+    return __name__, (lease_path, str(Path.cwd()), line and to_json(fields_of(line)), logs, time.monotonic())
+
+
+def finish(details: Any, locks: list[int], returncode: int, timed_out: bool, tails: list[bytes]) -> None:
+    lease_path, workdir, opening, logs, began = details
+    try:
+        if opening and (line := from_json(opening, Line)) and line.job:
+            _complete(line.job, shell_code(returncode), timed_out, tails, logs, began)
+            History(Path(workdir), Messages(lambda *_: None)).append(line)
+    finally:
+        release(lease_path, locks)
+
+
+def _complete(
+    job: Outcome, code: int, timed_out: bool, tails: list[bytes], logs: list[str], began: float
+) -> None:
+    job.exit_code, job.seconds = code or 143 * timed_out, round(time.monotonic() - began, 3)
+    if job.log:
+        Log(job.log).close(job)
+    if job.exit_code:
+        explain(job, tails, logs, Failure.TIME_LIMIT if timed_out else None)

@@ -1,0 +1,186 @@
+"""The owner's side of a supervisor. To Snakemake it looks like the command's `subprocess.Popen`."""
+
+import errno
+import marshal
+import os
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from ..gpus.owners import SUPERVISOR
+from ..model.lease import Lease
+from . import supervisor
+from .unsupervised import end_lease
+
+OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)  # as the user set it; jobs get it back
+_SPARE_FILES, _FILES_FOR_A_JOB = 64, 9  # three of those are for the event loop of Snakemake's worker
+_STREAMS = ("stdin", "stdout", "stderr")
+_starting = threading.Lock()  # else a hundred starts at once would need several descriptors each
+
+
+def room_for_jobs(wanted: int) -> int:
+    """How many supervised jobs the limit on open files allows. It is raised if it has to be, and can be."""
+    soft, hard = OPEN_FILES
+    soft = max(soft, min(_SPARE_FILES + _FILES_FOR_A_JOB * wanted, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return max(2, (soft - _SPARE_FILES) // _FILES_FOR_A_JOB)
+
+
+class Supervised:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        *,
+        program: str | None = None,
+        lease: Lease | None = None,
+        locks: Sequence[int] = (),
+        copied: Sequence[int] = (),
+        log: int | None = None,
+        inherited: Sequence[int] = (),
+        deadline: float | None = None,
+        patience: float,
+        orphan: tuple[str, object] | None = None,
+        blocked_signals: Sequence[int] = (),
+        **streams: Any,
+    ) -> None:
+        """Raises OSError if the command cannot start.
+
+        The streams in `copied` pass through the supervisor, into `log` if there is one. The command has
+        `patience` seconds to answer an interrupt. If we die, the supervisor calls `finish` in the module that
+        `orphan` names. `streams` are for `subprocess.Popen`.
+        """
+        self.returncode: int | None = None
+        self.timed_out = self.lost = self.ended_by_us = False
+        self.tails: list[bytes] = []
+        self._lease, program = lease, program or command[0]
+        inherited = [*inherited, *([] if log is None else [log])]
+        standard = [fd for fd, name in enumerate(_STREAMS) if is_passed_on(fd) or streams.get(name)]
+        spec = {
+            "name": SUPERVISOR.encode(),
+            "program": os.fsencode(shutil.which(program, path=environment.get("PATH")) or program),
+            "command": list(map(os.fsencode, command)),
+            "environment": {os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
+            "locks": list(locks),
+            "copied": [fd for fd in copied if fd in standard],
+            "log": log,
+            "inherited": standard + inherited,
+            "open_files": OPEN_FILES,
+            "blocked_signals": list(map(int, blocked_signals)),
+            "deadline": deadline,
+            "patience": patience,
+            "orphan": orphan and ([os.path.abspath(path) for path in sys.path], *orphan),
+        }
+        payload = marshal.dumps((_code(), spec))
+        with _starting:
+            self._socket, theirs = socket.socketpair()
+            with theirs:
+                self._process = _start(theirs.fileno(), len(payload), lease, [*locks, *inherited], streams)
+        self.stdout = self._process.stdout
+        self._say(payload)
+        self.pid: int = self._answer(otherwise=0)
+        if self.pid <= 0:
+            if lease and not self.pid:  # it was killed, perhaps just after it started the command
+                end_lease(lease.id, None)
+            self._close(lingers=False)
+            raise OSError(number := -self.pid or errno.ECHILD, os.strerror(number))
+
+    def fileno(self) -> int:
+        """Readable once `wait` has the exit code."""
+        return self._socket.fileno()
+
+    def wait(self) -> int:
+        """Nothing is left of a command that failed or was ended."""
+        if self.returncode is None:
+            result = self._answer(otherwise=None)
+            self.lost = result is None
+            code, self.timed_out, self.tails = result or (-signal.SIGKILL, False, [])
+            # A trap that exits with 0 does not make up for the missing work.
+            self.returncode = code or -signal.SIGTERM * self.timed_out
+            self._say(supervisor.END if self.returncode else supervisor.LEAVE)
+            lingers = self._answer(otherwise=None)
+            if lingers is None and self.returncode:
+                end_lease(self._lease.id if self._lease else None, self.pid if self.lost else None)
+            self._close(bool(lingers))
+        return self.returncode
+
+    def interrupt(self) -> None:
+        """Let the command answer a signal that it has had already, then end its tree."""
+        self._say(supervisor.INTERRUPT)
+
+    def terminate(self) -> None:
+        self.ended_by_us = True
+        self._say(supervisor.END)
+
+    def kill(self) -> None:
+        self.ended_by_us = True
+        self._say(supervisor.KILL)
+
+    def _say(self, data: bytes) -> None:
+        with suppress(OSError):
+            self._socket.sendall(data, socket.MSG_NOSIGNAL)
+
+    def _answer(self, otherwise: Any) -> Any:
+        try:
+            return marshal.loads(self._receive(int.from_bytes(self._receive(4))))
+        except (EOFError, OSError):
+            return otherwise
+
+    def _receive(self, size: int) -> bytes:
+        """No more than that, or `fileno` would not tell of the next message."""
+        data = b""
+        while len(data) < size:
+            if not (more := self._socket.recv(size - len(data))):
+                raise EOFError
+            data += more
+        return data
+
+    def _close(self, lingers: bool) -> None:
+        self._socket.close()
+        if lingers:
+            threading.Thread(target=self._process.wait, daemon=True).start()
+        else:
+            self._process.wait()
+
+
+def _start(fd: int, size: int, lease: Lease | None, fds: list[int], streams: Any) -> "subprocess.Popen[Any]":
+    """People clean up with `pkill -f snakemake`, so its command line has no path and no readable label."""
+    boot = f"import marshal;c,s=marshal.loads(open({fd},'rb',closefd=False).read({size}));exec(c)"
+    boot += f";Supervisor({fd},s).run();posix._exit(0)"
+    about = [lease.id, lease.label.encode(errors="replace").hex()] if lease else ["", ""]
+    environment = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+    environment["PYTHONHOME"] = f"{sys.base_prefix}:{sys.base_exec_prefix}"  # which it would get from a path
+    # It inherits this mask and keeps it, so that only KILL can part it from its job.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        return subprocess.Popen(
+            [SUPERVISOR, "-SPB", "-c", boot, *about],
+            executable=sys.executable,
+            env=environment,
+            pass_fds=[fd, *fds],
+            **streams,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@cache
+def _code() -> Any:
+    """Compiled here, since the supervisor has no path to import it by."""
+    assert supervisor.__spec__
+    loader: Any = supervisor.__spec__.loader
+    return loader.get_code(supervisor.__name__)
+
+
+def is_passed_on(fd: int) -> bool:
+    with suppress(OSError):
+        return os.get_inheritable(fd)
+    return False

@@ -1,0 +1,337 @@
+"""The small process that one command runs under. jobs/supervised.py starts it, and is its owner.
+
+It adopts every orphan of the command, so all that a job starts stays its descendant. It holds the lease,
+copies the output, enforces the time limit and ends the tree, and it goes on doing so if its owner is killed.
+
+One starts for every GPU job, so it imports only what is built into Python: `os` and `signal` together
+would take a third of its start.
+"""
+
+import _ctypes
+import _signal  # type: ignore[import-not-found]
+import _thread
+import fcntl
+import marshal
+import posix
+import resource
+import select
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# What the owner may say. It answers the command's exit code with LEAVE or END.
+INTERRUPT, END, KILL, LEAVE = b"i", b"e", b"k", b"l"
+
+GRACE_SECONDS = 10.0  # between TERM and KILL
+TAIL_BYTES = 64 * 1024
+_CATCH_UP_SECONDS = 0.5  # for a slow reader, before we report without it
+_LAST_WORDS_SECONDS = 0.2  # for what a failed job left, such as the `tee` of `2> >(tee log)`
+_FIRST_LOCK_FD = 300  # scripts close low descriptors without a thought, as in `exec 3>log`
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_NEVER = float("inf")
+
+
+class Copier:
+    """Passes a stream on and keeps its end. It has a thread, so that a paused reader stalls nothing else."""
+
+    def __init__(self, target: int) -> None:
+        self.target, self.tail, self.finished = target, b"", False
+        self._terminal = posix.isatty(target)
+        try:
+            self._source, self.inlet = _terminal_like(target) if self._terminal else posix.pipe()
+        except OSError:  # the machine is out of terminals
+            self._terminal, (self._source, self.inlet) = False, posix.pipe()
+        posix.set_blocking(self._source, False)
+        self._backlog: list[bytes] = []  # read, and not yet written
+        self._at_end = False
+        self._lock = _thread.allocate_lock()
+
+    def run(self) -> None:
+        while not self._at_end:
+            _wait_for(self._source, select.POLLIN)
+            with self._lock:
+                self._take()
+            while self._backlog:
+                self._write(self._backlog[0])
+                with self._lock:
+                    del self._backlog[0]
+        posix.close(self.target)
+        self.finished = True
+
+    def catch_up(self) -> bytes:
+        """The tail, with all that the job has written so far."""
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while True:
+            with self._lock:
+                if not self._backlog and (self._at_end or not _wait_for(self._source, select.POLLIN, 0)):
+                    return self.tail
+                if self._backlog and time.monotonic() > deadline:
+                    for _ in range(32):  # more than a pipe holds, but a leftover could write for ever
+                        self._take()
+                    return self.tail
+            time.sleep(0.0005)
+
+    def _take(self) -> None:
+        try:
+            data = posix.read(self._source, TAIL_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:  # how a terminal says that its last writer has gone
+            data = b""
+        self._at_end = not data
+        if data:
+            self.tail = (self.tail + data)[-TAIL_BYTES:]
+            self._backlog.append(data)
+
+    def _write(self, data: bytes) -> None:
+        while data:
+            try:
+                if self._terminal:
+                    _copy_size(self.target, self._source)
+                data = data[posix.write(self.target, data) :]
+            except BlockingIOError:
+                _wait_for(self.target, select.POLLOUT)
+            except OSError:  # a full disk or a closed reader must not cost the job its life
+                return
+
+
+class Supervisor:
+    def __init__(self, owner: int, spec: "dict[str, Any]") -> None:
+        self._owner: int | None = owner
+        self._code: int | None = None
+        self._spec, self._pid, self._timed_out = spec, 0, False
+        self._limit = spec["deadline"] or _NEVER
+        self._term_at = self._kill_at = _NEVER
+        self._interrupted = self._ending = self._left = False
+        self._wakeups, writer = posix.pipe2(posix.O_NONBLOCK | posix.O_CLOEXEC)
+        _signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        _signal.signal(_signal.SIGCHLD, lambda *_: None)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGCHLD])
+        posix.set_inheritable(owner, False)
+
+    def run(self) -> None:
+        try:
+            self._start()
+        except OSError as error:
+            return self._tell(-(error.errno or 1))
+        self._tell(self._pid)
+        while self._code is None:
+            self._step()
+        if self._code == 0:
+            self._limit = _NEVER
+        last_words = time.monotonic() + _LAST_WORDS_SECONDS * bool(self._code)
+        while self._others() and (seconds := last_words - time.monotonic()) > 0:
+            self._step(seconds)
+        if self._interrupted or self._ending:
+            self._end_tree()
+        self._tell((self._code, self._timed_out, [copier.catch_up() for copier in self._copiers]))
+        while self._owner is not None and not (self._left or self._ending):
+            self._step()
+        # Not sooner, since `benchmark:` looks the PID up.
+        posix.waitpid(self._pid, 0)
+        self._pid = 0
+        if not self._left:
+            self._settle()
+        for fd in self._locks:
+            posix.close(fd)
+        self._limit = self._term_at = self._kill_at = _NEVER
+        self._tell(self._others() or not self._copied(_CATCH_UP_SECONDS / 10))
+        # What a job leaves behind would die of SIGPIPE without us, and nobody could tell whose it is.
+        while self._others():
+            self._step()
+        self._copied(_NEVER)
+        return None
+
+    def _start(self) -> None:
+        spec = self._spec
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        _prctl(_PR_SET_NAME, spec["name"])
+        inlets = self._make_copiers()
+        # The job has the locks too, in case we are killed as well.
+        resource.setrlimit(resource.RLIMIT_NOFILE, spec["open_files"])
+        floor = max(10, min(_FIRST_LOCK_FD, spec["open_files"][0] - 100))
+        self._locks = [fcntl.fcntl(fd, fcntl.F_DUPFD, floor) for fd in spec["locks"]]
+        for fd in spec["locks"]:
+            posix.close(fd)
+        self._pid = posix.posix_spawn(
+            spec["program"],
+            spec["command"],
+            spec["environment"],
+            file_actions=[(posix.POSIX_SPAWN_DUP2, inlet, fd) for fd, inlet in inlets.items()],
+            setsigmask=spec["blocked_signals"],
+            setsigdef=(_signal.SIGPIPE, _signal.SIGXFSZ),  # Python ignores these
+        )
+        # The job stays in its owner's process group, where the terminal reaches it. We must not.
+        posix.setsid()
+        for fd in {*spec["inherited"], *inlets.values()} - {copier.target for copier in self._copiers}:
+            posix.close(fd)
+        for copier in self._copiers:
+            _thread.start_new_thread(copier.run, ())
+
+    def _make_copiers(self) -> dict[int, int]:
+        """Streams that go to one place share a copier, which keeps their order."""
+        log, by_place, inlets = self._spec["log"], dict[object, Copier](), {}
+        if log is not None:
+            posix.set_inheritable(log, False)
+        for fd in self._spec["copied"]:
+            target = fd if log is None else log
+            place = posix.fstat(target)[1:3]  # inode and device
+            by_place[place] = by_place.get(place) or Copier(target)
+            inlets[fd] = by_place[place].inlet
+        self._copiers = list(by_place.values())
+        return inlets
+
+    def _settle(self) -> None:
+        """After a failure, or with no owner to say what happens next."""
+        if self._owner is None and self._code in (-_signal.SIGKILL, 128 + _signal.SIGKILL):
+            # Probably killed along with the owner, as a `run:` block is. What it started is the job.
+            while not self._ending and self._others():
+                self._step()
+        if self._code or self._ending:
+            self._end_tree()
+        if self._owner is None and self._spec["orphan"]:
+            sys.path[:], module, details = self._spec["orphan"]
+            tails = [copier.catch_up() for copier in self._copiers]
+            try:
+                __import__(module, fromlist=["finish"]).finish(
+                    details, self._locks, self._code, self._timed_out, tails
+                )
+            except Exception:  # such as after an upgrade; closing our descriptors frees the lease too
+                return
+
+    def _step(self, most: float = _NEVER) -> None:
+        """Sleep until something happens, and deal with it."""
+        now, poller = time.monotonic(), select.poll()
+        poller.register(self._wakeups, select.POLLIN)
+        if self._owner is not None:
+            poller.register(self._owner, select.POLLIN)
+        seconds = min(self._limit - now, self._term_at - now, max(self._kill_at - now, 0.02), most, 86400)
+        for fd, _ in poller.poll(max(0, seconds * 1000)):
+            try:
+                data = posix.read(fd, 4096)
+            except OSError:
+                data = b""
+            if fd == self._owner:
+                self._hear(data)
+        now = time.monotonic()
+        if now >= self._limit:
+            self._timed_out, self._limit, self._term_at = True, _NEVER, now
+        if now >= self._term_at:
+            self._terminate()
+        if now >= self._kill_at:
+            _send(_signal.SIGKILL)
+        for child in _children(posix.getpid()):
+            if child != self._pid:
+                posix.waitpid(child, posix.WNOHANG)
+            elif ended := posix.waitid(posix.P_PID, child, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT):
+                self._code = ended.si_status if ended.si_code == posix.CLD_EXITED else -ended.si_status
+
+    def _hear(self, data: bytes) -> None:
+        now = time.monotonic()
+        if not data:
+            self._owner = None
+        if INTERRUPT in data:
+            self._interrupted, self._term_at = True, min(self._term_at, now + self._spec["patience"])
+        if END in data:
+            self._term_at = now
+        if KILL in data:
+            self._ending, self._kill_at = True, now
+        self._left |= LEAVE in data
+
+    def _terminate(self) -> None:
+        self._term_at = _NEVER
+        if not self._ending:
+            self._ending, self._kill_at = True, time.monotonic() + GRACE_SECONDS
+            _send(_signal.SIGTERM, _signal.SIGCONT)  # a stopped process runs no trap
+
+    def _end_tree(self) -> None:
+        self._terminate()
+        # A process in the driver may take its time to die, or never do.
+        while self._others() and time.monotonic() < self._kill_at + GRACE_SECONDS:
+            self._step()
+
+    def _others(self) -> bool:
+        """Whether anything is left besides the command itself."""
+        return any(child != self._pid for child in _children(posix.getpid()))
+
+    def _copied(self, seconds: float) -> bool:
+        deadline, pause = time.monotonic() + seconds, 0.0002
+        while not all(copier.finished for copier in self._copiers):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause := min(2 * pause, 1))
+        return True
+
+    def _tell(self, message: "Any") -> None:
+        data = marshal.dumps(message)
+        data = len(data).to_bytes(4) + data
+        try:
+            while data and self._owner is not None:
+                data = data[posix.write(self._owner, data) :]
+        except OSError:
+            self._owner = None
+
+
+def _children(pid: int) -> list[int]:
+    try:
+        threads = posix.listdir(f"/proc/{pid}/task")
+        if posix.access(f"/proc/{pid}/task/{pid}/children", posix.F_OK):
+            return [int(child) for t in threads for child in _text(f"/proc/{pid}/task/{t}/children").split()]
+    except OSError:
+        return []
+    # Some kernels are built without that file.
+    pids, parent = filter(str.isdigit, posix.listdir("/proc")), [b"%d" % pid]
+    return [int(p) for p in pids if _text(f"/proc/{p}/stat").rpartition(b")")[2].split()[1:2] == parent]
+
+
+def _text(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def _send(*signals: int) -> None:
+    """To all our descendants, parents first: a shell whose child died first would run its next command."""
+    tree = _children(posix.getpid())
+    for pid in tree:
+        tree += _children(pid)
+    for number in signals:
+        for pid in tree:
+            try:  # noqa: SIM105 (contextlib is slow to import)
+                posix.kill(pid, number)
+            except OSError:
+                pass
+
+
+def _wait_for(fd: int, event: int, milliseconds: int | None = None) -> bool:
+    poller = select.poll()
+    poller.register(fd, event)
+    return bool(poller.poll(milliseconds))
+
+
+def _terminal_like(real: int) -> tuple[int, int]:
+    import termios
+
+    master, slave = posix.openpty()
+    modes = termios.tcgetattr(slave)
+    modes[1] &= ~termios.OPOST  # the real terminal does that
+    termios.tcsetattr(slave, termios.TCSANOW, modes)
+    _copy_size(real, master)
+    return master, slave
+
+
+def _copy_size(real: int, master: int) -> None:
+    import termios
+
+    fcntl.ioctl(master, termios.TIOCSWINSZ, fcntl.ioctl(real, termios.TIOCGWINSZ, bytes(8)))
+
+
+def _prctl(option: int, value: int | bytes) -> None:
+    """As `ctypes.CDLL(None).prctl`, without the Python half of ctypes."""
+    low: Any = _ctypes
+    low.call_function(low.dlsym(low.dlopen(None), "prctl"), (option, value, 0, 0, 0))
