@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from benchmarks.scenarios import Job, lower_bound, make, tangle
-from benchmarks.simulator import Simulation
+from benchmarks.simulator.checks import safety
+from benchmarks.simulator.workflows import Workflow
+from benchmarks.simulator.world import World
 
 from .lab import REPO, require
 from .users import shared_python
@@ -23,18 +25,11 @@ def test_the_soak_passes_with_locks_and_fails_without(lab, public, flags, code, 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_simulated_schedules_keep_to_the_dag_the_gpus_and_the_cores(seed):
-    jobs = make(tangle, seed)
-    simulation = Simulation(jobs, cores=6, declared=seed % 2)
-    assert simulation.run() >= lower_bound(jobs, cores=6) - 1e-9
-    for job, (start, gpus) in simulation.schedule.items():
-        assert len(gpus) == job.gpus
-        assert all(simulation.schedule[before][0] + before.seconds <= start for before in job.after)
-        beside = [
-            held
-            for other, (began, held) in simulation.schedule.items()
-            if began <= start < began + other.seconds
-        ]
-        assert len(beside) <= 6 and len(sum(beside, ())) == len(set(sum(beside, ())))
+    steps = make(tangle, seed)
+    run = Workflow(steps, cores=6, declared=seed % 2)
+    assert World([run], watch=safety).run().now >= lower_bound(steps, cores=6) - 1e-9
+    for step, work in run.works.items():
+        assert all(run.works[before].started + before.seconds <= work.started for before in step.after)
 
 
 def test_the_lower_bound_is_the_largest_of_its_three_terms():

@@ -1,33 +1,34 @@
 """The one path from a request to a lease and back, for the executor and `gpuslots run` alike."""
 
-import math
 import os
 import random
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from ..gpus.machine import Machine
 from ..ledger.directory import new_id
 from ..ledger.lease import LeaseFile
 from ..ledger.ledger import Ledger, Snapshot, user_name
+from ..ledger.records import clock_offset
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
 from ..model.job import Job
-from ..model.lease import Lease, Ticket
+from ..model.lease import Ticket
 from ..model.messages import Messages
 from ..model.options import Options
 from ..model.request import Request, resolve
 from ..model.text import counted
-from ..scheduling.board import is_multi_gpu
-from ..scheduling.occupancy import GpuState, States
+from ..model.waiting import Wait
+from ..scheduling.occupancy import GpuState
 from ..scheduling.placement import place
 from ..scheduling.plan import Plan, RoundInput
-from ..scheduling.queue import Queue, Task
+from ..scheduling.queue import Lane, Queue, Task
+from ..scheduling.reasons import explain
+from ..scheduling.turns import Place
 from .claims import claim
 from .survey import Survey
 from .waitlist import Waitlist
@@ -46,11 +47,10 @@ class Broker:
     def __init__(self, options: Options, messages: Messages) -> None:
         self.options, self._messages = options, messages
         self.me = Ticket(new_id(), os.getpid(), 0, (), (), options.max_gpus, user=user_name(os.geteuid()))
-        self.queue = Queue()
+        self.queue, self.place = Queue(), Place(self.me)
         self.waitlist = Waitlist(self.queue, options, messages)
         self.files: dict[Job, LeaseFile] = {}  # of the leases that we hold
-        self._ledger = Ledger(options, inside=os.environ.get("GPUSLOTS_LEASE"))
-        self._since = math.inf  # when we joined those who wait
+        self.ledger = Ledger(options, inside=os.environ.get("GPUSLOTS_LEASE"))
         self._starts: dict[str, float] = {}  # our last start on each GPU
         self._stamp, self._changed, self._next_look = 0.0, 0.0, 0.0
 
@@ -61,8 +61,8 @@ class Broker:
     @cached_property
     def pool(self) -> list[Gpu]:
         pool = self.machine.pool()
-        self._ledger.check()
-        return self.machine.within_lease(pool) if self._ledger.read(self.machine.uuids).parents else pool
+        self.ledger.check()
+        return self.machine.within_lease(pool) if self.ledger.read(self.machine.uuids).parents else pool
 
     @property
     def pool_size(self) -> int:
@@ -92,7 +92,7 @@ class Broker:
         for _ in range(_CLAIM_TRIES):
             snapshot, plan = self._look(free)
             leases, gpus = [lease for own in plan.starts.values() for lease in own], plan.given.gpus
-            files = claim(self._ledger, leases, snapshot, gpus, self._survey.other_locks) if leases else {}
+            files = claim(self.ledger, leases, snapshot, gpus, self._survey.other_locks) if leases else {}
             if files is not None:
                 break
             time.sleep(random.SystemRandom().uniform(0, 0.01))  # both sides of a conflict may back off
@@ -100,39 +100,35 @@ class Broker:
             self._next_look = 0
             return []
         for task, own in plan.starts.items():
-            self.queue.start(task, plan.given.now)
             for job, lease in zip(task.gpu_jobs, own, strict=True):
-                self._grant(job, lease, gpus)
+                job.lease, job.gpus = lease, [gpus[part.uuid].gpu for part in lease.parts]
+                if any(part.share < 1 for part in lease.parts):
+                    job.share_mib = min(gpus[part.uuid].memory_of(part) for part in lease.parts)
                 self.files[job] = files[lease.id]
-        try:
-            self._tell(snapshot, plan)
-        except Refusal:
-            self._next_look = 0  # the leases stand; the next look meets the error again
+        self._carry_out(plan)
         return list(plan.starts)
 
     def is_due(self) -> bool:
         """Whether `review` could find anything new. Cheap enough to ask many times a second."""
-        return time.monotonic() >= self._next_look or self._ledger.directory.stamp() != self._stamp
+        return time.monotonic() >= self._next_look or self.ledger.directory.stamp() != self._stamp
 
     def review(self, free: Mapping[str, int]) -> bool:
         """Keep our place in the queue, and tell whether there is now something to admit or to give up on."""
-        snapshot, plan = self._look(free)
+        _, plan = self._look(free)
         if not plan.starts:
-            self._tell(snapshot, plan)
+            self._carry_out(plan)
         return bool(plan.starts or self.waitlist.timed_out())
 
     def started(self, job: Job, pid: int) -> None:
         if job.lease and (file := self.files.get(job)):
             if not job.lease.job_pid:
-                self._starts.update({gpu.uuid: time.time() for gpu in job.gpus})
+                self._starts.update({gpu.uuid: time.monotonic() for gpu in job.gpus})
             job.lease.job_pid = pid
             file.save()
 
     def release(self, job: Job) -> None:
         """The one place where a lease ends. Does nothing for a job that has none."""
         if file := self.files.pop(job, None):
-            if not any(map(is_multi_gpu, self.me.wants)):
-                self._since = math.inf  # we have had our turn
             file.release()
 
     def greedy_neighbours(self, job: Job) -> set[str]:
@@ -145,47 +141,47 @@ class Broker:
             if state.used_mib.get(lease.id, 0) > state.memory_of(part)
         } - {job.label}
 
+    def post(self, waits: Mapping[Lane, Wait], now: float) -> None:
+        self.me.waiting = self.waitlist.note(waits, now)
+        try:
+            self.ledger.post(self.me if self.me.waiting else None)
+        except Refusal as refusal:
+            self._messages.warn(f"other runs cannot see that we wait, so we may lose our turn. We {refusal}")
+
     def withdraw(self) -> None:
         """Give up our place in the queue."""
-        self._ledger.post(None)
+        self.place.leave()
+        self.ledger.post(None)
 
     def close(self) -> None:
-        self._ledger.close()
+        self.ledger.close()
 
     @cached_property
     def _survey(self) -> Survey:
         return Survey(self.machine, self.options)
 
-    def _grant(self, job: Job, lease: Lease, gpus: States) -> None:
-        job.lease, job.gpus = lease, [gpus[part.uuid].gpu for part in lease.parts]
-        if any(part.share < 1 for part in lease.parts):
-            job.share_mib = min(gpus[part.uuid].memory_of(part) for part in lease.parts)
-        if not lease.filler:
-            self._since = math.inf
-
     def _look(self, free: Mapping[str, int]) -> tuple[Snapshot, Plan]:
-        now, snapshot = time.time(), Snapshot()
+        now, snapshot = time.monotonic(), Snapshot()
         gpus: dict[str, GpuState] = {}
-        if self.queue.wants_gpus:
+        if self.queue.gpu_lanes:
             self._pace()
             snapshot, gpus = self._read()
             self._stagger(gpus, snapshot, now)
         elif any(lane.feeds for lane in self.queue.lanes.values()):
             with suppress(Refusal):  # for CPU jobs, idle GPUs only decide the order
                 snapshot, gpus = self._read()
-        me = structs.replace(self.me, since=min(self._since, now))
-        rivals = [ticket for ticket in snapshot.tickets if ticket.run != me.run]
-        held_back = self.waitlist.behind_earlier_starts(snapshot, me.run)
-        return snapshot, Plan(
-            self.queue, RoundInput(now, gpus, me, free, rivals, self.options.stagger, held_back)
-        )
+        self.me.parents, line, options = snapshot.parents, f"{self.ledger.line}.", self.options
+        rivals = [t for t in snapshot.tickets if t.run != self.me.run and not t.id.startswith(line)]
+        held_back = self.waitlist.behind_earlier_starts(snapshot, self.me.run)
+        given = RoundInput(now, gpus, free, rivals, options.keep_for, options.stagger, held_back)
+        return snapshot, Plan(self.queue, self.place, given)
 
     def _read(self) -> tuple[Snapshot, dict[str, GpuState]]:
-        snapshot = self._ledger.read(self.machine.uuids)
+        snapshot = self.ledger.read(self.machine.uuids)
         return snapshot, self._survey.states(snapshot, self.machine.read())
 
     def _pace(self) -> None:
-        clock, stamp = time.monotonic(), self._ledger.directory.stamp()
+        clock, stamp = time.monotonic(), self.ledger.directory.stamp()
         if stamp != self._stamp:
             self._stamp, self._changed = stamp, clock
         # Soon after a change, look again soon: time stamps are coarse, and drivers lag.
@@ -204,13 +200,18 @@ class Broker:
             opens = start + self.options.stagger
             if opens > max(now, gpus[uuid].opens):
                 gpus[uuid] = replace(gpus[uuid], opens=opens)
-                self._next_look = min(self._next_look, time.monotonic() + opens - now)
+                self._next_look = min(self._next_look, opens)
 
-    def _tell(self, snapshot: Snapshot, plan: Plan) -> None:
+    def _carry_out(self, plan: Plan) -> None:
         """Tell the user and the other runs what we wait for."""
-        me, now = self.me, plan.given.now
-        self._since = min(self._since, now) if plan.wants else math.inf
-        me.wants = tuple(want for want in plan.wants if all(r.count <= len(r.gpus) for r in want))
-        me.since, me.parents = self._since if plan.wants else 0, snapshot.parents
-        me.waiting = self.waitlist.note(plan.waits, now)
-        self._ledger.post(me if me.waiting else None)
+        waits = {
+            lane: explain(task, plan.board, _wall_clock) for lane, task in plan.blocked.items() if lane.gpus
+        }
+        plan.carry_out()
+        self.post(waits, plan.given.now)
+
+
+def _wall_clock(moment: float) -> str:
+    soon = moment - time.monotonic()
+    form = "%H:%M:%S" if soon < 300 else "%H:%M" if soon < 43200 else "%Y-%m-%d %H:%M"
+    return time.strftime(form, time.localtime(min(moment + clock_offset(), 2**35)))

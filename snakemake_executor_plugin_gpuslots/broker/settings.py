@@ -34,13 +34,13 @@ def parse_seconds(text: str) -> float:
     import humanfriendly
 
     try:
-        return float(humanfriendly.parse_timespan(text))
+        return min(float(humanfriendly.parse_timespan(text)), 1e9)
     except (humanfriendly.InvalidTimespan, OverflowError):
         raise Refusal("it is not a duration. Write it like 30s, 10m or 1.5h.") from None
 
 
 def parse_limit(text: str) -> float | None:
-    """A bare number could be Slurm's minutes or our seconds, and a wrong guess would end a job early."""
+    """How long a job runs. A bare number could be Slurm's minutes or our seconds."""
     if re.fullmatch(r"[0-9.]*[1-9][0-9.]*", text):
         raise Refusal(f"it has no unit. Write it like {text}s, {text}m or {text}h.")
     return None if text.lower() == "none" else parse_seconds(text) or None
@@ -102,6 +102,12 @@ SETTINGS = {
     ),
     "stagger": Setting(
         "TIME", parse_seconds, "Least time between two starts on one GPU (like 3s). Default: 0."
+    ),
+    "keep_for": Setting(
+        "TIME",
+        parse_seconds,
+        "How long a large job may keep GPUs idle while it waits for a job whose end is unknown. "
+        "Default: 10m.",
     ),
     "timeout": Setting(
         "TIME",

@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from fractions import Fraction
+
+from msgspec.structs import replace
 
 from ..gpus.backend import Reading
 from ..gpus.machine import Machine

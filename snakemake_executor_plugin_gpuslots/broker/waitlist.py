@@ -1,5 +1,6 @@
 """What we say of our waiting jobs, to the user and to other runs, and when we give up on them."""
 
+import math
 import time
 from collections.abc import Collection, Mapping
 
@@ -13,6 +14,7 @@ from ..scheduling.queue import Lane, Queue, Task
 
 MAX_LISTED = 20  # kinds of job on a ticket
 MAX_REASON = 500
+_QUIET_SECONDS = 60
 LOST_SECONDS = 15  # a job that needs a GPU which does not answer fails after this long
 
 
@@ -20,7 +22,7 @@ class Waitlist:
     def __init__(self, queue: Queue, options: Options, messages: Messages) -> None:
         self._queue, self._options, self._say = queue, options, messages.say
         self._held_back: dict[Task, Wait] = {}
-        self._said: dict[str, Wait] = {}  # by rule
+        self._said: dict[str, tuple[object, float]] = {}  # by rule: the gist, and when
         self._short_of_cores: set[str] = set()
 
     def behind_earlier_starts(self, snapshot: Snapshot, run: str) -> Collection[Task]:
@@ -37,33 +39,36 @@ class Waitlist:
 
     def note(self, waits: Mapping[Lane, Wait], now: float) -> tuple[Waiting, ...]:
         """Say what is new, and return the lines for our ticket."""
-        current: dict[str, Wait] = {}
+        current: set[str] = set()
         listed = [(task, wait, 1) for task, wait in self._held_back.items()]
         for lane in self._queue.lanes.values():
             rule, wait = lane.rule, waits.get(lane)
-            lane.note(wait or self._held_back.get(lane.tasks[-1]), now)
+            lane.note(wait or self._held_back.get(lane.first), now)
             if wait is None:
                 continue
-            listed.append((lane.tasks[-1], wait, len(lane.tasks)))
+            listed.append((lane.first, wait, len(lane.tasks)))
             if wait.cause is Cause.CORES:
                 # Cores come and go with every job; once is enough.
                 if rule not in self._short_of_cores:
                     self._short_of_cores.add(rule)
                     self._say(_sentence(lane, wait))
             elif rule not in current:
-                current[rule] = wait
-                if wait != self._said.get(rule):
+                current.add(rule)
+                gist, when = self._said.get(rule, (None, -math.inf))
+                # Among several users, who holds what changes with every job.
+                if wait.gist != gist and not (_only_holders(wait.gist, gist) and now - when < _QUIET_SECONDS):
+                    self._said[rule] = wait.gist, now
                     self._say(_sentence(lane, wait))
         waiting = {lane.rule for lane in self._queue.lanes.values()}
-        self._said = {rule: wait for rule, wait in (self._said | current).items() if rule in waiting}
+        self._said = {rule: said for rule, said in self._said.items() if rule in waiting}
         return tuple(
-            Waiting(task.label[:MAX_LABEL], wait.text[:MAX_REASON], jobs, task.arrived)
+            Waiting(task.label[:MAX_LABEL], wait.public_text[:MAX_REASON], jobs, task.since, wait.cause)
             for task, wait, jobs in listed[:MAX_LISTED]
         )
 
     def timed_out(self) -> dict[Task, str]:
         """The jobs to give up on, each with its message."""
-        now, timeout = time.time(), self._options.timeout
+        now, timeout = time.monotonic(), self._options.timeout
         late: dict[Task, str] = {}
         waits = {task: wait for task, wait in self._held_back.items() if task in task.lane.tasks}
         for lane in self._queue.lanes.values():
@@ -75,12 +80,17 @@ class Waitlist:
             elif timeout is not None and wait and lane.blocked_since and now - lane.blocked_since >= timeout:
                 waits |= dict.fromkeys(lane.tasks, wait)
         for task, wait in waits.items():
-            if timeout is not None and now - task.arrived >= timeout:
+            if timeout is not None and now - task.since >= timeout:
                 fix = f"Try later, or raise {self._options.prefix}timeout."
                 late[task] = f"timed out after waiting {duration(timeout)}: {wait.text}. {fix}"
         return {task: f"{task.label}: {why}" for task, why in late.items()}
 
 
+def _only_holders(*gists: object) -> bool:
+    words = ("held by", "promised to")
+    return all(isinstance(gist, frozenset) and all(who.startswith(words) for who in gist) for gist in gists)
+
+
 def _sentence(lane: Lane, wait: Wait) -> str:
     more = len(lane.tasks) - 1
-    return f"{lane.tasks[-1].label} {f'and {more} more wait' if more else 'waits'}: {wait.text}."
+    return f"{lane.first.label} {f'and {more} more wait' if more else 'waits'}: {wait.text}."

@@ -1,9 +1,14 @@
 """The `gpuslots` command: one file for each subcommand."""
 
 import os
+import time
 from contextlib import suppress
 
 from ..model.messages import Messages
+
+STARTED = (
+    time.monotonic()
+)  # before the slow imports, so that commands are served in the order of their starts
 
 
 def _to_stderr(level: str, line: str) -> None:

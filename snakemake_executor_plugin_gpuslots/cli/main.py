@@ -103,6 +103,12 @@ def _parser() -> argparse.ArgumentParser:
         help="Set a variable for the command. Repeatable.",
     )
     run.add_argument(
+        "--runtime",
+        metavar="TIME",
+        help="How long you expect it to take (like 2h), so that it and others can fill gaps. It never ends "
+        "the command.",
+    )
+    run.add_argument(
         "--label", metavar="TEXT", help="What `status` calls the job. Default: the program's name."
     )
     _add_settings(
@@ -110,6 +116,7 @@ def _parser() -> argparse.ArgumentParser:
         "devices",
         "timeout",
         "time_limit",
+        "keep_for",
         "stagger",
         "busy_mem",
         "ignore_busy",

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..broker.settings import parse_count, parse_flag
 from ..history import words
 from ..history.file import History, PastRun
-from ..history.summary import Summary, summarise, waits_of
+from ..history.summary import Summary, summarise, waited_for, waits_of
 from ..history.table import write_csv
 from ..model.errors import Refusal
 from ..model.job import Outcome
@@ -85,6 +85,7 @@ def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
         "card_hours_used": summary.gpu_seconds_used / 3600,
         "card_hours_idle": summary.gpu_seconds_idle / 3600,
         "wait_seconds": summary.waits,
+        "waited_for": waited_for(run.jobs + run.unstarted),
         "never_started": {"jobs": len(run.unstarted), "wait_seconds": waits_of(run.unstarted)},
         "rules": [asdict(rule) for rule in summary.rules],
         "failed_jobs": list(map(failure, failed)),
@@ -128,7 +129,7 @@ def _print(run: PastRun, summary: Summary) -> None:
             console.print(f"  {job.label} {words.what_happened(job)}", soft_wrap=True)
         if failed[_NAMED_FAILURES:]:
             console.print(f"  and {len(failed) - _NAMED_FAILURES} more")
-    if waits := words.waits(run, summary):
+    if waits := words.waits(run):
         console.print("\nWhy GPU jobs waited, summed over jobs", style="bold")
         for reason, seconds in waits:
             console.print(f"  {seconds:>8}  {reason}", soft_wrap=True)

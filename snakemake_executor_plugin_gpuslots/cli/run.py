@@ -5,8 +5,9 @@ import time
 from argparse import Namespace
 from fractions import Fraction
 
-from ..broker.broker import POLL_SECONDS, Broker
-from ..broker.settings import parse_count, parse_flag, parse_mib
+from ..broker.broker import Broker
+from ..broker.line import Line
+from ..broker.settings import parse_count, parse_flag, parse_limit, parse_mib
 from ..gpus import cuda
 from ..gpus.monitor import Monitor
 from ..jobs import orphan
@@ -18,7 +19,7 @@ from ..model.options import Options
 from ..model.request import Request
 from ..model.text import duration, plain
 from ..scheduling.queue import Task
-from . import messages
+from . import STARTED, messages
 from .children import Children, cannot_start, command_in
 
 TIMED_OUT = 124  # as timeout(1)
@@ -31,11 +32,12 @@ def main(arguments: Namespace, options: Options) -> int:
     # Never an argument: others can read the ledger, and arguments hold tokens.
     job = Job(arguments.label or os.path.basename(command[0]))
     request = _request(arguments, broker)
+    seconds = None if arguments.runtime is None else parse_flag("--runtime", arguments.runtime, parse_limit)
     if code := cannot_start(command[0], {**os.environ, **extra}):
         return code
     with about(f"{job.label} cannot run"):
         job.request = broker.resolve(request)
-    _wait_for(broker, job)
+    _wait_for(broker, Task([job], seconds=seconds))
     if job.lease is None:
         return TIMED_OUT
     children, file = Children(), broker.files[job]
@@ -92,15 +94,13 @@ def _request(arguments: Namespace, broker: Broker) -> Request:
     return Request(count, (), share, memory, declared=memory and declared.strip())
 
 
-def _wait_for(broker: Broker, job: Job) -> None:
-    broker.queue.add(Task([job]), time.time())
+def _wait_for(broker: Broker, task: Task) -> None:
+    line = Line(broker, task, STARTED)
     try:
-        while not broker.admit(free={}):
+        while not line.step():
             for why in broker.waitlist.timed_out().values():
                 return messages.error(why)
-            time.sleep(POLL_SECONDS)
-            while not broker.is_due():
-                time.sleep(POLL_SECONDS)
+            line.sleep()
     finally:
         broker.withdraw()
     return None

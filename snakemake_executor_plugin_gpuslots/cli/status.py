@@ -11,8 +11,8 @@ from ..broker.survey import Survey
 from ..gpus.backend import Reading
 from ..gpus.machine import Machine
 from ..gpus.owners import Usage
-from ..ledger.ledger import Ledger
-from ..model.lease import Lease
+from ..ledger.ledger import Ledger, Snapshot
+from ..model.lease import MAX_LABEL, Lease
 from ..model.options import Options
 from ..model.text import megabytes, plain
 from ..model.waiting import Cause
@@ -27,7 +27,10 @@ def main(arguments: Namespace, options: Options) -> int:
     if arguments.free:
         snapshot = Ledger(options, os.environ.get("GPUSLOTS_LEASE")).read(machine.uuids)
         states = Survey(machine, options).states(snapshot, machine.read())
-        idle = (gpu for gpu in machine.pool() if _condition(states[gpu.uuid]) == "idle")
+        kept = _kept(snapshot, time.monotonic())
+        idle = (
+            gpu for gpu in machine.pool() if _condition(states[gpu.uuid]) == "idle" and gpu.uuid not in kept
+        )
         print(",".join(gpu.label if gpu.mig is None else gpu.uuid for gpu in idle))
     elif arguments.json:
         print(json.dumps(_status(machine, options), indent=2))
@@ -39,11 +42,12 @@ def main(arguments: Namespace, options: Options) -> int:
 
 
 def _status(machine: Machine, options: Options) -> Json:
-    snapshot = Ledger(options, inside=None).read(machine.uuids)
-    readings, now = machine.read(load=True), time.time()
+    snapshot = Ledger(options, inside=None).read(machine.uuids, whole_lines=True)
+    readings, now = machine.read(load=True), time.monotonic()
     survey = Survey(machine, options)
     states = survey.states(snapshot, readings)
     gpus = machine.pool() if options.devices else machine.gpus
+    kept = _kept(snapshot, now)
     waiting = [
         {
             "user": ticket.user,
@@ -59,8 +63,28 @@ def _status(machine: Machine, options: Options) -> Json:
     return {
         "version": 1,
         "pretend": machine.pretend,
-        "devices": [_gpu(states[gpu.uuid], readings.get(gpu.uuid, Reading()), survey, now) for gpu in gpus],
+        "devices": [
+            _gpu(states[gpu.uuid], readings.get(gpu.uuid, Reading()), survey, now)
+            | {"kept_for": kept.get(gpu.uuid)}
+            for gpu in gpus
+        ],
         "waiting": sorted(waiting, key=itemgetter("seconds"), reverse=True),
+    }
+
+
+def _kept(snapshot: Snapshot, now: float) -> dict[str, Json]:
+    keeps = [(keep, ticket) for ticket in snapshot.tickets for keep in ticket.keeps if keep.until > now]
+    offset = time.time() - now
+    return {
+        uuid: {
+            "label": plain(keep.label[:MAX_LABEL]),
+            "user": ticket.user,
+            "pid": ticket.pid,
+            "expected_start": round(keep.start + offset, 1) if keep.start > now else None,
+            "until": round(keep.until + offset, 1),
+        }
+        for keep, ticket in sorted(keeps, key=lambda pair: -pair[0].since)  # the oldest stands
+        for uuid in keep.gpus
     }
 
 

@@ -57,6 +57,11 @@ def _gpus(devices: list[Json]) -> Table:
         state = Text(device["state"], _COLOURS[device["state"]])
         if device["state"] == "busy" and not device["unmanaged"]:
             state.append(f": {device['note']}", "default")
+        if kept := device["kept_for"]:
+            until = time.strftime(
+                "%a %H:%M", time.localtime(min(kept["expected_start"] or kept["until"], 2**35))
+            )
+            state.append(f", kept for {kept['label']} ({kept['user']}) until {until}", "default")
         table.add_row(_index(device), device["name"], memory, load, state)
     return table
 

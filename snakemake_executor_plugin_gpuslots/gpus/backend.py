@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ..model.gpu import Gpu
 
@@ -15,16 +16,14 @@ class GpuLost(Exception):
     """A GPU that was there does not answer."""
 
 
-@dataclass(frozen=True)
-class GpuProcess:
+class GpuProcess(Struct, frozen=True):
     pid: int
     mib: int | None
     computes: bool  # else it only draws
     utilisation: int | None = None
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(Struct, frozen=True):
     """What a driver cannot tell is None, never zero."""
 
     used_mib: int | None = None  # without the driver's reserve, where that is known

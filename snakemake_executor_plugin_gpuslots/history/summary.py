@@ -54,12 +54,22 @@ def result(job: Outcome) -> str:
 
 
 def waits_of(jobs: Iterable[Outcome]) -> dict[str, float]:
-    """Seconds by cause, the greatest first."""
-    waits: defaultdict[str, float] = defaultdict(float)
-    for job in jobs:
-        for cause, seconds in job.waits.items():
-            waits[cause] += seconds
-    return dict(sorted(waits.items(), key=lambda item: -item[1]))
+    """Seconds by cause."""
+    return _summed(job.waits for job in jobs)
+
+
+def waited_for(jobs: Iterable[Outcome]) -> dict[str, float]:
+    """Seconds by the user who held the GPUs, or the job that they were kept for."""
+    return _summed(job.waited_for for job in jobs)
+
+
+def _summed(tables: Iterable[dict[str, float]]) -> dict[str, float]:
+    """The greatest first."""
+    totals: defaultdict[str, float] = defaultdict(float)
+    for table in tables:
+        for name, seconds in table.items():
+            totals[name] += seconds
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
 def summarise(run: PastRun) -> Summary:

@@ -8,12 +8,13 @@ from contextlib import suppress
 
 from ..model.job import Failure, Outcome
 from ..model.text import counted, duration, plain
-from ..model.waiting import SUMMARIES
+from ..model.waiting import SUMMARIES, Cause
 from .file import PastRun
-from .summary import RuleSummary, Summary, result, waits_of
+from .summary import RuleSummary, Summary, result, waited_for, waits_of
 
 COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation")
 
+_MAX_NAMED = 5
 _STATES = {"ended": "took", "running": "is still going after", "killed": "was killed after at least"}
 _VERBS = {"done": "finished", "unfinished": "is unfinished", "never started": "never started"}
 _FAILURES: dict[str | None, str] = {
@@ -105,9 +106,16 @@ def rows(rules: list[RuleSummary]) -> list[tuple[str, ...]]:
     ]
 
 
-def waits(run: PastRun, summary: Summary) -> list[tuple[str, str]]:
-    lines = [(reason(cause), seconds) for cause, seconds in summary.waits.items()]
-    lines += [(f"{reason(c)} (jobs that never started)", s) for c, s in waits_of(run.unstarted).items()]
+def waits(run: PastRun) -> list[tuple[str, str]]:
+    lines = []
+    for jobs, note in (
+        ([job for job in run.jobs if job.gpus], ""),
+        (run.unstarted, " (jobs that never started)"),
+    ):
+        for cause, seconds in waits_of(jobs).items():
+            lines.append((reason(cause) + note, seconds))
+            named = list(waited_for(jobs).items())[:_MAX_NAMED] if cause == Cause.OTHERS else []
+            lines += [(f"  of that, {plain(who)}", part) for who, part in named]
     return [(text, duration(seconds)) for text, seconds in lines if seconds >= 0.05]
 
 

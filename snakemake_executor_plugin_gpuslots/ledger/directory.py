@@ -5,7 +5,7 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -89,18 +89,30 @@ class Directory:
                     return OwnFile(self.path, name, data)
             return OwnFile(self.path, name, data)
 
-    def live(self, suffixes: tuple[str, ...]) -> list[LiveFile]:
-        """The files that somebody holds. Our own dead ones are removed on the way."""
+    def names(self) -> list[str]:
         with self.explaining():
             try:
                 self._refuse_link()
                 names = os.listdir(self.path)
             except FileNotFoundError:
                 return []
-            if len(names) > MAX_FILES:
-                raise self._refusal(f"it holds over {MAX_FILES} files", "Remove those that are not in use")
+        if len(names) > MAX_FILES:
+            raise self._refusal(f"it holds over {MAX_FILES} files", "Remove those that are not in use")
+        return names
+
+    def live(self, names: Iterable[str], suffixes: tuple[str, ...]) -> list[LiveFile]:
+        """Of these files, those that somebody holds. Our own dead ones are removed on the way."""
+        with self.explaining():
             found = (self._inspect(name) for name in names if name.endswith((*suffixes, _DRAFT)))
             return [file for file in found if file]
+
+    def await_unlock(self, name: str) -> None:
+        with suppress(OSError):
+            fd = os.open(os.path.join(self.path, name), os.O_RDONLY | SAFELY)
+            try:
+                fcntl.flock(fd, fcntl.LOCK_SH)
+            finally:
+                os.close(fd)
 
     def stamp(self) -> float:
         """Changes whenever a file comes or goes."""

@@ -8,10 +8,10 @@ always sees the earlier.
 import os
 import pwd
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -20,15 +20,13 @@ from ..model.options import Options
 from ..model.text import plain
 from .directory import Directory, LiveFile, OwnFile, new_id
 from .locks import is_at
-from .records import dump, load_lease, load_ticket, unknown_holder
+from .records import Record, dump, load_lease, load_ticket, unknown_holder
 from .root_locks import ID_DIGITS, locked_by_leases
 
 # A ticket that is not refreshed, or a claim that is not confirmed, counts for this long.
 # So a process that is stopped at any point before it has its GPUs holds nobody up for longer.
 STALE_SECONDS = 5.0
-_REFRESH_SECONDS = 1.0
-
-Record = TypeVar("Record", Lease, Ticket)
+LINE_FRONT = 8
 
 
 @dataclass(frozen=True)
@@ -53,54 +51,89 @@ class Ledger:
         self.directory = Directory(options.lock_dir, f"{options.prefix}lock-dir")
         self.real_path = os.path.realpath(options.lock_dir)
         self._inside = inside
-        self._ticket: tuple[OwnFile, Ticket, float] | None = None
+        self.line: str | None = None
+        self._ticket: OwnFile | None = None
+        self._ticket_id = "run"
+        self._posted: object = None
 
     def check(self) -> None:
         """Fail now, not after hours of other work, if we could not record a lease."""
         self.directory.publish(f"{new_id()}.check", b"\n").remove()
 
-    def read(self, uuids: Collection[str]) -> Snapshot:
+    def read(self, uuids: Collection[str], whole_lines: bool = False) -> Snapshot:
         """`uuids` are the GPUs to treat as held by whatever cannot be read."""
-        snapshot, clean = self._read(uuids)
+        snapshot, clean = self._read(uuids, whole_lines)
         # Most trouble is a record caught while it changed.
-        return snapshot if clean else self._read(uuids)[0]
+        return snapshot if clean else self._read(uuids, whole_lines)[0]
+
+    def join_line(self, key: str, asked: float) -> None:
+        """Tickets with one key wait in the order of their names, and only the first of them plans."""
+        self.line = f"line-{os.geteuid()}-{key}"
+        self._ticket_id = f"{self.line}.{asked:020.6f}.{os.getpid():08}"
+
+    def ahead_in_line(self) -> tuple[Ticket, int] | None:
+        """The live ticket just before ours, and how many there are at most."""
+        earlier = sorted(name for name in self.directory.names() if f"{self.line}." < name < self._ticket_id)
+        ticket = next(self._in_line(reversed(earlier)), None)
+        return (ticket, len(earlier)) if ticket else None
 
     def post(self, ticket: Ticket | None) -> None:
         """Put up, refresh or take down this process's ticket."""
-        if self._ticket and (ticket is None or not is_at(self._ticket[0].fd, self._ticket[0].path)):
-            self._ticket[0].remove()
+        if self._ticket and (ticket is None or not is_at(self._ticket.fd, self._ticket.path)):
+            self._ticket.remove()
             self._ticket = None
         if ticket is None:
             return
-        now, ticket = time.monotonic(), replace(ticket)
         if self._ticket is None:
-            self._ticket = self.directory.publish(f"{new_id()}.ticket", dump(ticket)), ticket, now
-            return
-        file, posted, when = self._ticket
-        if ticket != posted or now - when > _REFRESH_SECONDS:
+            name = f"{self._ticket_id}.{new_id()}.ticket"  # a dead file's name is never used again
+            self._ticket = self.directory.publish(name, dump(ticket))
+        else:
             with self.directory.explaining():
-                file.write(dump(ticket))
-            self._ticket = file, ticket, now
-            if (ticket.wants, ticket.since) != (posted.wants, posted.since):
+                self._ticket.write(dump(ticket))
+            if (ticket.wants, ticket.since) != self._posted:
                 self.directory.touch()
+        self._posted = ticket.wants, ticket.since
 
     def close(self) -> None:
         self.post(None)
         self.directory.close()
 
-    def _read(self, uuids: Collection[str]) -> tuple[Snapshot, bool]:
+    def _in_line(self, names: Iterable[str]) -> Iterator[Ticket]:
+        """Anyone can make a file of any name, so one counts only in its owner's line."""
+        for name in names:
+            if (found := self._ticket_in(name)) and name.startswith(f"line-{found[1]}-"):
+                yield found[0]
+
+    def _ticket_in(self, name: str) -> tuple[Ticket, int] | None:
+        for _ in range(2):  # it may be caught while it changes
+            for file in self.directory.live([name], (".ticket",)):
+                if ticket := load_ticket(file.data):
+                    age = (
+                        time.time() - file.touched
+                        if ticket.looked is None
+                        else time.monotonic() - ticket.looked
+                    )
+                    return (_of_file(ticket, file), file.uid) if abs(age) < STALE_SECONDS else None
+        return None
+
+    def _tickets(self, names: list[str], whole_lines: bool) -> list[Ticket]:
+        """Of a line only the first few, since the rest would get nothing anyway."""
+        lines: dict[str, list[str]] = {}
+        for name in sorted(name for name in names if name.endswith(".ticket")):
+            lines.setdefault(name.partition(".")[0] if name.startswith("line-") else "", []).append(name)
+        tickets = [found[0] for found in map(self._ticket_in, lines.pop("", ())) if found]
+        for line in lines.values():
+            tickets += islice(self._in_line(line), None if whole_lines else LINE_FRONT)
+        return tickets
+
+    def _read(self, uuids: Collection[str], whole_lines: bool) -> tuple[Snapshot, bool]:
         # Before the files: a claim that has lapsed by now was not confirmed in time.
-        clock, now, clean = time.monotonic(), time.time(), True
-        leases, tickets = [], []
-        files = self.directory.live((".lease", ".ticket"))
+        now, clean, leases = time.monotonic(), True, []
+        names = self.directory.names()
+        files = self.directory.live(names, (".lease",))
         for file in files:
-            if file.name.endswith(".ticket"):
-                ticket = load_ticket(file.data)
-                clean &= ticket is not None
-                if ticket and abs(now - file.touched) < STALE_SECONDS:
-                    tickets.append(_of_file(ticket, file))
-            elif lease := load_lease(file.data):
-                if lease.confirmed or clock - lease.claimed < STALE_SECONDS:
+            if lease := load_lease(file.data):
+                if lease.confirmed or now - lease.claimed < STALE_SECONDS:
                     leases.append(_of_file(lease, file))
             else:
                 clean = False
@@ -112,7 +145,7 @@ class Ledger:
             if short_id not in recorded:
                 clean = False
                 leases.append(replace(unknown_holder("a job whose record was deleted", held), id=short_id))
-        return self._scoped(leases, tickets), clean
+        return self._scoped(leases, self._tickets(names, whole_lines)), clean
 
     def _scoped(self, leases: list[Lease], tickets: list[Ticket]) -> Snapshot:
         """Keep what is nested exactly as we are. A lease that outlives its parent moves up a level."""

@@ -1,12 +1,19 @@
 """Leases and tickets as the bytes of their files. What others wrote is untrusted."""
 
-from msgspec import Struct
+import time
+from itertools import groupby
+from typing import TypeVar
 
-from ..model.lease import MAX_LABEL, Lease, Part, Ticket
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..model.lease import MAX_LABEL, Lease, Part, Ticket, Want
 from ..model.stored import VERSION, fields_of, from_json, to_json
 from ..model.text import plain
 
 MAX_BYTES = 128 * 1024
+
+Record = TypeVar("Record", Lease, Ticket)
 
 
 class _AnyGpu(Struct):
@@ -20,8 +27,15 @@ class _AnyLease(Struct):
     cards: list[_AnyGpu]
 
 
-def dump(record: Lease | Ticket) -> bytes:
-    return to_json({key: v for key, v in fields_of(record).items() if key not in ("id", "user", "stuck")})
+def clock_offset() -> float:
+    return max(0, time.time() - time.monotonic())
+
+
+def dump(record: Record) -> bytes:
+    if record.clock is None:  # once, since the start of a lease's file must never change
+        record.clock = clock_offset()
+    fields = fields_of(_shifted(record, record.clock))
+    return to_json({key: value for key, value in fields.items() if key not in ("id", "user", "stuck")})
 
 
 def load_lease(data: bytes) -> Lease | None:
@@ -35,15 +49,37 @@ def load_lease(data: bytes) -> Lease | None:
         return None
     lease.label, lease.stuck = plain(lease.label[:MAX_LABEL]), not lease.pid
     lease.declared = lease.declared and plain(lease.declared[:MAX_LABEL])
-    return lease
+    return _shifted(lease, -(clock_offset() if lease.clock is None else lease.clock))
 
 
 def load_ticket(data: bytes) -> Ticket | None:
     ticket = from_json(data, Ticket) if len(data) <= MAX_BYTES else None
-    if not ticket or sum(map(len, ticket.wants)) > 256:
+    if not ticket:
         return None
-    sound = all(want and all(0 < r.count <= len(r.gpus) <= 1000 for r in want) for want in ticket.wants)
-    return ticket if sound else None
+    if ticket.served is None:  # of the first release
+        ticket.wants = tuple(
+            Want(want, len(list(same)), may_keep=want) for want, same in groupby(ticket.old_wants)
+        )
+    wanted = [
+        requests for want in ticket.wants for requests in (want.requests, want.may_keep or want.requests)
+    ]
+    sound = all(requests and all(0 < r.count <= len(r.gpus) <= 1000 for r in requests) for requests in wanted)
+    if (
+        not sound
+        or sum(max(want.count, 1) * len(want.requests + (want.may_keep or ())) for want in ticket.wants) > 512
+    ):
+        return None
+    return _shifted(ticket, -(clock_offset() if ticket.clock is None else ticket.clock))
+
+
+def _shifted(record: Record, seconds: float) -> Record:
+    """The times that the first release knows are stored on the wall clock."""
+    since = record.since and record.since + seconds
+    if isinstance(record, Lease):
+        return replace(record, since=since, ends=record.ends and record.ends + seconds)
+    return replace(
+        record, since=since, waiting=tuple(replace(w, since=w.since + seconds) for w in record.waiting)
+    )
 
 
 def unknown_holder(label: str, uuids: list[str]) -> Lease:

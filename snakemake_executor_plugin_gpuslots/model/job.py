@@ -42,6 +42,7 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     utilisation: Real | None = None  # percent
     shared: bool = False  # it had a neighbour at some time
     out_of_memory: bool = False
+    waited_for: dict[str, Real] = {}  # the seconds of `waits` that other runs caused, by who exactly
     guessed: bool = False  # `auto` chose its share
     cause: str | None = None  # a `Failure`; the first release wrote none
     note: str | None = None  # what we know of the failure, beyond the cause
@@ -96,6 +97,7 @@ class Job:
     label: str = field(init=False)
     # From its start on:
     waits: dict[str, float] | None = None
+    waited_for: dict[str, float] | None = None
     lease: Lease | None = None
     gpus: Sequence[Gpu] = ()
     share_mib: int | None = None  # on a shared GPU
@@ -106,8 +108,7 @@ class Job:
 
     def outcome(self, now: float) -> Outcome:
         """As it stands at the job's start."""
-        gpus, waits = [gpu.label for gpu in self.gpus], self.waits or {}
-        guessed = bool(self.lease and self.lease.guessed)
-        return Outcome(
-            self.rule, self.wildcards, now, gpus, waits, self.runtime, self.share_mib, guessed=guessed
-        )
+        outcome = Outcome(self.rule, self.wildcards, now, [gpu.label for gpu in self.gpus], self.waits or {})
+        outcome.runtime, outcome.booked_mib = self.runtime, self.share_mib
+        outcome.waited_for, outcome.guessed = self.waited_for or {}, bool(self.lease and self.lease.guessed)
+        return outcome

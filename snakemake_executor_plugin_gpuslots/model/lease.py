@@ -1,4 +1,7 @@
-"""What runs tell each other through the ledger: leases and tickets. docs/sharing.md has the format."""
+"""What runs tell each other through the ledger: leases and tickets. docs/internals.md has the format.
+
+Times are on the monotonic clock, which all processes share and which never steps.
+"""
 
 from fractions import Fraction
 
@@ -31,10 +34,11 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
     port: Whole | None = None
     output_key: str | None = None  # a digest of the files that the job writes
     guessed: bool = False
-    filler: bool = False  # it uses a gap on GPUs that are kept for another job
     declared: str | None = None
+    asked: Real = 0  # since when jobs of its kind had been waiting for a turn
+    clock: Real | None = None  # how far the wall clock was ahead, in which the first release keeps times
     # These are rewritten in place. They come last so that a torn read cannot change the above.
-    claimed: Real = 0  # on the monotonic clock
+    claimed: Real = 0
     confirmed: bool = True
     job_pid: Whole | None = None
     ends: Real | None = None  # an estimate
@@ -47,6 +51,33 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
         return next(part for part in self.parts if part.uuid == uuid)
 
 
+class Keep(Struct, frozen=True):
+    """GPUs that are left idle as they drain, so that small jobs cannot pass a large one for ever."""
+
+    label: str  # of the job that they are kept for
+    gpus: tuple[str, ...]  # none while it keeps only cores
+    since: Real
+    start: Real  # the job cannot start sooner, as far as anyone knows
+    until: Real  # when it gives up, unless it has started
+    lead: Real  # how long before `start` the GPUs close to jobs of unknown length
+
+    def admits(self, seconds: float | None, now: float) -> bool:
+        """Whether a job of this length may use the GPUs in the meantime."""
+        return now + (self.lead if seconds is None else seconds) < self.start
+
+
+class Want(Struct, frozen=True, omit_defaults=True):
+    """Waiting jobs that have all they need but GPUs."""
+
+    requests: tuple[Request, ...]  # one for each of the jobs that must start together
+    count: Whole = 1  # how many times over
+    seconds: Real | None = None  # an estimate
+    may_keep: tuple[Request, ...] | None = None  # the same, without the GPUs that it has given up on
+    keep: Keep | None = None
+    early: Real | None = None  # since when it goes before the ordinary order
+    overdue: bool = False  # and that by age, which counts for one job of each user
+
+
 class Waiting(Struct, frozen=True):
     """A line of `gpuslots status`."""
 
@@ -54,18 +85,28 @@ class Waiting(Struct, frozen=True):
     reason: str
     jobs: Whole  # how many like it
     since: Real
+    cause: str = "others"
 
 
-class Ticket(Struct, rename={"max_gpus": "max_cards"}):
+class Ticket(Struct, rename={"max_gpus": "max_cards", "old_wants": "wants", "wants": "jobs"}):
     """A run's public place in the queue. A `gpuslots run` is a run of one job."""
 
     run: str
     pid: Whole
     since: Real  # when it joined the queue, or was last served
-    wants: tuple[tuple[Request, ...], ...]  # the jobs that it would start if it had GPUs, in order
+    # All that the first release reads of `wants`. It keeps GPUs for these for as long as they are listed.
+    old_wants: tuple[tuple[Request, ...], ...]
     waiting: tuple[Waiting, ...]
     max_gpus: Whole | None = None
     parents: tuple[str, ...] = ()
+    served: Real | None = None  # when its user was last served; the first release does not say
+    wants: tuple[Want, ...] = ()  # in order
+    looked: Real | None = None  # when it last read the ledger
+    clock: Real | None = None
     # These are not stored.
     id: str = ""
     user: str = ""
+
+    @property
+    def keeps(self) -> list[Keep]:
+        return [want.keep for want in self.wants if want.keep]

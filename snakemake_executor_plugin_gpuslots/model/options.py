@@ -15,6 +15,7 @@ class Options:
     max_gpus: int | None = None
     jobs_per_gpu: int | None = 1  # None: auto
     stagger: float = 0
+    keep_for: float = 600
     timeout: float | None = None
     time_limit: float | None = None
     log_dir: str | None = None

@@ -1,7 +1,7 @@
 """Why a job waits."""
 
-from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Cause(StrEnum):
@@ -24,17 +24,28 @@ class Cause(StrEnum):
 
 SUMMARIES: dict[str, str] = {
     Cause.CORES: "no free core or other Snakemake resource",
-    Cause.OWN: "GPUs held by this run's jobs",
-    Cause.LIMIT: "the limit of --gpuslots-max-gpus",
+    Cause.OWN: "GPUs held or kept by this run's jobs",
+    Cause.LIMIT: "a limit on how many GPUs may be held",
     Cause.STAGGER: "staggered starts",
-    Cause.OTHERS: "GPUs held by other runs",
+    Cause.OTHERS: "GPUs held or kept by other runs",
     Cause.OUTSIDE: "outside processes or locks",
     Cause.EARLIER_START: "an earlier start of the same job",
     Cause.LOST: "a GPU that stopped answering",
 }
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(NamedTuple):
     cause: Cause
     text: str
+    # What is in the way, for the report: a cause, who exactly, and that one's part of the blame.
+    blame: tuple[tuple[Cause, str, float], ...] = ()
+
+    @property
+    def gist(self) -> object:
+        """Stays the same while only counts and times change."""
+        return frozenset(who for _, who, _ in self.blame) or self.text
+
+    @property
+    def public_text(self) -> str:
+        """For a reader who is not looking at our run."""
+        return self.text.replace("this run", "its own run")

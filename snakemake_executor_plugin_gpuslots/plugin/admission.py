@@ -36,7 +36,6 @@ class Admission:
         self.forecast = Forecast(dag, self._workflow)
         self.admitted: dict[Handle, Job] = {}  # single jobs, until they are reported done
         self._waiting: dict[Handle, Task] = {}
-        self._running: dict[Handle, Task] = {}
         self._checkpoints: list[Handle] = []  # those that run: the DAG changes when one ends
         self._free: dict[str, int] = {}
         self._most_gpu_jobs = room_for_jobs(cores)
@@ -48,25 +47,23 @@ class Admission:
     def select(self, scheduler: Scheduler) -> list[Handle]:
         with self._lock:
             self._woken = False
+            queue = self._broker.queue
+            queue.running = {task for task in queue.running if scheduler.is_running(task.handle)}
             self._follow(scheduler)
-            for lane in self._broker.queue.lanes.values():
-                job, *others = lane.tasks[-1].jobs
-                if job.auto and job.request and not others:
-                    lane.guess = (self.forecast.estimates.guess(job.rule, job.request),)
             try:
                 tasks, late = self._broker.admit(self._free_now(scheduler)), self._broker.waitlist.timed_out()
             except Refusal as refusal:
                 # Raising would abandon the jobs that are running.
                 tasks, late = [], {task: str(refusal) for task in self._broker.queue if task.gpu_jobs}
             for task in tasks:
-                self._running[task.handle] = self._waiting.pop(task.handle)
+                del self._waiting[task.handle]
                 self.admitted |= {job.handle: job for job in task.jobs}
                 self._checkpoints += [task.handle] * any(job.handle.is_checkpoint for job in task.jobs)
             self._refuse({task.handle: why for task, why in late.items()}, scheduler)
             handles = [task.handle for task in tasks]
             scheduler.take(handles)
             self._free = self._free_now(scheduler)
-        if self._lookout is None and self._broker.queue.wants_gpus:
+        if self._lookout is None and self._broker.queue.gpu_lanes:
             self._lookout = threading.Thread(target=self._look_out, args=(scheduler,), daemon=True)
             self._lookout.start()
         return handles
@@ -76,7 +73,6 @@ class Admission:
             self.forecast.learn(outcome)
 
     def done(self, handle: Handle) -> list[Job]:
-        self._running.pop(handle, None)
         return [job for member in internals.members(handle) if (job := self.admitted.pop(member, None))]
 
     def close(self) -> None:
@@ -102,7 +98,7 @@ class Admission:
                 self._drop(handle)
         if forecast.stale or not all(map(forecast.knows, new)):
             forecast.refresh(self._broker.pool_size)
-            self._broker.queue.rerank(forecast.update)
+            self._broker.queue.update(forecast.update, time.monotonic())
             self._update_ends()
         refused = {}
         for handle in new:
@@ -127,7 +123,7 @@ class Admission:
         task.needs += ((_GPU_JOBS, len(task.gpu_jobs)),) * bool(task.gpu_jobs)
         self.forecast.appraise(task)
         self._waiting[handle] = task
-        self._broker.queue.add(task, time.time())
+        self._broker.queue.add(task, time.monotonic())
 
     def _refuse(self, reasons: dict[Handle, str], scheduler: Scheduler) -> None:
         distinct = list(dict.fromkeys(reasons.values()))
@@ -141,14 +137,14 @@ class Admission:
 
     def _drop(self, handle: Handle) -> list[Job]:
         if task := self._waiting.pop(handle, None):
-            self._broker.queue.remove(task, time.time())
+            self._broker.queue.remove(task, time.monotonic())
         return task.jobs if task else [Job(h.rule.name, wildcards_of(h)) for h in internals.members(handle)]
 
     def _free_now(self, scheduler: Scheduler) -> dict[str, int]:
         return scheduler.free() | {_GPU_JOBS: self._most_gpu_jobs - len(self._broker.files)}
 
     def _update_ends(self) -> None:
-        for task in self._running.copy().values():
+        for task in self._broker.queue.running:
             self.forecast.update(task)
             for job in task.jobs:
                 if task.seconds is not None and job.lease and (file := self._broker.files.get(job)):
@@ -159,7 +155,7 @@ class Admission:
         """Wake the scheduler when a waiting job could start, and only then."""
         while not self._closed.wait(POLL_SECONDS):
             with self._lock:
-                if scheduler.stopping or not self._broker.queue.wants_gpus:
+                if scheduler.stopping or not self._broker.queue.gpu_lanes:
                     self._broker.withdraw()
                 # While the scheduler has not answered, our ticket goes stale and holds nobody up.
                 elif not self._woken and self._broker.is_due():

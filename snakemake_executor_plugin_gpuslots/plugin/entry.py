@@ -35,6 +35,7 @@ class ExecutorSettings(ExecutorSettingsBase):
     max_gpus: Optional[str] = _flag("max_gpus")
     jobs_per_gpu: Optional[str] = _flag("jobs_per_gpu")
     stagger: Optional[str] = _flag("stagger")
+    keep_for: Optional[str] = _flag("keep_for")
     timeout: Optional[str] = _flag("timeout")
     time_limit: Optional[str] = _flag("time_limit")
     log_dir: Optional[str] = _flag("log_dir")

@@ -33,7 +33,7 @@ class Forecast:
 
     def learn(self, outcome: Outcome) -> None:
         self.estimates.learn(outcome)
-        self.stale |= self.estimates.has_news()
+        self.stale |= self.estimates.has_news() or outcome.out_of_memory
 
     def knows(self, handle: Handle) -> bool:
         """A checkpoint can add jobs."""
@@ -59,6 +59,9 @@ class Forecast:
     def update(self, task: Task) -> None:
         urgency, path, _ = max(self._outlooks.get(job.handle, Outlook()) for job in task.jobs)
         task.rank = task.rank._replace(urgency=urgency, path=path)
+        job, *others = task.jobs
+        if job.auto and job.request and not others and not job.lease:
+            task.requests = (self.estimates.guess(job.rule, job.request),)
         estimates = [self._seconds(job) for job in task.jobs]
         task.seconds = None if None in estimates else max(seconds or 0 for seconds in estimates)
 

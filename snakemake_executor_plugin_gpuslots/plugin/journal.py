@@ -21,7 +21,11 @@ class Journal:
         self._run: RunStart | None = None
         self._jobs: dict[tuple[str, float], Outcome] = {}  # on GPUs
         self._unstarted: list[Outcome] = []
-        self._failed = False
+        self._failed, self._offset = False, time.time() - time.monotonic()
+
+    def now(self) -> float:
+        """The time of day, but free of any step that the clock has made since the run began."""
+        return time.monotonic() + self._offset
 
     def begin(self) -> None:
         """Says nothing new unless GPUs have come into play since the last call."""
@@ -30,7 +34,7 @@ class Journal:
             return
         pool = broker.pool if broker.pool_size else []
         self._run = RunStart(
-            self._run.started if self._run else time.time(),
+            self._run.started if self._run else self.now(),
             os.getpid(),
             psutil.Process().create_time(),
             tuple(GpuInfo(gpu.label, gpu.name, gpu.memory_mib) for gpu in pool),
@@ -56,12 +60,12 @@ class Journal:
         return line
 
     def never_started(self, jobs: list[Job], cause: Failure | None = None, note: str | None = None) -> None:
-        outcomes = [replace(job.outcome(time.time()), cause=cause, note=note) for job in jobs]
+        outcomes = [replace(job.outcome(self.now()), cause=cause, note=note) for job in jobs]
         self._history.append(*(Line(self._broker.me.run, unstarted=outcome) for outcome in outcomes))
         self._unstarted += outcomes
 
     def end(self) -> None:
-        begin, self._run, now = self._run, None, time.time()
+        begin, self._run, now = self._run, None, self.now()
         if begin is None:
             return
         self._history.append(Line(self._broker.me.run, end=now))

@@ -84,7 +84,7 @@ class Runner:
             self.monitor.cpu_jobs[job.label] = pid
 
     def _run_on_cpu(self, job: Job, processes: JobProcesses, body: Body) -> None:
-        outcome, processes.variables = job.outcome(time.time()), without_gpus() if job.hidden else {}
+        outcome, processes.variables = job.outcome(self._journal.now()), without_gpus() if job.hidden else {}
         try:
             self._execute(body, processes, outcome)
         finally:
@@ -96,7 +96,7 @@ class Runner:
         broker, file, where = self._broker, self._broker.files[job], in_words(job.gpus)
         share = f", with {lease.declared or size(job.share_mib)} of it" if job.share_mib else ""
         self._messages.say(f"{job.label} starts on {where}{share}")
-        outcome = job.outcome(time.time())
+        outcome = job.outcome(self._journal.now())
         processes.log, processes.locks = self._open_log(job, outcome), file.fds
         processes.variables = variables_of(job, broker.machine, broker.options)
         opening = self._journal.record(outcome)

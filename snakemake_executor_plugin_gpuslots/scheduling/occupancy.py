@@ -1,9 +1,11 @@
 """A GPU at one moment: who has leased it, and what still fits."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from fractions import Fraction
+import math
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..model.gpu import Gpu
 from ..model.lease import Lease, Part
@@ -14,15 +16,14 @@ from ..model.waiting import Wait
 CONTEXT_MIB = 512
 
 
-@dataclass(frozen=True)
-class GpuState:
+class GpuState(Struct, frozen=True, dict=True):
     gpu: Gpu
     leases: tuple[Lease, ...] = ()
     driver_mib: int = 0
     standing_mib: int = 0  # displays and tolerated processes: shares are cut from the rest
     outside_mib: int = 0  # outside processes, which a share must fit beside
     has_outsider: bool = False  # an outside process computes here, tolerated or not
-    used_mib: Mapping[str, int] = field(default_factory=dict)  # by lease
+    used_mib: Mapping[str, int] = {}  # by lease
     obstacle: Wait | None = None  # why we may not use the GPU at all
     opens: float = 0  # no start before this time
 
@@ -38,56 +39,71 @@ class GpuState:
     def load(self) -> float:
         return sum(map(self.weight, self.parts)) + self.outside_mib / (self.gpu.memory_mib or 1)
 
-    def weight(self, part: Part) -> float:
+    @property
+    def has_room(self) -> bool:
+        """For some job. Only then is there a need to keep the GPU for a larger one."""
+        slots, mib = self._taken
+        if self.gpu.memory_mib is None or not self.leases:
+            return slots < 1
+        return (
+            slots <= 1
+            and self.gpu.memory_mib - self.standing_mib - self.outside_mib - self.driver_mib - mib
+            >= CONTEXT_MIB
+        )
+
+    def weight(self, part: Part | Request) -> float:
         """How much of the GPU a lease takes, from 0 to 1."""
         return max(float(part.share), (part.memory_mib or 0) / (self.gpu.memory_mib or 1e9))
 
-    def memory_of(self, share: Part | Request) -> int:
+    def memory_of(self, part: Part | Request) -> int:
         """The memory that a share stands for."""
         room = max(0, (self.gpu.memory_mib or 0) - self.driver_mib - self.standing_mib)
-        return share.memory_mib or room * share.share.numerator // share.share.denominator
+        return part.memory_mib or room * part.share.numerator // part.share.denominator
 
     def part_for(self, request: Request) -> Part:
         slots = {part.slot for part in self.parts}
         slot = min(set(range(len(slots) + 1)) - slots)
-        return Part(self.gpu.uuid, slot, self._share_of(request), request.memory_mib)
+        share = WHOLE if self._taken_whole(request) else request.share
+        return Part(self.gpu.uuid, slot, share, request.memory_mib)
 
     def fits(self, request: Request, run: str) -> bool:
-        share = self._share_of(request)
-        for lease, part in zip(self.leases, self.parts, strict=True):
-            if WHOLE in (share, part.share) or ((request.guessed or lease.guessed) and lease.run != run):
-                return False
-        if share + sum(part.share for part in self.parts) > WHOLE:
-            return False
-        if self.gpu.memory_mib is None:
-            return True
-        room = self.gpu.memory_mib - self.standing_mib - self.outside_mib
-        if self.leases:
-            return self.memory_of(request) <= room - self.driver_mib - self._taken_mib
-        if request.guessed or (share == WHOLE and request.memory_mib is None):
-            return not self.outside_mib or room >= CONTEXT_MIB
-        # A lone job may count on the driver's reserve, or "16GB" would not fit a GPU sold as that.
-        return self.memory_of(request) <= room
+        return self.memory_of(request) <= self.room_for(request, run)
+
+    def room_for(self, request: Request, run: str) -> float:
+        """The most memory that a request like this one could have here now, or -1 if it finds no slot."""
+        whole, room = self._taken_whole(request), (self.gpu.memory_mib or math.inf) - self.standing_mib
+        room -= self.outside_mib
+        if not self.leases:
+            if request.guessed or (whole and request.memory_mib is None):
+                return math.inf if not self.outside_mib or room >= CONTEXT_MIB else -1
+            return room  # a lone job may count on the driver's reserve, or "16GB" would not fit such a GPU
+        slots, mib = self._taken
+        if whole or slots + float(request.share) > 1 + 1e-9:
+            return -1
+        if any((request.guessed or lease.guessed) and lease.run != run for lease in self.leases):
+            return -1
+        return room - self.driver_mib - mib
 
     def plus(self, *leases: Lease) -> "GpuState":
         """With those of the leases that are on this GPU."""
-        here = (lease for lease in leases if any(part.uuid == self.gpu.uuid for part in lease.parts))
-        return replace(self, leases=(*self.leases, *here))
+        uuid = self.gpu.uuid
+        return self.only([*self.leases, *(lease for lease in leases for p in lease.parts if p.uuid == uuid)])
 
-    def drained(self, run: str | None = None) -> "GpuState":
-        """The GPU once the jobs on it have ended: all of them, or those of one run."""
-        left = tuple(lease for lease in self.leases if lease.stuck or run not in (None, lease.run))
-        return replace(self, leases=left, opens=0)
+    def only(self, leases: Iterable[Lease]) -> "GpuState":
+        return replace(self, leases=tuple(leases))
 
     @cached_property
-    def _taken_mib(self) -> int:
+    def _taken(self) -> tuple[float, int]:
+        """Slots and memory. A whole GPU admits not even a neighbour that needs no slot."""
+        shares = [float(part.share) for part in self.parts]
         pairs = zip(self.leases, self.parts, strict=True)
-        return sum(max(self.used_mib.get(lease.id, 0), self.memory_of(part)) for lease, part in pairs)
+        mib = sum(max(self.used_mib.get(lease.id, 0), self.memory_of(part)) for lease, part in pairs)
+        return math.inf if 1 in shares else sum(shares), mib
 
-    def _share_of(self, request: Request) -> Fraction:
-        """The slots that `request` takes here: all, where sharing would fail or can't be checked."""
+    def _taken_whole(self, request: Request) -> bool:
+        """Also where sharing would fail, or can't be checked."""
         unmeasured = request.memory_mib is not None and self.gpu.memory_mib is None
-        return WHOLE if self.gpu.one_context or unmeasured else request.share
+        return self.gpu.one_context or unmeasured or request.share.numerator == request.share.denominator
 
 
 States = Mapping[str, GpuState]  # by UUID

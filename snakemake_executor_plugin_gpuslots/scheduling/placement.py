@@ -12,8 +12,13 @@ from .occupancy import GpuState, States
 MAX_TRIES = 2000
 
 
-def place(requests: Sequence[Request], gpus: States, run: Ticket, held: frozenset[str]) -> list[Lease] | None:
-    """Leases for all the requests at once, or None. `held` already counts against the run's limit."""
+def place(
+    requests: Sequence[Request], gpus: States, run: Ticket, held: frozenset[str], in_order: bool = False
+) -> list[Lease] | None:
+    """Leases for all the requests at once, or None.
+
+    `held` already counts against the run's limit. `in_order` takes the first GPUs that fit, not the best.
+    """
     # The most demanding goes first, so that the first try nearly always works.
     order = sorted(
         range(len(requests)),
@@ -23,7 +28,7 @@ def place(requests: Sequence[Request], gpus: States, run: Ticket, held: frozense
 
     def search(todo: list[int], gpus: States, held: frozenset[str]) -> dict[int, Lease] | None:
         request, rest = requests[todo[0]], todo[1:]
-        for chosen, _ in zip(_choices(request, gpus, run, held), tries, strict=False):
+        for chosen, _ in zip(_choices(request, gpus, run, held, in_order), tries, strict=False):
             parts = tuple(gpus[uuid].part_for(request) for uuid in chosen)
             lease = Lease(parts, run.run, "", run.pid, 0, guessed=request.guessed, user=run.user)
             lease.declared = request.declared
@@ -38,17 +43,22 @@ def place(requests: Sequence[Request], gpus: States, run: Ticket, held: frozense
     return [found[i] for i in range(len(requests))] if found else None
 
 
-def _choices(request: Request, gpus: States, run: Ticket, held: frozenset[str]) -> Iterator[tuple[str, ...]]:
+def _choices(
+    request: Request, gpus: States, run: Ticket, held: frozenset[str], in_order: bool
+) -> Iterator[tuple[str, ...]]:
     """Every set of GPUs that fits, best first."""
     fitting = [gpus[uuid] for uuid in request.gpus if uuid in gpus and gpus[uuid].fits(request, run.run)]
-    fitting.sort(key=lambda state: (not state.idle, state.load))
+    if len(fitting) < request.count:
+        return
+    if not in_order:
+        fitting.sort(key=lambda state: (not state.idle, state.load))
     # No more new GPUs than the limit leaves, or the bounded search below could miss every legal set.
     if run.max_gpus is not None and run.max_gpus - len(held) < request.count:
         fitting.sort(key=lambda state: state.gpu.uuid not in held)
-    if request.count == 1:
+    if request.count == 1 and not in_order:
         fitting = _sparing_pairs(fitting, gpus)
     sets: Iterator[tuple[GpuState, ...]] = islice(combinations(fitting, request.count), MAX_TRIES)
-    if request.count > 1 and any(state.gpu.links for state in fitting):
+    if request.count > 1 and not in_order and any(state.gpu.links for state in fitting):
         sets = iter(sorted(sets, key=_spread))
     for chosen in sets:
         uuids = tuple(state.gpu.uuid for state in chosen)

@@ -1,138 +1,300 @@
-"""One round: which waiting jobs start now, on which GPUs, and why the others wait."""
+"""One round: which waiting jobs start now, on which GPUs, and what the others keep."""
 
 import heapq
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
-from ..model.lease import MAX_LABEL, Lease, Ticket
-from ..model.request import Request
-from ..model.waiting import Cause, Wait
-from .board import Board, is_multi_gpu
+from msgspec.structs import replace
+
+from ..model.lease import MAX_LABEL, Keep, Lease, Ticket, Want
+from .board import Awaited, Board
+from .cores import Cores
 from .occupancy import States
 from .queue import Lane, Queue, Task
-from .turns import Turns
+from .turns import PASSES, Place, Precedence, Turns, precedence
 
-MAX_WANTS = 16  # jobs on a ticket
-GAP_CANDIDATES = 32  # jobs at each end of a lane that are tried as fillers
-PATIENCE = 2  # starts on each GPU that may pass a multi-GPU job before its turn comes
-
-_NO_CORES = Wait(Cause.CORES, "the run's cores or other resources are all in use (see -j and --resources)")
+MAX_KINDS, MAX_WANTS = 8, 16  # of jobs on a ticket
 
 
 @dataclass(frozen=True)
 class RoundInput:
-    """All that a round may know."""
+    """All that a round may know of the world."""
 
     now: float
     gpus: States
-    me: Ticket
     free: Mapping[str, int]  # cores, and whatever else Snakemake counts
     rivals: Sequence[Ticket] = ()
+    keep_for: float = 600
     stagger: float = 0
     held_back: Collection[Task] = ()
 
 
 class Plan:
-    """Making one changes neither argument."""
+    """Nothing starts, and our ticket stays as it is, until `carry_out`."""
 
-    def __init__(self, queue: Queue, given: RoundInput) -> None:
-        self.given = given
+    def __init__(self, queue: Queue, place: Place, given: RoundInput) -> None:
+        self.given, self._queue, self._place, self._me = given, queue, place, place.me
         self.starts: dict[Task, list[Lease]] = {}  # a lease for each of the task's GPU jobs
-        self.waits: dict[Lane, Wait] = {}
-        self.wants: list[tuple[Request, ...]] = []  # for our ticket
-        self._board = Board(given.gpus, given.me, given.now)
-        self._turns = Turns(self._board, given.me, given.rivals)
-        self._free = dict(given.free)
-        self._blocked: list[Task] = []  # the best of each lane that must wait
-        self._gpus_idle = not queue.wants_gpus and any(s.idle and not s.obstacle for s in given.gpus.values())
-        self._play(list(queue.lanes.values()))
-        self._want()
+        self.blocked: dict[Lane, Task] = {}  # the first of each lane that must wait
+        self.board = Board(given.gpus, place.me, given.now)
+        self.cores = Cores(given.free, queue.running, given.now)
+        self._keeps: dict[Lane, Keep] = {}
+        self._wants: dict[Lane, Want] = {}
+        self._lacking_cores: set[Lane] = set()
+        self._lanes, self._passes = queue.gpu_lanes, PASSES * max(1, len(given.gpus))
+        self._look_around()
+        self.turns = Turns(self.board, place, given.rivals, given.keep_for)
+        self._play()
 
-    def _play(self, lanes: list[Lane]) -> None:
+    def carry_out(self) -> None:
+        """Once the leases are ours. Brings the queue and our ticket up to date."""
+        queue, me, now = self._queue, self._me, self.given.now
+        for task, leases in self.starts.items():
+            queue.start(task, now)
+            self._place.granted(leases, now)
+        for lane in self._lanes:
+            lane.wants_gpus = bool(lane in self._wants and self._wants[lane].may_keep)
+            lane.lacks_cores, lane.patience.keep = lane in self._lacking_cores, self._keeps.get(lane)
+            if lane in self._keeps:
+                lane.front = self.blocked[lane]
+            elif not self._is_aged(lane):
+                lane.front = None
+        self._rank_fronts()
+        me.wants, me.looked = self._counted_wants(), now
+        me.old_wants = tuple(w.may_keep for w in me.wants if w.may_keep for _ in range(w.count))
+        if not queue.gpu_lanes:
+            self._place.leave()
+        for lane in [lane for lane in self.blocked if lane not in self._wants and len(lane.sizes) > 1]:
+            self._set_aside_too_large(lane)
+
+    def _look_around(self) -> None:
+        now, leases = self.given.now, {le.id: le for s in self.given.gpus.values() for le in s.leases}
+        if self._lanes:
+            self._place.observe(leases.values(), self.given.rivals, self._lanes, self._passes, now)
+        self._lasting: set[Hashable] = set()
+        for lane in self._lanes:
+            if lane.patience.outlasted_by:
+                lane.patience.note_ends({*leases, *self._queue.running}, now)
+                self._lasting.update(lane.patience.outlasted_by)
+            lane.aged = lane.aged or (now if lane.passed >= self._passes else None)
+            if self._is_aged(lane) and not lane.front:
+                earliest = min(lane.arrivals)
+                lane.front = next(task for task in reversed(lane.tasks) if task.since == earliest)
+        self._rank_fronts()
+
+    def _rank_fronts(self) -> None:
+        fronts = (lane for lane in self._lanes if lane.front and self._may_go_early(lane))
+        self._early = sorted(fronts, key=attrgetter("seniority"))
+
+    def _play(self) -> None:
         heap: list[tuple[tuple[float, ...], int, Task, Iterator[Task]]] = []
+        idle = not self._lanes and any(s.idle and not s.obstacle for s in self.given.gpus.values())
 
-        def offer(number: int, tasks: Iterator[Task], first: bool = False) -> None:
+        def offer(number: int, tasks: Iterator[Task]) -> None:
             if task := next(tasks, None):
-                heapq.heappush(heap, (self._key(task, first), number, task, tasks))
+                priority, frees_disk, *rest = task.rank
+                early = task is task.lane.front and task.lane in self._early
+                rank = (
+                    -priority,
+                    self._early.index(task.lane) if early else math.inf,
+                    task is not task.lane.front,
+                )
+                heapq.heappush(
+                    heap,
+                    ((*rank, -frees_disk, -(idle and task.feeds), *(-x for x in rest)), number, task, tasks),
+                )
 
-        for number, lane in enumerate(lanes):
-            offer(number, (t for t in reversed(lane.tasks) if t not in self.given.held_back), first=True)
+        for number, lane in enumerate(self._queue.lanes.values()):
+            offer(number, self._in_order(lane))
         while heap:
             _, number, task, tasks = heapq.heappop(heap)
-            if self._try(task):
-                offer(number, tasks)
-            elif task.requests:
-                self._wait(task)
+            if not self._start(task) and task.lane not in self.blocked:
+                self.blocked[task.lane] = task
+                if task.requests:
+                    self._wait(task)
+            offer(number, tasks)
 
-    def _key(self, task: Task, first: bool) -> tuple[float, ...]:
-        overdue = (
-            first and is_multi_gpu(task.requests) and task.lane.passed >= PATIENCE * len(self.given.gpus)
-        )
-        priority, frees_disk, *rest = task.rank
-        return tuple(-x for x in (priority, overdue, frees_disk, self._gpus_idle and task.feeds, *rest))
+    def _in_order(self, lane: Lane) -> Iterator[Task]:
+        """A lane's tasks. After the first that must wait, only those that look as if they could pass it."""
+        front, held_back = lane.front, self.given.held_back
+        if front and front not in held_back:
+            yield front
+        tasks = (task for task in reversed(lane.tasks) if task is not front and task not in held_back)
+        while lane not in self.blocked and (task := next(tasks, None)):
+            yield task
+        yield from self._smaller_or_shorter(lane, tasks)
 
-    def _try(self, task: Task, ends: float = math.inf) -> bool:
-        if not self._has_cores(task):
+    def _smaller_or_shorter(self, lane: Lane, tasks: Iterator[Task]) -> Iterator[Task]:
+        now = self.given.now
+        failed: dict[frozenset[Keep], float] = {}  # the least memory, by the gaps that the task could use
+        while self.cores.might_fit(lane.least_needs):
+            gaps, most = self._gaps(), self._room(lane, 0)
+            if lane.least_mib > most or (len(lane.sizes) == 1 and not gaps):
+                return
+            rooms: dict[frozenset[Keep], float] = {}
+            for task in (task for task in tasks if task.mib <= most):
+                usable = frozenset(gap for gap in gaps if gap.admits(task.seconds, now))
+                if usable not in rooms:
+                    rooms[usable] = min(self._room(lane, task.seconds), failed.get(usable, math.inf) - 1)
+                if task.mib <= rooms[usable] and self.cores.fit(task):
+                    break
+            else:
+                return
+            yield task
+            if task not in self.starts:
+                failed[frozenset(gap for gap in self._gaps() if gap.admits(task.seconds, now))] = task.mib
+
+    def _gaps(self) -> set[Keep]:
+        keeps = [keep for keep, _ in self.board.kept.values()] + self.cores.keeps
+        return {keep for keep in keeps if keep.start > self.given.now}
+
+    def _room(self, lane: Lane, seconds: float | None) -> float:
+        """No task of the lane that needs more memory can start."""
+        gpus, total = self.board.open_to(self._me, seconds), 0.0
+        for request in lane.tasks[-1].requests:
+            rooms = sorted(
+                gpus[uuid].room_for(request, self._me.run) for uuid in request.gpus if uuid in gpus
+            )
+            if len(rooms) < request.count or rooms[-request.count] < 0:
+                return -1
+            total += rooms[-request.count]
+        return total
+
+    def _start(self, task: Task) -> bool:
+        if not self.cores.fit(task):
             return False
-        me, now, leases = self.given.me, self.given.now, None
-        if requests := task.requests:
-            self._turns.serve_those_ahead()
-            if not (leases := self._board.find(requests, me, ends)):
-                return False
-            for job, lease in zip(task.gpu_jobs, leases, strict=True):
-                lease.label, lease.output_key = job.label[:MAX_LABEL], job.output_key
-                lease.since, lease.ends = now, None if task.seconds is None else now + task.seconds
-            self._board.take(leases, now + self.given.stagger)
-            if not leases[0].filler:
-                self._turns.served(me)
-        self._take_cores(task)
-        self.starts[task] = leases or []
+        now, leases = self.given.now, self._find(task) if task.requests else []
+        if leases is None:
+            return False
+        for job, lease in zip(task.gpu_jobs, leases, strict=True):
+            lease.label, lease.output_key, lease.asked = (
+                job.label[:MAX_LABEL],
+                job.output_key,
+                task.lane.since,
+            )
+            lease.ends = None if task.seconds is None else now + task.seconds
+        if leases:
+            self.board.take(leases, now + self.given.stagger)
+            uuids = [part.uuid for lease in leases for part in lease.parts]
+            self.turns.served(self._me, task.requests, uuids, self._precedence(task))
+        self.cores.take(task)
+        self.starts[task] = leases
         return True
 
+    def _find(self, task: Task) -> list[Lease] | None:
+        # A job that cannot start anyway must not make rivals move before our next job's turn.
+        found = self.board.find(task.requests, self._me, task.seconds)
+        if found and self.given.rivals:
+            self.turns.serve_those_ahead(self._precedence(task))
+            return self.board.find(task.requests, self._me, task.seconds)
+        return found
+
     def _wait(self, task: Task) -> None:
-        """A lane's best job cannot start: fill a gap from that lane, then keep GPUs for the job."""
-        me, requests = self.given.me, task.requests
-        self._turns.serve_those_ahead()
-        self._fill_gap(task.lane)
-        if not self._left(task.lane):
-            return
-        self.waits[task.lane] = _NO_CORES if self._board.find(requests, me) else self._board.explain(requests)
-        # A job that waits holds no core, unless it keeps GPUs idle: else they would idle for nothing.
-        if (is_multi_gpu(requests) or self._has_cores(task)) and self._turns.keep(requests, me):
-            self._take_cores(task)
-        self._blocked.append(task)
+        """Decide whether a job that must wait asks others for GPUs, and whether it keeps any, or cores."""
+        lane, board, patience = task.lane, self.board, task.lane.patience
+        before = patience.keep if task is lane.front else None
+        # What has outlasted one of our jobs is not worth the first try of another.
+        lasting = {*patience.outlasted_by, *(() if patience.learnt else self._lasting)}
+        if not (requests := board.attainable(task.requests, ())):
+            return None
+        may_keep = board.attainable(task.requests, lasting) if lasting else requests
+        has_cores, awaited = self.cores.fit(task), {}
+        if may_keep and (before or not has_cores or board.has_room(lane.gpus)):
+            self.turns.serve_those_ahead(self._precedence(task))
+            awaited = self._gpus_to_await(task, has_cores, before, lasting)
+        holders: list[Any] = [lease for leases in awaited.values() for lease in leases]
+        coming_back = self.cores.coming_back(holders, self.given.gpus)
+        has_cores = has_cores or self.cores.fit(task, coming_back)
+        keeps_gpus = has_cores and bool(awaited) and (bool(before and before.gpus) or board.has_room(awaited))
+        keeps_cores = bool(awaited and (before if has_cores else not holders or self._is_aged(lane)))
+        if keeps_cores and not has_cores:
+            others = self.cores.in_the_way(task, coming_back, lasting)
+            keeps_cores, holders = others is not None, holders + (others or [])
+        keep = None
+        if keeps_gpus or keeps_cores:
+            given, opens = self.given, max(board.gpus[uuid].opens for uuid in awaited)
+            gpus = awaited if keeps_gpus else ()
+            if keeps_gpus and before and not before.gpus:
+                before = None  # having kept cores does not put it ahead of those who keep GPUs
+            if not (
+                keep := patience.wait_for(holders, task.label, gpus, given.keep_for, given.now, before, opens)
+            ):
+                self._lasting.update(patience.outlasted_by)
+                return self._wait(task)  # it may be able to do without those
+            self._keep(task, keep, coming_back, idle=not all(awaited.values()))
+        if has_cores:
+            self._wants[lane] = Want(requests, 1, task.seconds, may_keep, keep if keeps_gpus else None)
+        else:
+            self._lacking_cores.add(lane)
+        return None
 
-    def _fill_gap(self, lane: Lane) -> None:
-        """Start the lane's jobs that will end before a job for which we keep GPUs is due."""
-        now, kept = self.given.now, self._board.kept.values()
-        gap = max((until - now for keeper, until in kept if keeper is self.given.me), default=0)
-        if gap <= 0:
-            return
-        skip = {*self.starts, *self.given.held_back}
-        for task in dict.fromkeys([*lane.tasks[: -GAP_CANDIDATES - 1 : -1], *lane.tasks[GAP_CANDIDATES::-1]]):
-            short = task not in skip and task.seconds is not None and task.seconds <= gap
-            if short and not self._try(task, now + (task.seconds or 0)):
-                break
+    def _gpus_to_await(
+        self, task: Task, has_cores: bool, before: Keep | None, lasting: set[Hashable]
+    ) -> Awaited:
+        board, kept = self.board, before.gpus if before else ()
+        if has_cores:
+            return board.soonest(task.requests, self._me, lasting, kept)
+        # Whoever's turn it is: else we would ask for a GPU when it is not ours, and turn it down when it is.
+        if leases := Board(self.given.gpus, self._me, self.given.now).find(task.requests, self._me):
+            return {part.uuid: [] for lease in leases for part in lease.parts}
+        # Our own jobs give their cores back with their GPUs.
+        ours = {u for u in task.lane.gpus if any(lease.run == self._me.run for lease in board.gpus[u].leases)}
+        return board.soonest(task.requests, self._me, lasting, kept, above_all=ours)
 
-    def _want(self) -> None:
-        """Ask rivals only for GPUs that we could use at once, or that a multi-GPU job is draining."""
-        for task in self._blocked[:MAX_WANTS]:
-            requests = tuple(map(self._board.attainable, task.requests))
-            for number in range(min(self._left(task.lane), MAX_WANTS - len(self.wants))):
-                if self._has_cores(task):
-                    self._take_cores(task)
-                elif number or not is_multi_gpu(requests):
-                    break
-                self.wants.append(requests)
+    def _keep(self, task: Task, keep: Keep, coming_back: list[Task], idle: bool) -> None:
+        self._keeps[task.lane] = keep
+        if keep.gpus:
+            self.board.keep(keep, self._me)
+            self.turns.served(self._me, task.requests, keep.gpus, self._precedence(task))
+        if idle or not keep.gpus:  # a job that only waits for a GPU holds no core
+            self.cores.keep(task, keep, coming_back)
 
-    def _left(self, lane: Lane) -> int:
-        return len(lane.tasks) - sum(task.lane is lane for task in self.starts)
+    def _is_aged(self, lane: Lane) -> bool:
+        return bool(lane.aged or lane.overdue)
 
-    def _has_cores(self, task: Task) -> bool:
-        return all(self._free.get(name, amount) >= amount for name, amount in task.needs)
+    def _may_go_early(self, lane: Lane) -> bool:
+        return not any(other.priority > lane.priority and other.wants_gpus for other in self._lanes)
 
-    def _take_cores(self, task: Task) -> None:
-        for name, amount in task.needs:
-            if name in self._free:
-                self._free[name] -= amount
+    def _precedence(self, task: Task) -> Precedence | None:
+        """A job that has aged in our run takes over the precedence of any of ours that came after it."""
+        if task.lane not in self._early or task is not task.lane.front:
+            return None
+        later = self._early[self._early.index(task.lane) :]
+        found = (precedence(lane.patience.keep, lane.overdue, self._me) for lane in later)
+        return min(filter(None, found), default=None)
+
+    def _counted_wants(self) -> tuple[Want, ...]:
+        """The first of each lane, and as many more as there are cores for."""
+        lanes, wants = list(self._wants)[:MAX_KINDS], []
+        spare = MAX_WANTS - len(lanes)
+        self.cores.kept.clear()
+        for lane in lanes:
+            self.cores.take(self.blocked[lane])
+        for lane in lanes:
+            count = 1
+            while count < len(lane.tasks) and spare and self.cores.fit(self.blocked[lane]):
+                self.cores.take(self.blocked[lane])
+                count, spare = count + 1, spare - 1
+            early = self._precedence(self.blocked[lane])
+            wants.append(
+                replace(
+                    self._wants[lane],
+                    count=count,
+                    early=early and early.since,
+                    overdue=bool(early and early.overdue),
+                )
+            )
+        return tuple(wants)
+
+    def _set_aside_too_large(self, lane: Lane) -> None:
+        """Tasks that a display or an outside process leaves no room for must not speak for the others."""
+        requests = self.blocked[lane].requests
+        if len(requests) == 1 and lane.tasks:
+            states = (self.board.gpus[uuid].only(()) for uuid in lane.gpus)
+            rooms = sorted(-1 if s.obstacle else s.room_for(requests[0], self._me.run) for s in states)
+            room = rooms[-requests[0].count]
+            if min(mib for mib, _ in lane.sizes) <= room < self.blocked[lane].mib:
+                self._queue.split(lane, room, self.given.now)

@@ -1,10 +1,12 @@
-"""The jobs that are ready to start.
+"""One run's jobs that are ready to start, and those that are running.
 
-Jobs with about the same needs share a lane. If the first of a lane cannot start then the rest are
-not tried, so a round costs the same with ten jobs waiting as with ten thousand.
+Jobs of one rule that ask for the same GPUs share a lane. If the first of a lane cannot start, only smaller
+or shorter ones are tried, so a round costs about the same with ten jobs waiting as with ten thousand.
 """
 
+import math
 from bisect import bisect_left, insort
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -16,6 +18,12 @@ from ..model.job import Job
 from ..model.request import Request
 from ..model.waiting import Cause, Wait
 from .ordering import Rank
+from .patience import Patience
+
+CORES = "_cores"  # as Snakemake names them
+
+Needs = tuple[tuple[str, int], ...]
+Blame = dict[tuple[Cause, str], float]  # seconds of waiting, by cause and by who exactly
 
 _by_rank = attrgetter("rank")
 
@@ -25,55 +33,95 @@ class Task:
     """What must start at one moment: a job, or the jobs that pipes join."""
 
     jobs: list[Job]
-    needs: tuple[tuple[str, int], ...] = ()  # cores, and whatever else Snakemake counts
+    needs: Needs = ()  # cores, and whatever else Snakemake counts
     feeds: bool = False  # a CPU job that GPU jobs wait for
     rank: Rank = field(default_factory=Rank)
     seconds: float | None = None  # an estimate, where there is one
     handle: Any = None  # Snakemake's own job or group
-    arrived: float = 0
-    waited_before: dict[str, float] = field(default_factory=dict)  # its lane's totals when it arrived
+    requests: tuple[Request, ...] = ()  # its jobs', or what `auto` asks in their place
+    since: float = 0  # when it joined the queue; once it runs, when it started
+    mib: int = 0
     lane: "Lane" = field(init=False, repr=False)
+    blame: Blame = field(default_factory=dict)  # what to add to its lane's, to get its own
+
+    def __post_init__(self) -> None:
+        self.requests = self.requests or tuple(job.request for job in self.jobs if job.request)
 
     @property
     def gpu_jobs(self) -> list[Job]:
         return [job for job in self.jobs if job.request]
 
     @property
-    def requests(self) -> tuple[Request, ...]:
-        return self.lane.guess or tuple(job.request for job in self.jobs if job.request)
-
-    @property
     def label(self) -> str:
         return " + ".join(job.label for job in self.gpu_jobs or self.jobs)
+
+    @property
+    def id(self) -> Hashable:
+        return self
+
+    @property
+    def ends(self) -> float | None:
+        return None if self.seconds is None else self.since + self.seconds
+
+    @property
+    def size(self) -> tuple[float, ...]:
+        shares = sum(request.count * (float(request.share) or 1) for request in self.requests)
+        return shares, self.mib or math.inf, dict(self.needs).get(CORES, 0)
 
 
 class Lane:
     def __init__(self, key: Hashable, task: Task, now: float) -> None:
         self.key, self.rule = key, "+".join(job.rule for job in task.jobs)
-        self.on_gpus, self.feeds = bool(task.gpu_jobs), task.feeds
-        self.guess: tuple[Request, ...] = ()  # what `auto` asks in its jobs' place
+        self.gpus = frozenset(uuid for request in task.requests for uuid in request.gpus)
+        self.priority, self.feeds = task.rank.priority, task.feeds
         self.tasks: list[Task] = []  # the first to go is last, where removal is cheap
-        self.passed = 0  # GPU jobs of other lanes started since this one's last
+        self.arrivals: Counter[float] = Counter()
+        self.sizes: Counter[tuple[int, Needs]] = Counter()
+        self.least_mib, self.least_needs = task.mib, dict(task.needs)  # no task has less
+        # What the last round found.
+        self.wants_gpus = self.lacks_cores = False
         self.wait: Wait | None = None
         self.blocked_since: float | None = None  # by something outside the run, without a break
-        self.changed = now
-        self._totals: dict[str, float] = {}
+        self.changed = self._noted = now
+        self._blame: Blame = {}
+        self.patience = Patience()
+        self.served(now)
+
+    def served(self, now: float) -> None:
+        self.since = now
+        self.passed = 0  # by smaller or later jobs of this run
+        self.aged: float | None = None  # since when it goes before the run's other jobs
+        self.passed_by_others = 0
+        self.overdue: float | None = None  # since when it goes before other runs' jobs
+        self.front: Task | None = None  # the one that is overdue or keeps something, and so goes first
+
+    @property
+    def first(self) -> Task:
+        return self.front or self.tasks[-1]
+
+    @property
+    def seniority(self) -> tuple[float, float]:
+        """Since when its front has gone before the run's other jobs."""
+        moments = self.aged, self.overdue, self.patience.keep.since if self.patience.keep else None
+        return min(filter(None, moments), default=math.inf), self.since
 
     def note(self, wait: Wait | None, now: float) -> None:
         if wait == self.wait:
             return
-        self._totals = self.totals(now)
-        self.wait, self.changed = wait, now
+        self._blame, self._noted = self.blame(now), now
+        if not wait or not self.wait or wait.cause is not self.wait.cause:
+            self.changed = now
+        self.wait = wait
         if wait is None or not wait.cause.times_out:
             self.blocked_since = None
         elif self.blocked_since is None:
             self.blocked_since = now
 
-    def totals(self, now: float) -> dict[str, float]:
-        """Seconds that the lane has waited, by cause."""
-        totals = dict(self._totals)
-        if self.wait:
-            totals[self.wait.cause] = totals.get(self.wait.cause, 0) + now - self.changed
+    def blame(self, now: float) -> Blame:
+        """For all the time that the lane has waited."""
+        totals = dict(self._blame)
+        for cause, who, part in (self.wait.blame or [(self.wait.cause, "", 1)]) if self.wait else ():
+            totals[cause, who] = totals.get((cause, who), 0) + part * (now - self._noted)
         return totals
 
 
@@ -81,60 +129,108 @@ class Queue:
     def __init__(self) -> None:
         self.lanes: dict[Hashable, Lane] = {}
         self.by_output: dict[str | None, Task] = {}
+        self.running: set[Task] = set()  # the caller takes a task out when its cores are free again
 
     def __iter__(self) -> Iterator[Task]:
         return (task for lane in self.lanes.values() for task in lane.tasks)
 
     @property
-    def wants_gpus(self) -> bool:
-        return any(lane.on_gpus for lane in list(self.lanes.values()))
+    def gpu_lanes(self) -> list[Lane]:
+        return [lane for lane in list(self.lanes.values()) if lane.gpus]
 
     def add(self, task: Task, now: float) -> None:
-        key = _lane_key(task)
-        lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key, task, now))
-        task.lane, task.arrived, task.waited_before = lane, now, lane.totals(now)
-        insort(lane.tasks, task, key=_by_rank)
+        task.since = now
+        self._enter(task, _lane_key(task), now)
         self.by_output.update({job.output_key: task for job in task.jobs if job.output_key})
 
     def remove(self, task: Task, now: float) -> None:
-        lane = task.lane
-        del lane.tasks[lane.tasks.index(task, bisect_left(lane.tasks, task.rank, key=_by_rank))]
-        waits = {cause: total - task.waited_before.get(cause, 0) for cause, total in lane.totals(now).items()}
-        if not lane.on_gpus:
-            waits = {Cause.CORES: now - task.arrived}
+        self._leave(task, now)
+        waits, waited_for = defaultdict[str, float](float), defaultdict[str, float](float)
+        blame = task.blame if task.requests else {(Cause.CORES, ""): now - task.since}
+        for (cause, who), seconds in blame.items():
+            waits[cause.value] += seconds
+            waited_for[who] += seconds if cause is Cause.OTHERS else 0
         for job in task.jobs:
-            job.waits = {str(cause): round(seconds, 3) for cause, seconds in waits.items() if seconds >= 0.01}
+            job.waits = {cause: round(seconds, 3) for cause, seconds in waits.items() if seconds >= 0.01}
+            job.waited_for = {who: round(s, 3) for who, s in waited_for.items() if who and s >= 0.01}
             self.by_output.pop(job.output_key, None)
+
+    def start(self, task: Task, now: float) -> None:
+        own, size = task.lane, task.size
+        for lane in self.gpu_lanes:
+            if not task.requests:
+                lane.passed += bool(lane.wait and lane.wait.cause is Cause.CORES)
+            elif task is not lane.front and (
+                task.since > min(lane.arrivals)
+                or any(a < b for a, b in zip(size, lane.first.size, strict=True))
+            ):
+                lane.passed += bool(lane.gpus & own.gpus)
+            elif lane is own:
+                lane.served(now)
+                lane.patience.keep, lane.patience.learnt = None, 0
+            elif lane.gpus >= own.gpus:  # the run has had a turn, and chose to spend it so
+                lane.passed_by_others, lane.overdue = 0, None
+        own.note(None, now)
+        self.remove(task, now)
+        task.since = now
+        self.running.add(task)
+
+    def update(self, change: Callable[[Task], None], now: float) -> None:
+        """Let `change` give each task another rank, estimate or request."""
+        for lane in list(self.lanes.values()):
+            for task in lane.tasks[:]:
+                requests, rank = task.requests, task.rank
+                change(task)
+                if task.requests != requests or task.rank.priority != rank.priority:
+                    self._leave(task, now, index=lane.tasks.index(task))
+                    self._enter(task, _lane_key(task), now)
+        for lane in self.lanes.values():
+            lane.tasks.sort(key=_by_rank)
+
+    def split(self, lane: Lane, mib: float, now: float) -> None:
+        """Tasks that need more than this wait for another reason than the rest."""
+        for task in [task for task in lane.tasks if task.mib > mib]:
+            self._leave(task, now)
+            self._enter(task, (lane.key, mib), now)
+
+    def _enter(self, task: Task, key: Hashable, now: float) -> None:
+        task.mib = sum(request.memory_mib or 0 for request in task.requests)
+        task.lane = lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key, task, now))
+        insort(lane.tasks, task, key=_by_rank)
+        lane.arrivals[task.since] += 1
+        lane.sizes[task.mib, task.needs] += 1
+        needs = dict(task.needs)
+        lane.least_mib = min(lane.least_mib, task.mib)
+        lane.least_needs = {name: min(least, needs.get(name, 0)) for name, least in lane.least_needs.items()}
+        _add_blame(task, lane.blame(now), -1)
+
+    def _leave(self, task: Task, now: float, index: int | None = None) -> None:
+        lane = task.lane
+        if index is None:
+            index = lane.tasks.index(task, bisect_left(lane.tasks, task.rank, key=_by_rank))
+        del lane.tasks[index]
+        _count_down(lane.arrivals, task.since)
+        _count_down(lane.sizes, (task.mib, task.needs))
+        _add_blame(task, lane.blame(now), 1)
+        if task is lane.front:
+            lane.front = lane.patience.keep = None
         if not lane.tasks:
             del self.lanes[lane.key]
 
-    def start(self, task: Task, now: float) -> None:
-        if task.lane.on_gpus:
-            for lane in self.lanes.values():
-                lane.passed += 1
-            task.lane.passed = 0
-            task.lane.note(None, now)
-        self.remove(task, now)
-
-    def rerank(self, update: Callable[[Task], None]) -> None:
-        for lane in self.lanes.values():
-            for task in lane.tasks:
-                update(task)
-            lane.tasks.sort(key=_by_rank)
-
 
 def _lane_key(task: Task) -> Hashable:
-    """Sizes within an eighth are alike. Else a callable could give every job a lane of its own."""
+    """Sizes are left out, or a callable could give every job a lane of its own."""
+    requests = (replace(r, memory_mib=r.memory_mib and 1, declared=None) for r in task.requests)
+    cores = dict(task.needs).get(CORES)
+    return *(job.rule for job in task.jobs), *requests, cores, task.feeds, task.rank.priority
 
-    def rounded(number: int) -> int:
-        return number - number % (1 << max(0, number.bit_length() - 4))
 
-    jobs = (
-        (
-            job.rule,
-            job.auto,
-            (r := job.request) and replace(r, memory_mib=rounded(r.memory_mib or 0), declared=None),
-        )
-        for job in task.jobs
-    )
-    return *jobs, task.feeds, *((name, rounded(amount)) for name, amount in task.needs)
+def _add_blame(task: Task, blame: Blame, sign: int) -> None:
+    for key, seconds in blame.items():
+        task.blame[key] = task.blame.get(key, 0) + sign * seconds
+
+
+def _count_down(counter: Counter[Any], key: Hashable) -> None:
+    counter[key] -= 1
+    if not counter[key]:
+        del counter[key]

@@ -1,63 +1,197 @@
-"""Whose turn it is, among the runs that wait."""
+"""Whose turn it is, among the runs that wait.
+
+Every run works out the same order from the same tickets, so none needs a lock. Jobs that are overdue or
+keep GPUs go first, the oldest of them first. Then comes the user who holds fewest.
+"""
 
 import math
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from ..model.lease import Ticket
-from .board import Board, Requests, is_multi_gpu
+from msgspec.structs import replace
+
+from ..model.lease import Keep, Lease, Ticket, Want
+from .board import Board, Requests
+from .patience import Patience
+from .queue import Lane
+
+PASSES = 2  # for each GPU of the machine, after which a job is overdue
+UNTAKEN_SECONDS = 5.0  # after which a turn is anyone's
+
+
+class Precedence(NamedTuple):
+    """What lets a job go before the ordinary order. The least goes first."""
+
+    since: float  # when it became overdue or began to keep GPUs
+    run_since: float
+    run: str
+    overdue: bool
+
+
+class Place:
+    """What a run remembers of its place among the others, from round to round."""
+
+    def __init__(self, me: Ticket) -> None:
+        self.me = me
+        self.asked: float | None = None  # when it joined the queue, if that was before its first round
+        self.offers: dict[str, float] = {}  # since when a rival could have taken GPUs
+        self.changed = 0.0  # when we last saw a lease come or go
+        self.old_releases: dict[str, Patience] = {}  # they publish no keeps, so we keep for them
+        self.served: dict[str, float] = {}  # when we last saw a user or a run get or give back a GPU
+        self._leases: dict[str, Lease] = {}
+        self._joined = False
+
+    def observe(
+        self, leases: Iterable[Lease], rivals: Sequence[Ticket], lanes: list[Lane], limit: int, now: float
+    ) -> None:
+        """Take note of the leases that have come and gone. A job is overdue after `limit` passes."""
+        me, before = self.me, self._leases
+        self._leases = {lease.id: lease for lease in leases if lease.confirmed}
+        if not self._joined or before.keys() != self._leases.keys():
+            self.changed = now
+        if not self._joined:
+            shared = [t.served for t in rivals if t.user == me.user and t.served]
+            me.since, me.served, self._joined = self.asked or now, max(shared, default=now), True
+        for key in before.keys() - self._leases.keys():
+            self._note_served(before[key], now)
+        for lease in (self._leases[key] for key in self._leases.keys() - before.keys()):
+            self._note_served(lease, lease.since)
+            for lane in lanes if lease.run != me.run else ():
+                _age(lane, lease, me.user, limit, now)
+        me.since = max(me.since, self.served.get(me.run, 0))
+        me.served = max(me.served or 0, self.served.get(me.user, 0))
+        present = {name for ticket in [me, *rivals] for name in (ticket.user, ticket.run)}
+        self.served = {name: when for name, when in self.served.items() if name in present}
+        self.old_releases = {
+            t.run: self.old_releases.get(t.run) or Patience() for t in rivals if t.served is None
+        }
+        for patience in self.old_releases.values():
+            patience.note_ends(self._leases, now)
+
+    def granted(self, leases: Iterable[Lease], now: float) -> None:
+        """Our own may end before we look again."""
+        for lease in leases:
+            self._leases[lease.id] = lease
+            self.me.since = self.me.served = now
+
+    def leave(self) -> None:
+        self._joined = False
+
+    def _note_served(self, lease: Lease, when: float) -> None:
+        for name in (lease.user, lease.run):
+            self.served[name] = max(when, self.served.get(name, 0))
+        if lease.since >= when:
+            self.offers.pop(lease.run, None)
+
+
+def _age(lane: Lane, lease: Lease, user: str, limit: int, now: float) -> None:
+    """Only a user's longest-waiting job ages. Else a user with many runs would get many turns."""
+    if lease.since < lane.since:
+        return
+    if lease.user == user and 0 < lease.asked <= lane.since:
+        lane.passed_by_others, lane.overdue = 0, None
+    elif not lane.gpus.isdisjoint(part.uuid for part in lease.parts):
+        lane.passed += lane.lacks_cores
+        lane.passed_by_others += lane.wants_gpus
+        if lane.passed_by_others >= limit:
+            lane.overdue = lane.overdue or now
 
 
 class Turns:
-    """Plays the rivals' moves on our board. Every run computes the same order, so none needs a lock."""
+    """Plays the moves of the rivals who are ahead of us on our board."""
 
-    def __init__(self, board: Board, me: Ticket, rivals: Sequence[Ticket]) -> None:
-        self._board, self._me = board, me
-        self._since = {ticket.run: ticket.since for ticket in [*rivals, me]}
-        self._wants = {ticket.run: (ticket, deque(ticket.wants)) for ticket in rivals if ticket.wants}
-        self._keeping: set[tuple[str, bool]] = set()
+    def __init__(self, board: Board, place: Place, rivals: Sequence[Ticket], keep_for: float) -> None:
+        self._board, self._place, self._keep_for = board, place, keep_for
+        self._me, self._now = place.me, board.now
+        self.guessed = False  # whether we have left GPUs to a rival that has not said yet that it keeps them
+        rivals = [ticket for ticket in rivals if ticket.wants]
+        self._offers, place.offers = place.offers, {}
+        self._held: defaultdict[str, float] = defaultdict(float)  # by user and by run
+        for state in board.gpus.values() if rivals else ():
+            for lease, part in zip(state.leases, state.parts, strict=True):
+                self._hold(lease, state.weight(part))
+        self._served = {ticket.run: ticket.since for ticket in [self._me, *rivals]}
+        # The first release goes only by what users hold. If we differed, each might wait for the other.
+        if all(ticket.served is not None for ticket in rivals):
+            for ticket in [self._me, *rivals]:
+                self._served[ticket.user] = max(ticket.served or 0, self._served.get(ticket.user, 0))
+            self._served = {name: max(when, place.served.get(name, 0)) for name, when in self._served.items()}
+        self._wants = {t.run: (t, deque(w for w in t.wants if not w.early)) for t in rivals}
+        self._had_overdue_turn: set[str] = set()
+        early = (
+            (Precedence(w.early, t.since, t.run, w.overdue), t, w) for t in rivals for w in t.wants if w.early
+        )
+        self._early = deque(sorted(early, key=lambda move: move[0][:3]))
 
-    def serve_those_ahead(self) -> None:
-        while self._wants and (rival := self._first()) is not self._me:
-            wants = self._wants[rival.run][1]
-            requests = wants.popleft()
-            if not wants:
-                del self._wants[rival.run]
-            if leases := self._board.find(requests, rival):
-                self._board.take(leases)
-                self.served(rival)
+    def serve_those_ahead(self, ours: Precedence | None) -> None:
+        """`ours` is what lets our job go before the ordinary order, if anything does."""
+
+        def is_early() -> bool:
+            return bool(ours and (not ours.overdue or self._me.user not in self._had_overdue_turn))
+
+        while self._early and not (ours and is_early() and ours < self._early[0][0]):
+            theirs, rival, want = self._early.popleft()
+            if theirs.overdue and rival.user in self._had_overdue_turn:
+                self._wants[rival.run][1].appendleft(want)
             else:
-                self.keep(requests, rival)
+                self._move(rival, want, theirs)
+        while not is_early() and (rival := self._first()) is not self._me:
+            self._move(rival, self._wants[rival.run][1].popleft(), None)
 
-    def keep(self, requests: Requests, run: Ticket) -> bool:
-        """Keep GPUs for a job that must wait, and tell whether that leaves one idle.
+    def served(
+        self, run: Ticket, requests: Requests, uuids: Collection[str], early: Precedence | None
+    ) -> None:
+        """The run has taken or kept these GPUs."""
+        self._hold(run, sum(self._board.gpus[uuid].weight(requests[0]) for uuid in uuids))
+        self._served[run.run] = math.inf
+        if run.user in self._served:
+            self._served[run.user] = math.inf
+        if early and early.overdue:
+            self._had_overdue_turn.add(run.user)
 
-        Else small jobs would pass a large one for ever. A run keeps for one multi-GPU job and one other.
-        """
-        key = (run.run, is_multi_gpu(requests))
-        kept = [] if key in self._keeping else self._board.keep(requests, run)
-        if kept:
-            self._keeping.add(key)
-        return is_multi_gpu(requests) and any(not state.leases for state in kept)
+    def _move(self, rival: Ticket, want: Want, early: Precedence | None) -> None:
+        board, now, keep = self._board, self._now, want.keep
+        if leases := board.find(want.requests, rival, want.seconds):
+            self._place.offers[rival.run] = since = self._offers.get(rival.run, now)
+            if now - since < UNTAKEN_SECONDS or (keep and now < keep.start):
+                board.take(leases)
+                self.served(rival, want.requests, [p.uuid for lease in leases for p in lease.parts], early)
+                if want.count > 1:
+                    self._wants[rival.run][1].appendleft(replace(want, count=want.count - 1, keep=None))
+        elif (keep := keep or self._would_keep(rival, want)) and now < keep.until:
+            board.keep(keep, rival)
+            self.served(rival, want.requests, board.gpus.keys() & keep.gpus, early)
 
-    def served(self, run: Ticket) -> None:
-        self._since[run.run] = math.inf
+    def _would_keep(self, rival: Ticket, want: Want) -> Keep | None:
+        """What the rival is about to keep, once it has seen what we see."""
+        board, old = self._board, self._place.old_releases.get(rival.run)
+        if not want.may_keep or (not old and (rival.looked or 0) >= self._place.changed):
+            return None
+        patience = old or Patience()
+        before = patience.keep
+        awaited = board.soonest(want.may_keep, rival, patience.outlasted_by, before.gpus if before else ())
+        if not board.has_room(awaited):
+            return None
+        self.guessed |= not old
+        holders = [lease for leases in awaited.values() for lease in leases]
+        label = rival.waiting[0].label if rival.waiting else "a job"
+        patience.keep = patience.wait_for(holders, label, awaited, self._keep_for, self._now, before)
+        return patience.keep
+
+    def _hold(self, owner: Lease | Ticket, weight: float) -> None:
+        self._held[owner.user] += weight
+        self._held[owner.run] += weight
 
     def _first(self) -> Ticket:
-        """The user who holds fewest, then the run that holds fewest, then the oldest ticket."""
-        users: dict[str, float] = {}
-        runs: dict[str, float] = {}
-        for state in self._board.gpus.values():
-            for lease, part in zip(state.leases, state.parts, strict=True):
-                if not lease.filler:  # which must not cost the job behind it its turn
-                    users[lease.user] = users.get(lease.user, 0) + state.weight(part)
-                    runs[lease.run] = runs.get(lease.run, 0) + state.weight(part)
-        return min(
-            [self._me, *(ticket for ticket, _ in self._wants.values())],
-            key=lambda t: (
-                round(users.get(t.user, 0), 6),
-                round(runs.get(t.run, 0), 6),
-                self._since[t.run],
-                t.run,
-            ),
-        )
+        def order(t: Ticket) -> tuple[float, float, float, float, str]:
+            held, served = self._held, self._served
+            return round(held[t.user], 6), served.get(t.user, 0), round(held[t.run], 6), served[t.run], t.run
+
+        return min([self._me, *(ticket for ticket, wants in self._wants.values() if wants)], key=order)
+
+
+def precedence(keep: Keep | None, overdue: float | None, run: Ticket) -> Precedence | None:
+    if keep and keep.gpus:
+        return Precedence(min(keep.since, overdue or math.inf), run.since, run.run, overdue=False)
+    return Precedence(overdue, run.since, run.run, overdue=True) if overdue else None

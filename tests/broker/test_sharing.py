@@ -31,7 +31,7 @@ def test_a_newcomer_does_not_wait_behind_anothers_hundred(lab):
     lab.snakemake(cwd=lab.rules("a", many=(100, "gpu=1", "hold")))
     first = lab.started()
     few = lab.snakemake(cwd=lab.rules("b", few=(2, "gpu=1", "")))
-    few.says("taken by other jobs of")
+    few.says("1 held by")
     lab.release(first.name)
     lab.release(lab.started("many", 2).name)
     few.succeeds()

@@ -47,7 +47,7 @@ def test_users_with_private_umasks_see_each_others_leases_and_survive_each_other
     alice = by(ALICE, *job(lab, "alice", *pattern))
     lab.started()
     bob = by(BOB, *job(lab, "bob", *pattern))
-    bob.says(f"taken by other jobs of {ALICE}")
+    bob.says(f"1 held by {ALICE}")
     alice.kill()
     alice.wait()
     status = by(BOB, "status").succeeds()

@@ -4,13 +4,14 @@ from fractions import Fraction
 
 from snakemake_executor_plugin_gpuslots.model.gpu import Gpu
 from snakemake_executor_plugin_gpuslots.model.job import Job, Outcome
-from snakemake_executor_plugin_gpuslots.model.lease import Lease, Ticket
+from snakemake_executor_plugin_gpuslots.model.lease import Lease, Ticket, Want
 from snakemake_executor_plugin_gpuslots.model.request import Request
 from snakemake_executor_plugin_gpuslots.scheduling.estimates import Estimates
 from snakemake_executor_plugin_gpuslots.scheduling.occupancy import GpuState
 from snakemake_executor_plugin_gpuslots.scheduling.ordering import Rank
 from snakemake_executor_plugin_gpuslots.scheduling.plan import Plan, RoundInput
 from snakemake_executor_plugin_gpuslots.scheduling.queue import Queue, Task
+from snakemake_executor_plugin_gpuslots.scheduling.turns import Place
 
 ME, MY_OTHER, BOB = ("mine", "me"), ("my other", "me"), ("his", "bob")
 ALL = tuple("abcd")
@@ -23,20 +24,26 @@ def job(name, request=None, cores=1, seconds=None):
     )
 
 
-def ticket(who, since, wants=()):
-    return Ticket(who[0], 1, since, wants, (), user=who[1])
+def ticket(who, since, wants=(), **more):
+    return Ticket(
+        who[0], 1, since, (), (), served=100, looked=100, wants=tuple(map(Want, wants)), user=who[1], **more
+    )
 
 
 def play(jobs, holders=(), cores=8, rivals=(), held=ONE, ends=None):
     """`jobs` are in order of rank, and `holders` hold the first GPUs."""
     gpus = {uuid: GpuState(Gpu(i, uuid, "GPU", 24000)) for i, uuid in enumerate(ALL)}
     for uuid, (run, user) in zip(ALL, holders, strict=False):
-        gpus[uuid] = gpus[uuid].plus(Lease((gpus[uuid].part_for(held),), run, "", 1, 0, ends=ends, user=user))
-    queue = Queue()
+        lease = Lease((gpus[uuid].part_for(held),), run, "", 1, 0, ends=ends, id=uuid, user=user)
+        gpus[uuid] = gpus[uuid].plus(lease)
+    queue, place = Queue(), Place(ticket(ME, 0))
+    place.asked = 50
     for number, task in enumerate(jobs):
         task.rank = Rank(serial=-number)
         queue.add(task, 0)
-    return Plan(queue, RoundInput(100, gpus, ticket(ME, 50), {"cores": cores}, rivals))
+    plan = Plan(queue, place, RoundInput(100, gpus, {"cores": cores}, rivals))
+    plan.carry_out()
+    return plan
 
 
 def started(*arguments, **options):
@@ -88,10 +95,10 @@ def test_free_gpus_are_dealt_in_turns():
 
 def test_a_run_asks_others_only_for_gpus_that_it_has_cores_for():
     def wants(cores, threads):
-        return play([job(f"gpu{i}", ONE, threads) for i in range(9)], [BOB] * 4, cores).wants
+        return play([job(f"gpu{i}", ONE, threads) for i in range(9)], [BOB] * 4, cores).board.me.old_wants
 
-    assert (wants(0, 1), wants(3, 4)) == ([], [])
-    assert (wants(2, 1), wants(7, 2), wants(64, 1)) == ([(ONE,)] * 2, [(ONE,)] * 3, [(ONE,)] * 9)
+    assert (wants(0, 1), wants(3, 4)) == ((), ())
+    assert (wants(2, 1), wants(7, 2), wants(64, 1)) == (((ONE,),) * 2, ((ONE,),) * 3, ((ONE,),) * 9)
 
 
 def test_jobs_of_countless_sizes_make_few_lanes_and_still_book_their_own_size():
@@ -102,7 +109,7 @@ def test_jobs_of_countless_sizes_make_few_lanes_and_still_book_their_own_size():
         19_998,
         19_997,
     ]
-    assert len(result.waits) < 10
+    assert len(result.blocked) == 1
 
 
 def test_estimates_come_from_the_job_else_runtime_to_scale_else_the_rule():

@@ -1,0 +1,1 @@
+"""Drives the product's own scheduling code on a simulated clock."""

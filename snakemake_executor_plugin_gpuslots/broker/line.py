@@ -1,0 +1,71 @@
+"""How one command waits for its GPUs.
+
+A user may start hundreds with the same request. They form a line: the first plans, and each of the others
+sleeps until the one before it has gone.
+"""
+
+import hashlib
+import signal
+import threading
+import time
+
+from msgspec.structs import replace
+
+from ..ledger.ledger import LINE_FRONT
+from ..model.lease import Ticket
+from ..model.waiting import Cause, Wait
+from ..scheduling.queue import Task
+from .broker import POLL_SECONDS, Broker
+
+_REFRESH_SECONDS = 1.5
+_IN_LINE = "; an earlier command with the same request goes first"
+
+
+class Line:
+    def __init__(self, broker: Broker, task: Task, asked: float) -> None:
+        self._broker, self._task = broker, task
+        self._behind, self._moved = "", threading.Event()
+        options, inside = broker.options, broker.ledger.read(()).parents
+        alike = [replace(request, declared=None) for request in task.requests], task.seconds, inside
+        settings = options.busy_mem, options.ignore_busy, options.lock_pattern, options.stagger
+        broker.ledger.join_line(hashlib.sha256(ascii((alike, settings)).encode()).hexdigest()[:16], asked)
+        broker.place.asked, broker.me.parents = asked, inside
+        broker.queue.add(task, time.monotonic())
+
+    def step(self) -> bool:
+        """Take the GPUs if it is our turn, and tell whether we have them."""
+        broker = self._broker
+        if ahead := broker.ledger.ahead_in_line():
+            self._follow(*ahead)
+            return False
+        if self._behind:  # most likely it has just started
+            self._behind, broker.place.served[broker.me.user] = "", time.monotonic()
+        return bool(broker.admit(free={}))
+
+    def sleep(self) -> None:
+        """Until there may be news, or it is time to show that we are alive."""
+        if self._behind:
+            if self._moved.wait(_REFRESH_SECONDS):
+                self._moved.clear()
+            return
+        time.sleep(POLL_SECONDS)
+        while not self._broker.is_due():
+            time.sleep(POLL_SECONDS)
+
+    def _follow(self, ahead: Ticket, position: int) -> None:
+        me, now = self._broker.me, time.monotonic()
+        # Rivals leave us a GPU that we are about to be next for, but only the first of a line keeps any.
+        wants = (replace(want, may_keep=None, keep=None, early=None) for want in ahead.wants)
+        me.wants, me.old_wants = tuple(wants) if position < LINE_FRONT else (), ()
+        me.since, me.served, me.looked = self._broker.place.asked or now, ahead.served, now
+        reason = ahead.waiting[0].reason.removesuffix(_IN_LINE) if ahead.waiting else "the GPUs are taken"
+        causes = (cause for cause in Cause if ahead.waiting and cause == ahead.waiting[0].cause)
+        self._broker.post({self._task.lane: Wait(next(causes, Cause.OTHERS), reason + _IN_LINE)}, now)
+        if ahead.id != self._behind:
+            self._behind = ahead.id
+            threading.Thread(target=self._await, args=(f"{ahead.id}.ticket",), daemon=True).start()
+
+    def _await(self, name: str) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the main thread
+        self._broker.ledger.directory.await_unlock(name)
+        self._moved.set()

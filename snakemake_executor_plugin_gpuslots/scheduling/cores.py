@@ -1,0 +1,72 @@
+"""A run's cores, and whatever else Snakemake counts, during one round."""
+
+from collections import Counter
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping
+
+from ..model.lease import Keep, Lease
+from .occupancy import States
+from .patience import probable_end
+from .queue import Task
+
+
+class Cores:
+    def __init__(self, free: Mapping[str, int], running: Collection[Task], now: float) -> None:
+        self._free, self._running, self._now = dict(free), running, now
+        self.kept: list[tuple[Keep, dict[str, int]]] = []
+
+    @property
+    def keeps(self) -> list[Keep]:
+        return [keep for keep, _ in self.kept]
+
+    def fit(self, task: Task, coming_back: Iterable[Task] = ()) -> bool:
+        return not self._lack(task, coming_back)
+
+    def might_fit(self, needs: Mapping[str, int]) -> bool:
+        return all(self._free.get(name, amount) >= amount for name, amount in needs.items())
+
+    def take(self, task: Task) -> None:
+        for name, amount in task.needs:
+            if name in self._free:
+                self._free[name] -= amount
+
+    def keep(self, task: Task, keep: Keep, coming_back: Iterable[Task]) -> None:
+        back = _total(coming_back)
+        self.kept.append((keep, {name: max(0, amount - back[name]) for name, amount in task.needs}))
+
+    def coming_back(self, awaited: Iterable[Lease], gpus: States) -> list[Task]:
+        """The running tasks that hold the awaited leases, or have given theirs back already."""
+        staying = {lease.id for state in gpus.values() for lease in state.leases} - {le.id for le in awaited}
+        on_gpus = (task for task in self._running if task.requests)
+        return [
+            task for task in on_gpus if not any(job.lease and job.lease.id in staying for job in task.jobs)
+        ]
+
+    def in_the_way(
+        self, task: Task, coming_back: list[Task], lasting: Container[Hashable]
+    ) -> list[Task] | None:
+        """The other tasks that must end for this one to fit, or None if that takes one of the `lasting`."""
+        lack, found = self._lack(task, coming_back), []
+        others = (other for other in self._running if other not in lasting and other not in coming_back)
+        for other in sorted(others, key=lambda other: probable_end(other, self._now)):
+            if any(name in lack for name, _ in other.needs):
+                found.append(other)
+                lack -= _total([other])
+        return None if lack else found
+
+    def _lack(self, task: Task, coming_back: Iterable[Task]) -> Counter[str]:
+        lack: Counter[str] = Counter()
+        for name, amount in task.needs:
+            if name in self._free:
+                kept = sum(
+                    n.get(name, 0) for keep, n in self.kept if not keep.admits(task.seconds, self._now)
+                )
+                if (missing := amount + kept - self._free[name]) > 0:
+                    lack[name] = missing
+        return lack - _total(coming_back) if lack and coming_back else lack
+
+
+def _total(tasks: Iterable[Task]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for task in tasks:
+        total.update(dict(task.needs))
+    return total

@@ -1,0 +1,108 @@
+"""What is in the way of a job that must wait."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ..model.gpu import in_words
+from ..model.lease import Keep, Ticket
+from ..model.text import plain, size
+from ..model.waiting import Cause, Wait
+from .board import Board, Requests
+from .occupancy import GpuState, States
+from .placement import place
+from .queue import Task
+
+_NO_CORES = Wait(Cause.CORES, "this run's cores or other resources are all in use (see -j and --resources)")
+_OURS = "this run"
+
+Clock = Callable[[float], str]  # a time as people read it
+
+
+def explain(task: Task, board: Board, clock: Clock) -> Wait:
+    me, requests = board.me, task.requests
+    wanted = {uuid: board.gpus[uuid] for request in requests for uuid in request.gpus}
+    obstacles = {uuid: wait for uuid, state in wanted.items() if (wait := _obstacle(state, requests, me.run))}
+    notes = list(dict.fromkeys(wait.text for wait in obstacles.values()))
+    clear = {uuid: state for uuid, state in wanted.items() if uuid not in obstacles}
+    closed = {
+        uuid: (keep, run)
+        for uuid, (keep, run) in board.kept.items()
+        if uuid in clear
+        and (keep.label, run) != (task.label, me)
+        and not keep.admits(task.seconds, board.now)
+    }
+    unkept = {uuid: state for uuid, state in clear.items() if uuid not in closed}
+
+    def would_fit(gpus: States, run: Ticket = me, held: frozenset[str] = frozenset()) -> bool:
+        return place(requests, gpus, run, held, in_order=True) is not None
+
+    if would_fit(unkept, replace(me, max_gpus=None)):
+        if not would_fit(unkept, held=board.held(me)):
+            return Wait(Cause.LIMIT, f"this run may hold only {me.max_gpus} of the GPUs at a time")
+        if would_fit({u: s for u, s in unkept.items() if s.opens <= board.now}, held=board.held(me)):
+            return _NO_CORES
+        return Wait(Cause.STAGGER, "starts on one GPU are staggered")
+    if obstacles and not would_fit(
+        {uuid: state.only(()) for uuid, state in clear.items()}, replace(me, max_gpus=None)
+    ):
+        mildest = min(obstacles.values(), key=lambda wait: wait.cause is Cause.LOST)
+        return Wait(mildest.cause, "; ".join(notes))
+
+    # Only a wait that our own jobs' ends would not settle can time out.
+    ours = {u: s for u, s in clear.items() if u not in closed or closed[u][1] is me}
+    own = would_fit({u: s.only(le for le in s.leases if le.run != me.run) for u, s in ours.items()})
+    kept = {uuid: closed[uuid] for uuid in closed if any(clear[uuid].fits(r, me.run) for r in requests)}
+    taken = {u: s for u, s in clear.items() if u not in kept and s.leases}
+    blame: Counter[tuple[Cause, str]] = Counter((wait.cause, wait.text) for wait in obstacles.values())
+    texts = [*_keeps(kept, board, clock, blame), *_holders(taken, me, blame), *notes]
+    parts = tuple((cause, who, count / blame.total()) for (cause, who), count in blame.items())
+    return Wait(Cause.OWN if own else Cause.OTHERS, "; ".join(texts), parts)
+
+
+def _keeps(
+    kept: dict[str, tuple[Keep, Ticket]], board: Board, clock: Clock, blame: Counter[tuple[Cause, str]]
+) -> list[str]:
+    texts = []
+    for keep, run in dict(kept.values()).items():
+        gpus = [board.gpus[uuid].gpu for uuid in kept if kept[uuid][0] is keep]
+        gpus.sort(key=lambda gpu: (gpu.index, gpu.mig or 0))
+        who = f"kept for {plain(keep.label)} ({_OURS if run is board.me else f'user {run.user}'})"
+        blame[Cause.OWN if run is board.me else Cause.OTHERS, who] += len(gpus)
+        until = f"until about {clock(keep.start)}" if board.now < keep.start < keep.until else ""
+        verb = "is" if len(gpus) == 1 else "are"
+        texts.append(f"{in_words(gpus)} {verb} {who} {until or f'until {clock(keep.until)} at the latest'}")
+    return texts
+
+
+def _holders(taken: States, me: Ticket, blame: Counter[tuple[Cause, str]]) -> list[str]:
+    """A GPU that several share counts for each."""
+    counts: Counter[tuple[bool, str, str]] = Counter()
+    for state in taken.values():
+        # A lease without an id is a rival's next move.
+        counts.update(
+            {
+                (True, "held by", _OURS)
+                if le.run == me.run
+                else (False, "held by" if le.id or le.stuck else "promised to", le.user)
+                for le in state.leases
+            }
+        )
+    texts, last_verb = [], None
+    for (own, verb, who), count in sorted(counts.items()):
+        blame[Cause.OWN if own else Cause.OTHERS, f"{verb} {who}"] += count
+        texts.append(f"{count} {verb.removeprefix('held ') if verb == last_verb else verb} {who}")
+        last_verb = verb
+    if list(counts) == [(True, "held by", _OURS)] and len(blame) == 1:
+        return ["the GPUs are taken by this run's other jobs"]
+    return [f"the {'other ' * (len(blame) > len(counts))}GPUs are taken: {', '.join(texts)}"] if texts else []
+
+
+def _obstacle(state: GpuState, requests: Requests, run: str) -> Wait | None:
+    if state.obstacle or any(state.only(()).fits(request, run) for request in requests):
+        return state.obstacle
+    # Rounded, so that a display's small changes do not read as a new reason.
+    held = size(round((state.standing_mib + state.outside_mib) / 100) * 100)
+    text = f"GPU {state.gpu.label} lacks the memory while a display or outside processes hold about {held}"
+    return Wait(Cause.OUTSIDE, text)
