@@ -3,18 +3,23 @@
 import argparse
 import os
 import shutil
+import signal
+import time
 from statistics import median
+
+import psutil
 
 from tests.made_up import write_history
 
 from .bench import LOCAL, OURS, machine, seconds
 
 EMPTY = """
+import random
 rule all:
     input: expand("out/{{i}}", i=range({jobs}))
 rule empty:
     output: touch("out/{{i}}")
-    resources: gpu=1
+    resources: {resources}
     shell: "true"
 """
 
@@ -22,7 +27,7 @@ rule empty:
 TIMED = """
 import atexit, sys, time
 import snakemake.cli
-from snakemake_executor_plugin_gpuslots import Executor
+from snakemake_executor_plugin_gpuslots.plugin.executor import GpuExecutor as Executor
 spent = 0
 def timed(method):
     def wrapper(*arguments):
@@ -39,10 +44,10 @@ snakemake.cli.main(sys.argv[1:])
 """
 
 
-def fresh(lab, jobs):
+def fresh(lab, jobs, resources="gpu=1"):
     for name in ("out", ".snakemake"):
         shutil.rmtree(lab.work / name, ignore_errors=True)
-    lab.write("Snakefile", EMPTY.format(jobs=jobs))
+    lab.write("Snakefile", EMPTY.format(jobs=jobs, resources=resources))
     return lab
 
 
@@ -54,11 +59,11 @@ def compare(what, ours, peer, rounds):
     )
 
 
-def empty_jobs(lab, jobs, rounds, *flags):
+def empty_jobs(lab, jobs, rounds, *flags, resources="gpu=1"):
     compare(
-        f"{jobs} empty jobs, against the local executor {' '.join(flags)}",
-        lambda: seconds(fresh(lab, jobs), *OURS, "-j", 8),
-        lambda: seconds(fresh(lab, jobs), *LOCAL, "-j", 8, *flags),
+        f"{jobs} empty jobs with {resources}, against the local executor {' '.join(flags)}",
+        lambda: seconds(fresh(lab, jobs, resources), *OURS, "-j", 8),
+        lambda: seconds(fresh(lab, jobs, resources), *LOCAL, "-j", 8, *flags),
         rounds,
     )
 
@@ -81,6 +86,71 @@ def growth(lab):
             f"executor's {peer:.0f} MB, ratio {ours / peer:.2f}",
             flush=True,
         )
+
+
+def sizes(lab):
+    """2,000 jobs whose number of GPUs, GPU memory and host memory all vary, against four kinds of job."""
+    each = {}
+    for kinds in (4, 2000):
+        pick = f"random.Random(int(wildcards.i) % {kinds} * 3 + {{}})".format
+        resources = (
+            f"gpu=lambda wildcards: {pick(0)}.randint(1, 4), "
+            f"gpu_mem_mb=lambda wildcards: {pick(1)}.randint(500, 24000), "
+            f"mem_mb=lambda wildcards: {pick(2)}.randint(100, 16000)"
+        )
+        run = fresh(lab, 2000, resources).start(*OURS, "-j", 8, "--resources", "mem_mb=32000")
+        each[kinds] = cpu_seconds(run) / 2000
+    print(
+        f"2,000 jobs of all sizes: {1000 * each[2000]:.1f} ms of CPU each, against {1000 * each[4]:.1f} ms "
+        f"with four sizes, ratio {each[2000] / each[4]:.2f}"
+    )
+
+
+def cpu_seconds(process):
+    """Its own, without its children's."""
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    spent = sum(psutil.Process(process.pid).cpu_times()[:2])
+    assert process.wait() == 0, process.output[-2000:]
+    return spent
+
+
+def supervisor(lab):
+    lab.rules(quiet=(1, "gpu=1", "hold"))
+    run = lab.snakemake()
+    process = psutil.Process(lab.started().pid).parent()
+    process = process if process.name() == "gpu-supervisor" else process.parent()
+    time.sleep(1)
+    woken = sum(thread.user_time + thread.system_time for thread in process.threads())
+    time.sleep(10)
+    spent = sum(process.cpu_times()[:2]) - woken
+    print(
+        f"a supervisor takes {process.memory_info().rss / 1e6:.1f} MB, and {spent:.2f} s of CPU in 10 quiet seconds"
+    )
+    lab.release()
+    run.succeeds()
+
+    def speed(*command):
+        lab.rules(loud=(1, "gpu=1", "; head -c 2000000000 /dev/zero; $JOB printed"))
+        seconds(lab, "bash", "-c", '"$@" -j 1 -F | cat > /dev/null', "bash", *command)
+        return 2000 / (lab.jobs()[-1].start - lab.jobs()[-2].end)
+
+    print(f"output through a pipe: {speed(*OURS):.0f} MB/s, against {speed(*LOCAL):.0f} MB/s locally")
+
+
+def stopping(lab):
+    """Ctrl-C with 128 jobs beside 600 other processes."""
+    lab.start("bash", "-c", "for i in $(seq 600); do sleep 600 & done; wait")
+    for label, command in (("gpuslots", (*OURS, "--gpuslots-jobs-per-gpu", 32)), ("locally", ("snakemake",))):
+        lab.rules(train=(128, "gpu=1", "; exec sleep 600"))
+        started = len(lab.jobs())
+        run = lab.start(*command, "-j", 128, "--ignore-incomplete")
+        lab.started(count=started + 128)
+        time.sleep(2)
+        family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+        before, began = sum(sum(process.cpu_times()[:4]) for process in family), time.monotonic()
+        os.killpg(run.pid, signal.SIGINT)
+        spent = sum(os.wait4(run.pid, 0)[2][:2]) - before
+        print(f"stopping 128 jobs, {label}: {spent:.2f} s of CPU, in {time.monotonic() - began:.2f} s")
 
 
 def start_up(lab):
@@ -106,7 +176,11 @@ PARTS = {
     "200": lambda lab: empty_jobs(lab, 200, 5),
     "1000": lambda lab: empty_jobs(lab, 1000, 3, "--scheduler", "greedy"),
     "2000": lambda lab: empty_jobs(lab, 2000, 4),
+    "cpu": lambda lab: empty_jobs(lab, 1000, 3, "--scheduler", "greedy", resources="mem_mb=1"),
     "growth": growth,
+    "sizes": sizes,
+    "supervisor": supervisor,
+    "stopping": stopping,
     "start": start_up,
     "report": report,
 }

@@ -5,21 +5,25 @@ never from the ledger.
 """
 
 import argparse
+import fcntl
 import heapq
 import math
+import os
 import random
+import re
 import signal
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from fractions import Fraction
-from itertools import count
+from itertools import count, pairwise
 from typing import NamedTuple
 
 import psutil
 
-from tests.lab import PACKAGE, alive, until
+from tests import released
+from tests.lab import PACKAGE
 from tests.users import ALICE, BOB, as_user, shared_python
 
 from .bench import machine
@@ -30,20 +34,36 @@ GPUS, GPU_MIB, AT_ONCE = 4, 24576, 10
 class Request(NamedTuple):
     flags: str  # for `gpuslots run`
     resources: str  # the same for a rule
+    gpus: int = 1
     slots: Fraction | int = 1  # what it books on each GPU
     mib: int = GPU_MIB
 
 
 REQUESTS = [
-    *[Request("--gpus 1", "gpu=1")] * 4,
-    Request("--gpus 2", "gpu=2"),
-    Request("--gpus 4", "gpu=4"),
-    *[Request("--jobs-per-gpu 2", "jobs_per_gpu=2", Fraction(1, 2), 12000)] * 2,
-    Request("--jobs-per-gpu 3 --gpus 2", "jobs_per_gpu=3, gpu=2", Fraction(1, 3), 8000),
-    Request("--gpu-mem 7000MiB", "gpu_mem_mib=7000", 0, 7000),
-    Request("--gpu-mem 15000MiB", "gpu_mem_mib=15000", 0, 15000),
+    *[Request("--gpus 1", "gpu=1")] * 3,
+    Request("--runtime 0.2s", "gpu=1, runtime=1"),
+    Request("--gpus 2", "gpu=2", 2),
+    Request("--gpus 4", "gpu=4", 4),
+    *[Request("--jobs-per-gpu 2", "jobs_per_gpu=2", 1, Fraction(1, 2), 12000)] * 2,
+    Request("--jobs-per-gpu 3 --gpus 2", "jobs_per_gpu=3, gpu=2", 2, Fraction(1, 3), 8000),
+    Request("--gpu-mem 7000MiB", "gpu_mem_mib=7000", 1, 0, 7000),
+    Request("--gpu-mem 15000MiB", "gpu_mem_mib=15000", 1, 0, 15000),
 ]
-WORKFLOW_EVERY = 16  # owners; a workflow has one job of each request
+NOTEBOOK, NOTEBOOK_SECONDS = 9, 8  # the request of a job that outlasts `KEEP_FOR`, and its length
+KEEP_FOR = "1s"
+WORKFLOW_EVERY = 16  # owners; a workflow has one job of each request, and a pipe
+NOTEBOOK_EVERY, OUTSIDER_EVERY, NESTED_EVERY, RELEASE_EVERY = 150, 170, 23, 7
+
+PIPE = """
+rule write:
+  output: pipe("stream")
+  resources: jobs_per_gpu=2
+  shell: 'exec {} > {{output}}'
+rule read:
+  input: "stream"
+  resources: jobs_per_gpu=2
+  shell: 'cat {{input}}; exec {}'
+"""
 
 # Preloaded to take locking out: every lock is granted, and none is recorded.
 NO_LOCKS = """
@@ -58,89 +78,109 @@ int fcntl64(int fd, int command, long argument) {
 
 
 class Soak:
-    def __init__(self, lab, python, seed):
-        self.lab, self.rng = lab, random.Random(seed)
-        self.python, self.command = python[0], (python[0], "-m", PACKAGE, "run")
+    def __init__(self, lab, python, release, seed):
+        self.lab, self.rng, self.python = lab, random.Random(seed), python[0]
         lab.env |= python[1]
+        self.release = {"PYTHONPATH": f"{release['PYTHONPATH']}:{python[1]['PYTHONPATH']}"}
         for path in (lab.root, lab.events):
             path.chmod(0o1777)
         (lab.events / "log").chmod(0o666)
         self.owners, self.stopped, self.order = [], [], count()
-        self.kills, self.harmed, self.blows, self.crashes = defaultdict(list), set(), Counter(), []
+        self.harmed, self.blows, self.faults = set(), Counter(), []
+        self.last_seen = {}  # when each job, by its PID and start, was last known to be alive
+        self.live, self.log, self.starts = {}, open(lab.events / "log"), 0  # noqa: SIM115
 
     def run(self, leases):
         """Returns what went wrong."""
-        while (more := self._starts() < leases) or self.owners:
+        while (more := self.starts < leases) or self.owners or self.live:
             if more and len(self.owners) < AT_ONCE:
                 self._start()
-            if more and self.rng.random() < 0.08:
-                with suppress(psutil.Error):
+            if more and self.rng.random() < 0.05:
+                with suppress(psutil.Error, ProcessLookupError):
                     self._strike()
-            self._tidy()
+            self._tidy(until=None if more else math.inf)
+            self._watch_jobs()
             time.sleep(0.01)
-        self._tidy(until=math.inf)
-        until(lambda: not any(alive(job.pid) for job in self.lab.jobs() if self._end(job) == math.inf))
-        free = self.lab.start(*self.command, "--gpus", "all", "--timeout", "2s", "--", "true").wait() == 0
-        return [*self.crashes, *self._overbookings(), *["a GPU is not free at the end"] * (not free)]
-
-    def _starts(self):
-        return (self.lab.events / "log").read_bytes().count(b"start")
+        command = (self.python, "-m", PACKAGE, "run", "--gpus", "all", "--timeout", "10s", "--", "true")
+        if self.lab.start(*command).wait():
+            self.faults.append("a GPU is not free at the end")
+        return [*self.faults, *self._overbookings()]
 
     def _start(self):
+        number, kind = len(self.lab.processes), self.rng.randrange(len(REQUESTS))
         user = as_user(self.rng.choice([ALICE, BOB]), self.rng.choice([0o022, 0o077]))
-        if len(self.lab.processes) % WORKFLOW_EVERY == 0:
-            self.owners.append(self._workflow(user))
-            return
-        kind = self.rng.randrange(len(REQUESTS))
-        command = (*self.command, *REQUESTS[kind].flags.split(), "--", *self._job(kind))
-        self.owners.append(self.lab.start(*command, **user))
+        old = number % RELEASE_EVERY == 3
+        env = {"ASKED": str(time.time()), "RELEASE": "old" if old else "new", **(self.release if old else {})}
+        run, job = (self.python, "-m", PACKAGE, "run", *["--keep-for", KEEP_FOR] * (not old)), self._job(kind)
+        if number % WORKFLOW_EVERY == 0:
+            self.owners.append(self._workflow(user, env, old))
+        elif number % OUTSIDER_EVERY == 0:
+            self.lab.gpus.add_process(self.rng.randrange(GPUS), self.lab.start("sleep", 2).pid, 3000)
+        else:
+            if number % NOTEBOOK_EVERY == 1:
+                kind, job = NOTEBOOK, self._job(NOTEBOOK, NOTEBOOK_SECONDS)
+            elif number % NESTED_EVERY == 0:
+                job = (*run, "--gpus", "all", "--", *job)
+            self.owners.append(
+                self.lab.start(*run, *REQUESTS[kind].flags.split(), "--", *job, env=env, **user)
+            )
 
-    def _job(self, kind):
-        return self.lab.job_script, str(kind), f"sleep={self.rng.uniform(0.01, 0.3):.3f}"
+    def _job(self, kind, seconds=None):
+        return self.lab.job_script, str(kind), f"sleep={seconds or self.rng.uniform(0.01, 0.3):.3f}"
 
-    def _workflow(self, user):
+    def _workflow(self, user, env, old):
         rules = (
-            f"rule r{kind}:\n  resources: {request.resources}\n  shell: 'exec {' '.join(self._job(kind))}'\n"
+            f"rule r{kind}:\n  threads: {self.rng.choice([1, 1, 4])}\n  resources: {request.resources}\n"
+            f"  shell: 'exec {' '.join(self._job(kind))}'\n"
             for kind, request in enumerate(REQUESTS)
         )
-        folder = self.lab.write(f"{len(self.lab.processes)}/Snakefile", "".join(rules)).parent
+        pipe = PIPE.format(*(" ".join(self._job(6)) for _ in range(2)))
+        folder = self.lab.write(f"{len(self.lab.processes)}/Snakefile", "".join(rules) + pipe).parent
         folder.chmod(0o777)
-        targets = (f"r{kind}" for kind in range(len(REQUESTS)))
-        command = (
-            self.python,
-            "-m",
-            "snakemake",
-            *targets,
+        targets = ("read", *(f"r{kind}" for kind in range(len(REQUESTS))))
+        flags = (
             "--executor",
             "gpuslots",
             "-j",
-            8,
+            6,
             "--keep-going",
+            *["--gpuslots-keep-for", KEEP_FOR] * (not old),
         )
-        return self.lab.start(*command, cwd=folder, env={"HOME": str(folder), "USER": "soak"}, **user)
+        env |= {"HOME": str(folder), "USER": "soak"}
+        return self.lab.start(self.python, "-m", "snakemake", *targets, *flags, cwd=folder, env=env, **user)
 
     def _strike(self):
         # The role first, since nearly all processes are waiters.
-        role = self.rng.choice(["waiter", "waiter", "owner", "job"])
-        jobs = {
-            p.info["ppid"]: p for p in psutil.process_iter(["ppid", "name"]) if p.info["name"] == "job.sh"
-        }
-        owners = [owner for owner in self.owners if (owner.pid in jobs) == (role != "waiter")]
-        if not owners:
+        role = self.rng.choice(["waiter", "waiter", "owner", "supervisor", "job"])
+        victims = []
+        for owner in self.owners:
+            family = {p.name(): p for p in psutil.Process(owner.pid).children(recursive=True)}
+            victim = family.get({"job": "job.sh", "supervisor": "gpu-supervisor"}.get(role))
+            if role in ("waiter", "owner") and ("job.sh" in family) == (role == "owner"):
+                victim = psutil.Process(owner.pid)
+            victims += [(owner, victim)] * bool(victim)
+        if not victims:
             return
-        owner = self.rng.choice(owners)
-        victim = jobs[owner.pid] if role == "job" else psutil.Process(owner.pid)
-        if self.rng.random() < 0.4:
-            self.kills[victim.pid].append(time.time())
-            self.harmed.add(owner)
-            victim.kill()
-            self.blows[f"KILL {role}"] += 1
-        else:
+        owner, victim = self.rng.choice(victims)
+        blow = self.rng.choices(["KILL", "STOP", "Ctrl-C"], [3, 5, 2 * (victim.pid == owner.pid)])[0]
+        if blow == "Ctrl-C" and self._is_old(owner):  # the first release leaks jobs after a second one
+            return
+        self.blows[f"{blow} {role}"] += 1
+        if blow == "STOP":
             victim.suspend()
             # Now and then for so long that its ticket or its claim lapses.
             pause = 6 if self.rng.random() < 0.03 else self.rng.uniform(0, 0.4)
             heapq.heappush(self.stopped, (time.monotonic() + pause, next(self.order), victim))
-            self.blows[f"STOP {role}"] += 1
+            return
+        self.harmed.add(owner)
+        if blow == "KILL":
+            victim.kill()
+        for _ in range(self.rng.randint(1, 3) if blow == "Ctrl-C" else 0):
+            os.killpg(owner.pid, signal.SIGINT)
+            time.sleep(self.rng.choice([0, 0.01, 0.1]))
+
+    def _is_old(self, owner):
+        return psutil.Process(owner.pid).environ().get("RELEASE") == "old"
 
     def _tidy(self, until=None):
         while self.stopped and self.stopped[0][0] <= (until or time.monotonic()):
@@ -148,32 +188,86 @@ class Soak:
                 heapq.heappop(self.stopped)[2].send_signal(signal.SIGCONT)
         for owner in [owner for owner in self.owners if owner.poll() is not None]:
             self.owners.remove(owner)
-            if "Traceback" in owner.output or (owner.returncode and owner not in self.harmed):
-                self.crashes.append(f"an owner failed: {owner.output}")
+            # Ctrl-C while Python starts, or before Snakemake catches it, ends in a traceback that is not ours.
+            crashed = "Traceback" in owner.output and "KeyboardInterrupt" not in owner.output
+            if crashed or (owner.returncode and owner not in self.harmed):
+                self.faults.append(f"an owner failed: {owner.output}")
 
-    def _end(self, job):
-        """A killed job notes none. Its PID may have been another victim's, minutes away."""
-        kills = [moment for moment in self.kills[job.pid] if abs(moment - job.start) < 60]
-        return min([job.end, *kills])
+    def _watch_jobs(self):
+        """A job that is ended notes nothing, so we do. While it lives, the kernel must hold its lease's lock."""
+        for event, _, pid, moment in map(str.split, self.log.readlines()):
+            if event == "start":
+                self.starts += 1
+                variables = (self.lab.events / f"{pid}-{moment}.env").read_text()
+                self.live[int(pid)] = float(moment), re.search(r"\0GPUSLOTS_LEASE=(\w+)", "\0" + variables)[1]
+            else:
+                self.live.pop(int(pid), None)
+        for pid, (start, lease) in list(self.live.items()):
+            now, leased = time.time(), self._is_locked(lease)
+            if not _computes(pid):
+                del self.live[pid]
+            elif leased:
+                self.last_seen[pid, start] = now
+            else:
+                self.faults.append(f"PID {pid} computes with no lease")
+                del self.live[pid]
 
-    def _overbookings(self):
+    def _is_locked(self, lease):
+        with suppress(FileNotFoundError), open(self.lab.ledger / f"{lease}.lease") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def _events(self):
         events = []
         for job in self.lab.jobs():
-            if (end := self._end(job)) == math.inf:
-                yield f"PID {job.pid} died, and not of our doing"
-            elif end > job.start:
-                events += [(job.start, 1, job), (end, -1, job)]
+            if job.end == math.inf:
+                job.end = self.last_seen.get((job.pid, job.start), job.start)
+            events += [(job.start, 1, job), (job.end, -1, job)] * (job.end > job.start)
+        return sorted(events, key=lambda event: event[:2])
+
+    def _overbookings(self):
         running = []
-        for _, change, job in sorted(events, key=lambda event: event[:2]):
+        for _, change, job in self._events():
             running = [*running, job] if change > 0 else [other for other in running if other is not job]
             for gpu in job.gpus.split(",") if change > 0 else ():
                 here = [other for other in running if gpu in other.gpus.split(",")]
                 booked = [REQUESTS[int(other.name)] for other in here]
                 if sum(r.slots for r in booked) > 1 or sum(r.mib for r in booked) > GPU_MIB:
-                    yield f"GPU {gpu} is overbooked by {' and '.join(map(self._describe, here))}"
+                    yield f"GPU {gpu} is overbooked by {' and '.join(map(_describe, here))}"
 
-    def _describe(self, job):
-        return f"PID {job.pid} ({REQUESTS[int(job.name)].flags}, {job.start:.3f} to {self._end(job):.3f})"
+    def figures(self):
+        """Some owner is always waiting, so all idle time is time in which a job waited."""
+        jobs, events = self.lab.jobs(), self._events()
+        on_gpu, busy = Counter(), 0
+        for (moment, change, job), (later, _, _) in pairwise(events):
+            on_gpu.update(dict.fromkeys(job.gpus.split(","), change))
+            busy += (later - moment) * sum(map(bool, on_gpu.values()))
+        longest = {"new": 0, "old": 0}
+        for job in (job for job in jobs if job.env["PWD"] == str(self.lab.work)):
+            longest[job.env["RELEASE"]] = max(
+                longest[job.env["RELEASE"]], job.start - float(job.env["ASKED"])
+            )
+        return (
+            f"{len(jobs)} leases ({sum(job.env['PWD'] != str(self.lab.work) for job in jobs)} in workflows, "
+            f"{sum(job.env['RELEASE'] == 'old' for job in jobs)} by the first release), "
+            f"{dict(sorted(self.blows.items()))}\n"
+            f"longest wait of a command: {longest['new']:.1f} s ({longest['old']:.1f} s for the first release); "
+            f"GPUs had no job {1 - busy / GPUS / (events[-1][0] - events[0][0]):.0%} of the time"
+        )
+
+
+def _computes(pid):
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process.name() == "job.sh" and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _describe(job):
+    return f"PID {job.pid} ({REQUESTS[int(job.name)].flags}, {job.start:.3f} to {job.end:.3f})"
 
 
 def main():
@@ -183,16 +277,19 @@ def main():
     parser.add_argument("--without-locks", action="store_true", help="show that the soak can fail")
     args = parser.parse_args()
     with machine(GPUS) as lab:
-        python = shared_python(lab.root)
-        if not python:
-            sys.exit("The soak needs root, and a Python of this version that other users can run.")
+        python, release = shared_python(lab.root), released.install(lab.root / "release")
+        if not python or not release:
+            sys.exit(
+                "The soak needs root, a Python of this version that other users can run, and a full clone."
+            )
         if args.without_locks:
             lab.env |= lab.preload(NO_LOCKS)
-        soak = Soak(lab, python, args.seed)
+        soak = Soak(lab, python, release, args.seed)
         faults = soak.run(args.leases)
-        in_workflows = sum(job.env["PWD"] != str(lab.work) for job in lab.jobs())
-        print(f"{len(lab.jobs())} leases ({in_workflows} in workflows), {dict(sorted(soak.blows.items()))}")
-        print(f"{len(faults)} faults", *faults[:20], sep="\n")
+        overbookings = [fault for fault in faults if "overbooked" in fault]
+        print(
+            soak.figures(), f"{len(faults)} faults", *dict.fromkeys(overbookings[:5] + faults[:15]), sep="\n"
+        )
     sys.exit(bool(faults))
 
 

@@ -1,6 +1,7 @@
 """How fast work flows around jobs that wait, and what the waiting costs."""
 
 import argparse
+import os
 import random
 import time
 from itertools import pairwise
@@ -78,7 +79,35 @@ def auto():
     print(f"auto: {took['auto']:.1f} s against {took['1']:.1f} s, ratio {took['auto'] / took['1']:.2f}")
 
 
-PARTS = {part.__name__: part for part in (passing, handover, idle, wide, auto)}
+def tree_seconds(processes):
+    """Processor time so far of commands that still wait."""
+    return sum(sum(psutil.Process(process.pid).cpu_times()[:4]) for process in processes)
+
+
+def waiters():
+    """Alike commands that wait for one GPU: what they cost while idle, and for each that is served."""
+    for count in (10, 200):
+        with machine(gpus=1) as lab:
+            lab.hold("holder")
+            commands = []
+            for number in range(count):
+                commands.append(lab.run(f"job{number}", job=""))
+                commands[-1].says("waits")
+            before = tree_seconds(commands)
+            time.sleep(10)
+            waited = tree_seconds(commands)
+            lab.release()
+            total = sum(sum(os.wait4(command.pid, 0)[2][:2]) for command in commands)
+            jobs = lab.jobs("job")
+            gap = median(after.start - before.end for before, after in pairwise(jobs))
+            assert [job.name for job in jobs] == [f"job{number}" for number in range(count)]
+            print(
+                f"{count} waiters: {(waited - before) / 10:.1%} of a core while idle; "
+                f"{1000 * (total - waited) / count:.0f} ms of CPU for each served; handover {1000 * gap:.0f} ms"
+            )
+
+
+PARTS = {part.__name__: part for part in (passing, handover, idle, wide, waiters, auto)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -155,21 +155,21 @@ def never_passed(world):
                 assert fills or old.until <= world.now, f"{job} passes {old}"
 
 
-def fairness(seed, starts=240):
+def fairness(gpus, users, seed=0, turns=60):
     """Users with endless one-GPU jobs of like length, and any number of runs."""
     rng = random.Random(seed)
-    gpus, users = rng.choice([(1, 2), (1, 3), (1, 5), (2, 2), (4, 2), (4, 4), (4, 3), (2, 3), (3, 2)])
 
     def more():
         return Work(rng.uniform(0.9, 1.1) * LONGEST)
 
     counts = [1, 10, *(rng.choice([1, 3]) for _ in range(users - 2))]
     runs = [
-        Run(f"user {user}", [more() for _ in range(4)], rng.uniform(0, 50), more=more)
+        Run(f"user {user}", [more(), more()], rng.uniform(0, 50), more=more)
         for user, count in enumerate(counts)
         for _ in range(count)
     ]
     used = Counter({run.user: 0 for run in runs})
-    for run, job in World(runs, gpus, seed=seed).run(starts * LONGEST / gpus).starts:
-        used[run.user] += job.seconds
+    for run, job in World(runs, gpus, seed=seed).run(turns * users * LONGEST / gpus).starts:
+        used[run.user] += job.seconds * (job.started > LONGEST)  # once everyone has arrived
     assert max(used.values()) <= 1.1 * min(used.values()), f"{gpus} GPUs: {used}"
+    return max(used.values()) / min(used.values())

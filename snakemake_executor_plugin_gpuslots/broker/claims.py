@@ -46,7 +46,7 @@ def _still_fit(leases: Sequence[Lease], before: Snapshot, after: Snapshot, gpus:
             return False
         for part in mine.parts:
             state = gpus[part.uuid].plus(*newcomers, *leases[:number])
-            request = Request(1, (), part.share, part.memory_mib, mine.guessed)
+            request = Request(1, (), part.share, part.memory_mib, mine.guessed, company=mine.company)
             if any(other.slot == part.slot for other in state.parts) or not state.fits(request, mine.run):
                 return False
     return after.parents == before.parents

@@ -35,6 +35,7 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
     output_key: str | None = None  # a digest of the files that the job writes
     guessed: bool = False
     declared: str | None = None
+    company: str | None = None
     asked: Real = 0  # since when jobs of its kind had been waiting for a turn
     clock: Real | None = None  # how far the wall clock was ahead, in which the first release keeps times
     # These are rewritten in place. They come last so that a torn read cannot change the above.

@@ -24,6 +24,7 @@ class Request(Struct, frozen=True, omit_defaults=True, rename={"gpus": "cards"})
     memory_mib: Whole | None = None  # None: in proportion to `share`
     guessed: bool = False  # by `auto`
     declared: str | None = None  # the memory, as the user wrote it
+    company: str | None = None  # it shares only with those that have the same
     # As the user wrote them. `resolve` turns these into `gpus`.
     models: tuple[str, ...] = ()
     devices: str | None = None

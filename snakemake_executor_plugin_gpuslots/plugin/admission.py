@@ -110,7 +110,8 @@ class Admission:
         self._workflow.announce()
 
     def _enqueue(self, handle: Handle, scheduler: Scheduler) -> None:
-        task = Task(self._workflow.ready_jobs(handle), scheduler.needs(handle), handle=handle)
+        self._failures.adapt(jobs := self._workflow.ready_jobs(handle))
+        task = Task(jobs, scheduler.needs(handle), handle=handle)
         for name, amount in task.needs:
             if amount > (limit := scheduler.limits[name]):
                 raise Refusal(
@@ -118,8 +119,6 @@ class Admission:
                     f"{name.strip('_')} at once, and the run has {limit}. "
                     f"Raise {'-j' if name == '_cores' else '--resources'}."
                 )
-        for job in task.jobs:
-            self._failures.adapt(job)
         task.needs += ((_GPU_JOBS, len(task.gpu_jobs)),) * bool(task.gpu_jobs)
         self.forecast.appraise(task)
         self._waiting[handle] = task

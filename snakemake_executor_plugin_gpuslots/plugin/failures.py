@@ -23,7 +23,7 @@ class Failures:
         """Put the job into `to_repeat` if the failure was not its own. Returns what to say of it."""
         if not outcome.out_of_memory:
             return None
-        if watch.crowded:
+        if watch.crowded and job.handle not in self._alone:
             self._alone.add(job.handle)
             self.to_repeat.add(job.handle)
             return "ran out of memory on a GPU that auto had shared, and will run again alone"
@@ -43,7 +43,11 @@ class Failures:
             return "ran out of GPU memory on a shared GPU. Raise its gpu_mem, or write jobs_per_gpu=1."
         return "ran out of GPU memory while alone on its GPU. It needs a smaller batch or a larger GPU."
 
-    def adapt(self, job: Job) -> None:
-        """Change a new attempt by what the earlier ones showed."""
-        if job.request and job.handle in self._alone:
-            job.request, job.auto = replace(job.request, share=WHOLE), False
+    def adapt(self, jobs: list[Job]) -> None:
+        """Change the next attempt of a job, or of jobs that pipes join, by what the earlier ones showed."""
+        if self._alone.isdisjoint(job.handle for job in jobs):
+            return
+        for job in jobs:
+            # Jobs that must run together may have to share with each other.
+            change = {"company": jobs[0].label} if jobs[1:] else {"share": WHOLE}
+            job.request, job.auto = job.request and replace(job.request, **change), False

@@ -60,7 +60,9 @@ def request_of(
     models = tuple(filter(None, [model, *map(given.get, _MODELS)]))
     share = Fraction(share or (0 if memory else slot))
     devices = given.get("gpu_devices") or None
-    return Request(math.ceil(amount) or 1, (), share, memory, False, declared, models, devices)
+    return Request(
+        math.ceil(amount) or 1, (), share, memory, declared=declared, models=models, devices=devices
+    )
 
 
 def time_limit_of(resources: Mapping[str, object], default: float | None) -> float | None:

@@ -80,8 +80,9 @@ class GpuState(Struct, frozen=True, dict=True):
         slots, mib = self._taken
         if whole or slots + float(request.share) > 1 + 1e-9:
             return -1
-        if any((request.guessed or lease.guessed) and lease.run != run for lease in self.leases):
-            return -1
+        for lease in self.leases:
+            if ((request.guessed or lease.guessed) and lease.run != run) or request.company != lease.company:
+                return -1
         return room - self.driver_mib - mib
 
     def plus(self, *leases: Lease) -> "GpuState":

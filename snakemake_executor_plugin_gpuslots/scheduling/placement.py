@@ -31,7 +31,7 @@ def place(
         for chosen, _ in zip(_choices(request, gpus, run, held, in_order), tries, strict=False):
             parts = tuple(gpus[uuid].part_for(request) for uuid in chosen)
             lease = Lease(parts, run.run, "", run.pid, 0, guessed=request.guessed, user=run.user)
-            lease.declared = request.declared
+            lease.declared, lease.company = request.declared, request.company
             if not rest:
                 return {todo[0]: lease}
             taken = {**gpus, **{uuid: gpus[uuid].plus(lease) for uuid in chosen}}

@@ -7,6 +7,7 @@ keep GPUs go first, the oldest of them first. Then comes the user who holds fewe
 import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -55,10 +56,12 @@ class Place:
             me.since, me.served, self._joined = self.asked or now, max(shared, default=now), True
         for key in before.keys() - self._leases.keys():
             self._note_served(before[key], now)
-        for lease in (self._leases[key] for key in self._leases.keys() - before.keys()):
+        for lease in sorted(
+            (self._leases[key] for key in self._leases.keys() - before.keys()), key=attrgetter("since")
+        ):
             self._note_served(lease, lease.since)
             for lane in lanes if lease.run != me.run else ():
-                _age(lane, lease, me.user, limit, now)
+                _age(lane, lease, me.user, limit)
         me.since = max(me.since, self.served.get(me.run, 0))
         me.served = max(me.served or 0, self.served.get(me.user, 0))
         present = {name for ticket in [me, *rivals] for name in (ticket.user, ticket.run)}
@@ -85,7 +88,7 @@ class Place:
             self.offers.pop(lease.run, None)
 
 
-def _age(lane: Lane, lease: Lease, user: str, limit: int, now: float) -> None:
+def _age(lane: Lane, lease: Lease, user: str, limit: int) -> None:
     """Only a user's longest-waiting job ages. Else a user with many runs would get many turns."""
     if lease.since < lane.since:
         return
@@ -95,7 +98,7 @@ def _age(lane: Lane, lease: Lease, user: str, limit: int, now: float) -> None:
         lane.passed += lane.lacks_cores
         lane.passed_by_others += lane.wants_gpus
         if lane.passed_by_others >= limit:
-            lane.overdue = lane.overdue or now
+            lane.overdue = lane.overdue or lease.since  # not when we noticed, so that every run agrees
 
 
 class Turns:

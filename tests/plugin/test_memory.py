@@ -173,3 +173,28 @@ def test_other_failures_stay_failures_and_running_out_alone_is_reported_as_that(
     output = lab.snakemake(*AUTO, "--keep-going").fails()
     assert "big[i=0] ran out of GPU memory while alone on its GPU" in output
     assert len(lab.jobs()) == 4 and lab.most_on_a_gpu() == 2
+
+
+def test_a_pipe_that_runs_out_beside_a_guessed_neighbour_runs_again_without_outsiders(lab):
+    lab.gpus.show(1)
+    crowded = "until grep -q small2 $EVENTS/log; do sleep 0.02; done"
+    once = f"[ -e tried ] || ({crowded}; touch tried; echo {OOM} >&2; exit 1)"
+    snakefile = lab.rules(small=(8, "gpu=1", "mib=1000 util=5 sleep=0.6")) / "Snakefile"
+    pipe = f"""
+rule write:
+    input: "small.0"
+    output: pipe("stream")
+    resources: gpu_mem_mb=2000
+    priority: 1
+    shell: "exec > {{output}}; $JOB write; {once}"
+rule read:
+    input: "stream"
+    output: touch("read")
+    resources: gpu_mem_mb=2000
+    priority: 1
+    shell: "cat {{input}}; $JOB read sleep=0.3"
+"""
+    snakefile.write_text(snakefile.read_text().replace("input: [", "input: ['read', ") + pipe)
+    assert "will run again" in lab.snakemake(*AUTO, jobs=5).succeeds()
+    again = lab.jobs("read")[-1]
+    assert len(lab.jobs("write")) == 2 and not any(map(again.overlaps, lab.jobs("small")))

@@ -133,3 +133,15 @@ def test_each_gets_its_turn_beside_the_others_stream_of_jobs(lab, release, strea
     many.terminate()
     many.wait()
     assert lab.most_on_a_gpu() == 1
+
+
+def test_its_jobs_are_not_frozen_by_ours_nor_ours_by_its_when_one_waits_behind_a_notebook(lab, release):
+    def run(env, *arguments):
+        return lab.start(*GPUSLOTS, "run", *arguments, "--", "true", env=env)
+
+    lab.hold("notebook")
+    for wide, small in (({}, release), (release, {})):
+        waiter = run(wide, "--gpus", 2, *["--keep-for", "1s"] * (not wide))
+        waiter.says("waits")
+        run(small, *["--keep-for", "1s"] * (not small)).succeeds()
+        waiter.kill()
