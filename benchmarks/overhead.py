@@ -124,7 +124,8 @@ def supervisor(lab):
     time.sleep(10)
     spent = sum(process.cpu_times()[:2]) - woken
     print(
-        f"a supervisor takes {process.memory_info().rss / 1e6:.1f} MB, and {spent:.2f} s of CPU in 10 quiet seconds"
+        f"a supervisor takes {process.memory_info().rss / 1e6:.1f} MB, "
+        f"and {spent:.2f} s of CPU in 10 quiet seconds"
     )
     lab.release()
     run.succeeds()
@@ -146,10 +147,10 @@ def stopping(lab):
         run = lab.start(*command, "-j", 128, "--ignore-incomplete")
         lab.started(count=started + 128)
         time.sleep(2)
-        family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
-        before, began = sum(sum(process.cpu_times()[:4]) for process in family), time.monotonic()
+        before, began = sum(psutil.cpu_times()[:3]), time.monotonic()  # of the whole machine
         os.killpg(run.pid, signal.SIGINT)
-        spent = sum(os.wait4(run.pid, 0)[2][:2]) - before
+        os.waitpid(run.pid, 0)
+        spent = sum(psutil.cpu_times()[:3]) - before
         print(f"stopping 128 jobs, {label}: {spent:.2f} s of CPU, in {time.monotonic() - began:.2f} s")
 
 

@@ -109,7 +109,7 @@ class Soak:
     def _start(self):
         number, kind = len(self.lab.processes), self.rng.randrange(len(REQUESTS))
         user = as_user(self.rng.choice([ALICE, BOB]), self.rng.choice([0o022, 0o077]))
-        old = number % RELEASE_EVERY == 3
+        old = number % RELEASE_EVERY == 3 and "--runtime" not in REQUESTS[kind].flags
         env = {"ASKED": str(time.time()), "RELEASE": "old" if old else "new", **(self.release if old else {})}
         run, job = (self.python, "-m", PACKAGE, "run", *["--keep-for", KEEP_FOR] * (not old)), self._job(kind)
         if number % WORKFLOW_EVERY == 0:
@@ -188,13 +188,13 @@ class Soak:
                 heapq.heappop(self.stopped)[2].send_signal(signal.SIGCONT)
         for owner in [owner for owner in self.owners if owner.poll() is not None]:
             self.owners.remove(owner)
-            # Ctrl-C while Python starts, or before Snakemake catches it, ends in a traceback that is not ours.
+            # Ctrl-C while Python or Snakemake starts ends in a traceback that is not ours.
             crashed = "Traceback" in owner.output and "KeyboardInterrupt" not in owner.output
             if crashed or (owner.returncode and owner not in self.harmed):
                 self.faults.append(f"an owner failed: {owner.output}")
 
     def _watch_jobs(self):
-        """A job that is ended notes nothing, so we do. While it lives, the kernel must hold its lease's lock."""
+        """A job that is ended notes nothing, so we do. While it lives, its lease must be locked."""
         for event, _, pid, moment in map(str.split, self.log.readlines()):
             if event == "start":
                 self.starts += 1
@@ -254,7 +254,8 @@ class Soak:
             f"{len(jobs)} leases ({sum(job.env['PWD'] != str(self.lab.work) for job in jobs)} in workflows, "
             f"{sum(job.env['RELEASE'] == 'old' for job in jobs)} by the first release), "
             f"{dict(sorted(self.blows.items()))}\n"
-            f"longest wait of a command: {longest['new']:.1f} s ({longest['old']:.1f} s for the first release); "
+            f"longest wait of a command: {longest['new']:.1f} s "
+            f"({longest['old']:.1f} s for the first release); "
             f"GPUs had no job {1 - busy / GPUS / (events[-1][0] - events[0][0]):.0%} of the time"
         )
 
@@ -279,9 +280,7 @@ def main():
     with machine(GPUS) as lab:
         python, release = shared_python(lab.root), released.install(lab.root / "release")
         if not python or not release:
-            sys.exit(
-                "The soak needs root, a Python of this version that other users can run, and a full clone."
-            )
+            sys.exit("The soak needs root, a full clone, and a Python that other users can run.")
         if args.without_locks:
             lab.env |= lab.preload(NO_LOCKS)
         soak = Soak(lab, python, release, args.seed)

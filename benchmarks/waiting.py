@@ -103,7 +103,8 @@ def waiters():
             assert [job.name for job in jobs] == [f"job{number}" for number in range(count)]
             print(
                 f"{count} waiters: {(waited - before) / 10:.1%} of a core while idle; "
-                f"{1000 * (total - waited) / count:.0f} ms of CPU for each served; handover {1000 * gap:.0f} ms"
+                f"{1000 * (total - waited) / count:.0f} ms of CPU for each served; "
+                f"handover {1000 * gap:.0f} ms"
             )
 
 

@@ -47,7 +47,19 @@ def require(present, what):
 
 
 def clean_environment():
-    ours = ("CUDA_", "GPUSLOTS_", "SNAKEMAKE_", "MASTER_", "XLA_", "TF_", "PYTHONDONTWRITEBYTECODE")
+    ours = (
+        "CUDA_",
+        "NVIDIA_",
+        "ROCR_",
+        "HIP_",
+        "SLURM_",
+        "GPUSLOTS_",
+        "SNAKEMAKE_",
+        "MASTER_",
+        "XLA_",
+        "TF_",
+        "PYTHONDONTWRITEBYTECODE",
+    )
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return env | {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}"}
 

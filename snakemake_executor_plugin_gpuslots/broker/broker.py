@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from ..gpus.machine import Machine
 from ..ledger.directory import new_id
 from ..ledger.lease import LeaseFile
 from ..ledger.ledger import Ledger, Snapshot, user_name
+from ..ledger.mounts import mount_of
 from ..ledger.records import clock_offset
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
@@ -62,16 +63,29 @@ class Broker:
     def pool(self) -> list[Gpu]:
         pool = self.machine.pool()
         self.ledger.check()
-        return self.machine.within_lease(pool) if self.ledger.read(self.machine.uuids).parents else pool
+        self._check_lock_pattern()
+        return self.machine.within_lease(pool) if self.ledger.read(self.machine.gpus).parents else pool
 
     @property
     def pool_size(self) -> int:
         """0 until a job has asked for a GPU."""
         return min(len(self.pool), self.me.max_gpus or len(self.pool)) if "pool" in vars(self) else 0
 
+    @property
+    def unavailable(self) -> Collection[str]:
+        """The UUIDs of GPUs that nobody can use for now."""
+        return self.machine.lost.keys() if self.pool_size else ()
+
     def resolve(self, request: Request) -> Request:
         pool = self.pool  # first, since inside a lease it cuts the machine's GPUs down to size
-        request = resolve(request, self.machine.gpus, pool, self._messages.warn)
+        if request.devices and "GPUSLOTS_LEASE" not in os.environ:
+            pool = self.machine.pool(built_in_too=True)
+        request = resolve(request, self.machine.gpus, pool, self._messages.warn, self.machine.ordered)
+        if len({gpu.maker for gpu in pool if gpu.uuid in request.gpus}) > 1:
+            self._messages.warn(
+                "a job may get NVIDIA's GPUs or AMD's. If your programs need one kind, choose it "
+                f"with {self.options.prefix}devices, or with a rule's gpu_manufacturer."
+            )
         if self.me.max_gpus and request.count > self.me.max_gpus:
             raise Refusal(
                 f"it asks for {request.count} GPUs, and {self.options.prefix}max-gpus allows "
@@ -79,8 +93,13 @@ class Broker:
             )
         return request
 
+    def could_fit(self, requests: Sequence[Request]) -> bool:
+        return bool(
+            place(requests, {gpu.uuid: GpuState(gpu) for gpu in self.machine.gpus}, self.me, frozenset())
+        )
+
     def require_together(self, requests: Sequence[Request]) -> None:
-        if not place(requests, {gpu.uuid: GpuState(gpu) for gpu in self.pool}, self.me, frozenset()):
+        if not self.could_fit(requests):
             raise Refusal(
                 f"pipe() or service() makes these jobs run at once, and together they do not fit on "
                 f"{counted(self.pool_size, 'GPU')}. Let them share GPUs (jobs_per_gpu or gpu_mem), or join "
@@ -160,6 +179,19 @@ class Broker:
     def _survey(self) -> Survey:
         return Survey(self.machine, self.options)
 
+    def _check_lock_pattern(self) -> None:
+        pattern, flag = self.options.lock_pattern, f"{self.options.prefix}lock-pattern"
+        if pattern and mount_of(os.path.dirname(pattern)).is_network:
+            self._messages.warn(
+                f"{flag} is on a network file system such as NFS, where locks may fail and other machines' "
+                "GPUs have the same names. Put the files on a local disk."
+            )
+        if pattern and any(backend.renumbered for backend in self.machine.backends):
+            self._messages.warn(
+                f"{flag} goes by index, but here only some GPUs are visible and they are renumbered from 0, "
+                "so it may lock another GPU's file. Use it outside the container or the Slurm job."
+            )
+
     def _look(self, free: Mapping[str, int]) -> tuple[Snapshot, Plan]:
         now, snapshot = time.monotonic(), Snapshot()
         gpus: dict[str, GpuState] = {}
@@ -177,7 +209,7 @@ class Broker:
         return snapshot, Plan(self.queue, self.place, given)
 
     def _read(self) -> tuple[Snapshot, dict[str, GpuState]]:
-        snapshot = self.ledger.read(self.machine.uuids)
+        snapshot = self.ledger.read(self.machine.gpus)
         return snapshot, self._survey.states(snapshot, self.machine.read())
 
     def _pace(self) -> None:

@@ -9,7 +9,7 @@ from ..ledger.ledger import Ledger, Snapshot
 from ..ledger.other_locks import OtherLocks
 from ..model.lease import Lease
 from ..model.request import Request
-from ..scheduling.occupancy import States
+from ..scheduling.occupancy import UNSEEN, States
 
 
 def claim(
@@ -25,7 +25,12 @@ def claim(
             file = LeaseFile(ledger, lease)
             files[lease.id] = file
             undo.callback(file.release)
-        if not _still_fit(leases, before, ledger.read(gpus.keys()), gpus):
+        if not _still_fit(
+            leases,
+            before,
+            ledger.read([state.gpu for state in gpus.values() if state.gpu.name != UNSEEN]),
+            gpus,
+        ):
             return None
         if other_locks and not before.parents:  # an enclosing lease has them already
             wanted = ((lease, gpus[part.uuid].gpu) for lease in leases for part in lease.parts)

@@ -16,7 +16,7 @@ from ..model.gpu import Gpu
 from ..model.lease import Lease, Part
 from ..model.options import Options
 from ..model.waiting import Cause, Wait
-from ..scheduling.occupancy import GpuState
+from ..scheduling.occupancy import UNSEEN, GpuState
 
 # Up to this much memory in use by no listed process is taken for the driver's own.
 _UNLISTED_MIB = 1024
@@ -41,7 +41,12 @@ class Survey:
         for gpu in self._machine.gpus:
             state, reading = GpuState(gpu).plus(*snapshot.leases), readings.get(gpu.uuid)
             if reading is None:
-                state = replace(state, obstacle=Wait(Cause.LOST, f"GPU {gpu.label} does not answer"))
+                state = replace(
+                    state,
+                    obstacle=Wait(
+                        Cause.LOST, self._machine.lost.get(gpu.uuid, f"GPU {gpu.label} does not answer")
+                    ),
+                )
             elif not snapshot.parents:  # an enclosing lease's part is ours to share out, whatever else runs
                 state = self._with_other_locks(self._settled(state, reading, ended))
             unknown = next((lease for lease in state.leases if not lease.pid and lease.label), None)
@@ -51,7 +56,7 @@ class Survey:
             states[gpu.uuid] = state
         # GPUs that only others can see, as from a container, still count for whose turn it is.
         unseen = {part.uuid for lease in snapshot.leases for part in lease.parts} - states.keys()
-        return states | {uuid: GpuState(Gpu(-1, uuid, "unseen")).plus(*snapshot.leases) for uuid in unseen}
+        return states | {uuid: GpuState(Gpu(-1, uuid, UNSEEN)).plus(*snapshot.leases) for uuid in unseen}
 
     def left_by(self, outsider: Outsider) -> str | None:
         """The job that has ended and left this process behind."""
@@ -73,7 +78,7 @@ class Survey:
         return measured
 
     def _measured(self, state: GpuState, reading: Reading) -> GpuState:
-        usage = Usage(reading, state.leases)
+        usage = Usage(reading, state.leases, state.leases)
         state = replace(state, driver_mib=reading.driver_mib, used_mib=usage.mib)
         # Memory of no listed process is put down to leases first, so as not to count it twice.
         pairs = zip(state.leases, state.parts, strict=True)
@@ -83,6 +88,11 @@ class Survey:
         hidden = unlisted > _UNLISTED_MIB or unmeasured
         outside = sum(outsider.mib or 0 for outsider in usage.outsiders) + (unlisted if hidden else 0)
         busy = outside > self._options.busy_mem or (unmeasured and not outside)
+        obstacle = self._busy(state.gpu, usage, outside) if busy and not self._options.ignore_busy else None
+        contexts = [o.pid for o in usage.outsiders] + [p.pid for p in usage.displays if p.computes]
+        if state.gpu.one_context and contexts:  # however small it is, ours could not start
+            text = f"GPU {state.gpu.label} is in exclusive compute mode, and PID {contexts[0]} has it"
+            obstacle = Wait(Cause.OUTSIDE, text)
         return replace(
             state,
             standing_mib=usage.display_mib
@@ -90,9 +100,7 @@ class Survey:
             + (0 if hidden or state.leases else unlisted),
             outside_mib=outside if busy else 0,
             has_outsider=bool(usage.outsiders) or hidden,
-            obstacle=self._busy(state.gpu, usage, outside)
-            if busy and not self._options.ignore_busy
-            else None,
+            obstacle=obstacle,
         )
 
     def _busy(self, gpu: Gpu, usage: Usage, mib: int) -> Wait:

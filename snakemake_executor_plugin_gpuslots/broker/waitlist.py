@@ -75,7 +75,7 @@ class Waitlist:
             wait = lane.wait
             if wait and wait.cause is Cause.LOST and now - lane.changed >= LOST_SECONDS:
                 late |= dict.fromkeys(
-                    lane.tasks, f"{wait.text}. See what nvidia-smi says, then run it again."
+                    lane.tasks, f"{wait.text}. See what `gpuslots doctor` says, then try again."
                 )
             elif timeout is not None and wait and lane.blocked_since and now - lane.blocked_since >= timeout:
                 waits |= dict.fromkeys(lane.tasks, wait)

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from ..gpus.cuda import plainly_listed
 from ..gpus.machine import Machine
-from ..jobs.environment import free_port
+from ..jobs.environment import for_containers_too, free_port, merged
 from ..ledger.directory import new_id
 from ..model.options import Options
 from . import messages
@@ -28,7 +28,9 @@ def main(arguments: Namespace, options: Options) -> int:
         return code
     children, ranks = Children(), []
     for rank, own in enumerate(commands):
-        environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+        environment = merged(
+            os.environ, for_containers_too(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        )
         null = [] if rank == 0 else ["stdin"] if arguments.all_output else ["stdin", "stdout"]
         ranks.append(children.start(own, environment, null=null))
     code, culprit = children.wait()

@@ -65,7 +65,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="subcommand", metavar="status|run|launch|report", required=True)
+    commands = parser.add_subparsers(
+        dest="subcommand", metavar="status|run|launch|report|doctor", required=True
+    )
 
     def command(name: str, summary: str, details: str, usage: str | None = None) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}. {details}"
@@ -154,6 +156,14 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--failed", action="store_true", help="Show why jobs failed, with their last lines.")
     report.add_argument("--runs", action="store_true", help="List the runs in this directory.")
     report.add_argument("--run", metavar="N", help="Show that run of the list. Default: the last.")
+
+    doctor = command(
+        "doctor",
+        "check that gpuslots works on this machine",
+        "It tries each idle GPU for a moment, and exits with 1 if a check fails.",
+    )
+    doctor.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+    _add_settings(doctor, "devices", "busy_mem", "lock_dir", "lock_pattern", "fallback_gpus")
     return parser
 
 

@@ -87,6 +87,7 @@ def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
         "wait_seconds": summary.waits,
         "waited_for": waited_for(run.jobs + run.unstarted),
         "never_started": {"jobs": len(run.unstarted), "wait_seconds": waits_of(run.unstarted)},
+        "notices": [{"time": notice.time, "text": notice.text} for notice in run.notices],
         "rules": [asdict(rule) for rule in summary.rules],
         "failed_jobs": list(map(failure, failed)),
         "retried_attempts": list(map(failure, retried)),

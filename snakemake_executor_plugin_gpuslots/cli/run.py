@@ -8,10 +8,10 @@ from fractions import Fraction
 from ..broker.broker import Broker
 from ..broker.line import Line
 from ..broker.settings import parse_count, parse_flag, parse_limit, parse_mib
-from ..gpus import cuda
+from ..gpus.machine import CHOOSING_VARIABLES
 from ..gpus.monitor import Monitor
 from ..jobs import orphan
-from ..jobs.environment import variables_of
+from ..jobs.environment import for_containers_too, merged, variables_of
 from ..model.errors import Refusal, about
 from ..model.gpu import in_words, labels
 from ..model.job import Job
@@ -30,7 +30,7 @@ def main(arguments: Namespace, options: Options) -> int:
     extra = dict(map(_assignment, arguments.env))
     broker = Broker(options, messages)
     # Never an argument: others can read the ledger, and arguments hold tokens.
-    job = Job(arguments.label or os.path.basename(command[0]))
+    job = Job(arguments.label or os.path.basename(command[0]), command=" ".join(command))
     request = _request(arguments, broker)
     seconds = None if arguments.runtime is None else parse_flag("--runtime", arguments.runtime, parse_limit)
     if code := cannot_start(command[0], {**os.environ, **extra}):
@@ -43,9 +43,12 @@ def main(arguments: Namespace, options: Options) -> int:
     children, file = Children(), broker.files[job]
     try:
         messages.say(f"{job.label} starts on {'pretend ' * broker.machine.pretend}{in_words(job.gpus)}")
+        ours = variables_of(job, broker.machine, options)
         child = children.start(
             command,
-            {**os.environ, **variables_of(job, broker.machine, options), **extra},
+            merged(
+                os.environ, ours, extra, for_containers_too({n: v for n, v in extra.items() if n in ours})
+            ),
             lease=job.lease,
             locks=file.fds,
             deadline=options.time_limit and time.monotonic() + options.time_limit,
@@ -72,7 +75,7 @@ def _assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not name or not equals:
         raise Refusal(f"--env '{plain(text)}': write it as NAME=VALUE.")
-    if name in cuda.NO_GPU:
+    if name in CHOOSING_VARIABLES:
         raise Refusal(f"--env {name} would send the job to GPUs that it has not leased. Use --devices.")
     return name, value
 
@@ -88,7 +91,8 @@ def _request(arguments: Namespace, broker: Broker) -> Request:
             f"--devices {labels(pool)} could mean one of these GPUs or all of them. "
             "Add --gpus 1 or --gpus all."
         )
-    gpus = "1" if gpus is None else str(len(pool)) if gpus.lower() == "all" else gpus
+    most = sum(gpu.maker == pool[0].maker for gpu in pool)  # a job never gets a mix
+    gpus = "1" if gpus is None else str(most) if gpus.lower() == "all" else gpus
     count = parse_flag("--gpus", gpus, lambda text: parse_count(text, 1000))
     share = Fraction(0 if memory and not arguments.jobs_per_gpu else 1, options.jobs_per_gpu)
     return Request(count, (), share, memory, declared=memory and declared.strip())

@@ -12,6 +12,7 @@ from ..gpus.backend import Reading
 from ..gpus.machine import Machine
 from ..gpus.owners import Usage
 from ..ledger.ledger import Ledger, Snapshot
+from ..ledger.runs import live_runs
 from ..model.lease import MAX_LABEL, Lease
 from ..model.options import Options
 from ..model.text import megabytes, plain
@@ -25,7 +26,7 @@ Json = dict[str, Any]
 def main(arguments: Namespace, options: Options) -> int:
     machine = Machine(options, messages)
     if arguments.free:
-        snapshot = Ledger(options, os.environ.get("GPUSLOTS_LEASE")).read(machine.uuids)
+        snapshot = Ledger(options, os.environ.get("GPUSLOTS_LEASE")).read(machine.gpus)
         states = Survey(machine, options).states(snapshot, machine.read())
         kept = _kept(snapshot, time.monotonic())
         idle = (
@@ -42,7 +43,13 @@ def main(arguments: Namespace, options: Options) -> int:
 
 
 def _status(machine: Machine, options: Options) -> Json:
-    snapshot = Ledger(options, inside=None).read(machine.uuids, whole_lines=True)
+    ledger = Ledger(options, inside=None)
+    snapshot, runs = ledger.read(machine.gpus, whole_lines=True), live_runs(ledger.directory)
+    suspects = {
+        u: plain(f"{why[: MAX_LABEL * 2]} (user {run.user})")
+        for run in runs
+        for u, why in run.suspects.items()
+    }
     readings, now = machine.read(load=True), time.monotonic()
     survey = Survey(machine, options)
     states = survey.states(snapshot, readings)
@@ -65,7 +72,7 @@ def _status(machine: Machine, options: Options) -> Json:
         "pretend": machine.pretend,
         "devices": [
             _gpu(states[gpu.uuid], readings.get(gpu.uuid, Reading()), survey, now)
-            | {"kept_for": kept.get(gpu.uuid)}
+            | {"kept_for": kept.get(gpu.uuid), "suspect": suspects.get(gpu.uuid)}
             for gpu in gpus
         ],
         "waiting": sorted(waiting, key=itemgetter("seconds"), reverse=True),
@@ -101,7 +108,9 @@ def _gpu(state: GpuState, reading: Reading, survey: Survey, now: float) -> Json:
         "memory_used_mb": _mb(reading.used_mib),
         "utilisation": reading.utilisation,
         "leases": [
-            _lease(lease, state, now) for lease in sorted(state.leases, key=attrgetter("since")) if lease.id
+            _lease(lease, state, now)
+            for lease in sorted(state.own_leases, key=attrgetter("since"))
+            if lease.id
         ],
         "unmanaged": [
             {
@@ -111,7 +120,7 @@ def _gpu(state: GpuState, reading: Reading, survey: Survey, now: float) -> Json:
                 "memory_used_mb": _mb(o.mib),
                 "left_by": survey.left_by(o),
             }
-            for o in Usage(reading, state.leases).outsiders
+            for o in Usage(reading, state.leases, state.leases).outsiders
         ],
     }
 
@@ -119,7 +128,7 @@ def _gpu(state: GpuState, reading: Reading, survey: Survey, now: float) -> Json:
 def _condition(state: GpuState) -> str:
     if state.obstacle and state.obstacle.cause is Cause.LOST:
         return "lost"
-    return "leased" if state.leases else "busy" if state.obstacle else "idle"
+    return "leased" if state.own_leases else "busy" if state.obstacle else "idle"
 
 
 def _lease(lease: Lease, state: GpuState, now: float) -> Json:

@@ -55,8 +55,10 @@ def _gpus(devices: list[Json]) -> Table:
         load = "?" if device["utilisation"] is None else f"{device['utilisation']}%"
         memory = f"{_gib(device['memory_used_mb'])} / {_gib(device['memory_total_mb'])} GiB"
         state = Text(device["state"], _COLOURS[device["state"]])
-        if device["state"] == "busy" and not device["unmanaged"]:
+        if device["state"] == "lost" or (device["state"] == "busy" and not device["unmanaged"]):
             state.append(f": {device['note']}", "default")
+        if device["suspect"]:
+            state.append(f", suspect: {device['suspect']}", "red")
         if kept := device["kept_for"]:
             until = time.strftime(
                 "%a %H:%M", time.localtime(min(kept["expected_start"] or kept["until"], 2**35))

@@ -1,25 +1,42 @@
 """What gpuslots needs to know of one kind of GPU."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import Enum
 
 from msgspec import Struct
 
 from ..model.gpu import Gpu
 
+Variables = Mapping[str, str | None]  # None takes one out of the environment
+CONTAINER_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
+
 
 class NoGpu(Exception):
     """The machine has no driver of this kind, or no such GPU."""
 
+    def __init__(self, why: str, installed: bool = False) -> None:
+        super().__init__(why)
+        self.installed = installed  # the driver is, so the machine probably has such GPUs
+
 
 class GpuLost(Exception):
-    """A GPU that was there does not answer."""
+    """A GPU that was there does not answer, or its driver says that it is broken."""
+
+
+class Unlisted(Enum):
+    """What memory is that is in use, but by no process that the driver lists."""
+
+    WORK = "of processes that we cannot see"
+    DISPLAY = "of a desktop, or of the host where the GPU has no memory of its own"
+    CACHE = "that Linux gives back when it is needed"
 
 
 class GpuProcess(Struct, frozen=True):
     pid: int
     mib: int | None
-    computes: bool  # else it only draws
+    computes: bool
+    draws: bool = False
     utilisation: int | None = None
 
 
@@ -30,22 +47,34 @@ class Reading(Struct, frozen=True):
     driver_mib: int = 0
     processes: tuple[GpuProcess, ...] = ()
     utilisation: int | None = None  # percent of the last second or less in which any kernel ran
+    unlisted: Unlisted = Unlisted.WORK
 
 
 class Backend(ABC):
     gpus: list[Gpu]
     unusable: dict[int, str]  # why, by index
     variable: str  # by which the environment narrows the GPUs down
+    container_flag: str  # that Apptainer needs to reach them
+    description: str  # of the driver
     measures = True  # whether `read` tells anything
+    renumbered = False  # we see only some of the machine's GPUs, so our indices are not the host's
 
     @abstractmethod
     def read(self, gpu: Gpu, load: bool) -> Reading:
-        """Raises GpuLost. Utilisation is read only if `load` asks for it."""
+        """Raises GpuLost, or may never return. Utilisation is read only if `load` asks for it."""
 
     @abstractmethod
-    def allowed(self, warn: Callable[[str], None]) -> list[Gpu]:
-        """The GPUs that this process's environment leaves it, in that order."""
+    def allowed(self, warn: Callable[[str], None]) -> list[Gpu] | None:
+        """The GPUs that the environment leaves us, in its order, or None if it does not say."""
 
     @abstractmethod
-    def variables(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        """What confines a job to these GPUs."""
+    def variables(self, gpus: Sequence[Gpu], lost: Collection[Gpu], command: str) -> Variables:
+        """What confines a job to these GPUs. `command` tells whether it starts a container."""
+
+    def probe(self, gpu: Gpu) -> tuple[str, str] | None:
+        """For gpus/probe.py: the name of its way to this GPU, and how the GPU should call itself."""
+        return None
+
+    def remarks(self) -> dict[str, tuple[str, str]]:
+        """Further checks for `gpuslots doctor`: a result and its detail, by name."""
+        return {}

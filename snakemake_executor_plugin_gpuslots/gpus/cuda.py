@@ -3,22 +3,47 @@
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+
+import psutil
 
 from ..model.errors import Refusal
-from ..model.gpu import Gpu, entries, find, labels
+from ..model.gpu import Gpu, entries, find
 from ..model.text import plain
+from .backend import CONTAINER_PREFIXES
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-NO_GPU = {VISIBLE: ""}
+IN_CONTAINERS = "NVIDIA_VISIBLE_DEVICES"  # which GPUs Docker's runtime and `--nvccli` pass in
+NO_GPU = {VISIBLE: "", IN_CONTAINERS: "none"}
 
 
-def variables(names: str) -> dict[str, str]:
-    return {VISIBLE: names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+def variables(
+    gpus: Sequence[Gpu], names: Sequence[str], host_names: Sequence[str], command: str
+) -> dict[str, str]:
+    result = {
+        VISIBLE: ",".join(names),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        IN_CONTAINERS: ",".join(host_names),
+    }
+    nvccli = "--nvccli" in command or os.environ.keys() & {"APPTAINER_NVCCLI", "SINGULARITY_NVCCLI"}
+    if nvccli and all(map(str.isdecimal, names)):  # such a container has only these GPUs, and counts from 0
+        inside = ",".join(str(sum(other.index < gpu.index for other in gpus)) for gpu in gpus)
+        result |= {prefix + VISIBLE: inside for prefix in CONTAINER_PREFIXES}
+    return result
 
 
-def missing_container_flag(apptainer_arguments: str) -> str | None:
-    given = re.search(r"--nv(ccli)?\b", apptainer_arguments)
-    return None if given or os.environ.keys() & {"APPTAINER_NV", "SINGULARITY_NV"} else "--nv"
+def mps_folder() -> str:
+    return os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+
+
+def mps_runs() -> bool:
+    """The daemon's socket outlives it, so only its PID tells."""
+    with (
+        suppress(OSError, ValueError, OverflowError),
+        open(f"{mps_folder()}/nvidia-cuda-mps-control.pid") as file,
+    ):
+        return (pid := int(file.read(20))) > 0 and psutil.pid_exists(pid)
+    return False
 
 
 def plainly_listed() -> int | None:
@@ -27,11 +52,11 @@ def plainly_listed() -> int | None:
     return len(set(listed)) if all(re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w/-]+", e) for e in listed) else None
 
 
-def allowed(gpus: Sequence[Gpu], skipped: Collection[int], warn: Callable[[str], None]) -> list[Gpu]:
+def allowed(gpus: Sequence[Gpu], skipped: Collection[int], warn: Callable[[str], None]) -> list[Gpu] | None:
     """Read the inherited list as CUDA does: a bad entry ends it. Those in `skipped` are good but unusable."""
     inherited = os.environ.get(VISIBLE)
     if inherited is None:
-        return list(gpus)
+        return None
     chosen: list[Gpu] = []
     for entry in map(str.strip, inherited.rstrip(", ").split(",")):
         found = find(entry, gpus)
@@ -40,14 +65,9 @@ def allowed(gpus: Sequence[Gpu], skipped: Collection[int], warn: Callable[[str],
                 warn(f"{VISIBLE} ends at '{plain(entry)}', which names no single GPU.")
             break
         if any(gpu in chosen for gpu in found):
-            raise Refusal(f"{VISIBLE}={inherited} names GPU {entry} twice. Name each GPU once.")
+            raise Refusal(f"{VISIBLE}={plain(inherited)} names GPU {entry} twice. Name each GPU once.")
         chosen += found
-    if not chosen:
-        raise Refusal(
-            f"the inherited {VISIBLE}='{plain(inherited)}' allows no GPU. "
-            f"Unset it, or set it to some of {labels(gpus)}."
-        )
-    mixed = len({gpu.name for gpu in gpus}) > 1
+    mixed = chosen and len({gpu.name for gpu in gpus}) > 1
     if mixed and inherited.strip()[0].isdigit() and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         warn(
             f"{VISIBLE}={plain(inherited)} is read as nvidia-smi's indices, but CUDA may "

@@ -1,19 +1,22 @@
 """Samples our running jobs: their memory, their load, and whether they keep to their GPUs."""
 
+import math
 import threading
 import time
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from ..model.gpu import labels
+from ..model.gpu import Gpu, labels
 from ..model.job import Job
 from ..model.lease import Lease
 from ..model.messages import Messages
 from ..model.text import size
+from .backend import GpuProcess
 from .machine import Machine
 from .owners import Usage, owner_among
 
 _FAST_SECONDS, _SLOW_SECONDS = 0.2, 1.0
+_REAL_MIB = 64  # merely to list the GPUs, a program that draws takes a few on each
 _YOUNG_SECONDS = 10  # short jobs need dense samples
 
 
@@ -40,12 +43,13 @@ class Monitor:
         self._started = False
         self._watches: dict[str, Watch] = {}
         self.cpu_jobs: dict[str, int] = {}  # label -> PID; they should use no GPU
+        self._first_seen: dict[int, float] = {}  # each process on a GPU
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
     def start(self, machine: Machine) -> None:
         """Does nothing the second time."""
-        if machine.backend.measures and not self._started:
+        if machine.measures and not self._started:
             self._started = True
             threading.Thread(target=self._run, args=(machine,), daemon=True).start()
 
@@ -80,34 +84,50 @@ class Monitor:
                 last = now
 
     def _sample(self, machine: Machine, watches: dict[str, Watch], seconds: float) -> None:
-        readings = machine.read(load=True)
+        readings, leases = machine.read(load=True), [watch.lease for watch in watches.values()]
         loads: dict[Watch, list[int]] = {}
         for gpu in (gpu for gpu in machine.gpus if gpu.uuid in readings):
-            usage = Usage(readings[gpu.uuid], (watch.lease for watch in watches.values()))
-            for outsider in usage.outsiders:
-                if label := owner_among(outsider.pid, self.cpu_jobs.copy()):
-                    self._warn(
-                        f"{label} computes on GPU {gpu.label}, but asked for none. Give its rule gpu=1."
-                    )
-            here = [watch for watch in watches.values() if gpu in watch.job.gpus]
-            for lease_id, processes in usage.processes.items():
-                watch = watches[lease_id]
-                if watch in here:
-                    self._note_memory(watch, usage, here)
-                    alone = len(usage.processes) == 1 and not usage.outsiders
-                    percents = (
-                        [readings[gpu.uuid].utilisation] if alone else [p.utilisation for p in processes]
-                    )
-                    if None not in percents:
-                        loads.setdefault(watch, []).append(min(100, sum(filter(None, percents))))
-                elif any(process.computes for process in processes):
-                    self._warn(
-                        f"{watch.job.label} computes on GPU {gpu.label}, but its own is "
-                        f"{labels(watch.job.gpus)}. Stop it from setting {machine.backend.variable} itself."
-                    )
+            reading, here = readings[gpu.uuid], [watch for watch in watches.values() if gpu in watch.job.gpus]
+            # Beside other runs' jobs, a process that we cannot see may as well be theirs.
+            alone = [w.lease for w in here if w.job.share_mib is None or w.lease.guessed]
+            usage = Usage(reading, leases, alone)
+            self._name_strays(machine, gpu, usage, watches)
+            for watch in (watch for watch in here if watch.lease.id in usage.processes):
+                processes = usage.processes[watch.lease.id]
+                if usage.guessed and any(
+                    self._first_seen.get(p.pid, math.inf) < watch.since for p in processes
+                ):
+                    continue  # what the last job left, or an outside process
+                self._note_memory(watch, usage, here)
+                only = len(usage.processes) == 1 and not usage.outsiders
+                percents = [reading.utilisation] if only else [process.utilisation for process in processes]
+                if None not in percents:
+                    loads.setdefault(watch, []).append(min(100, sum(filter(None, percents))))
+        pids = (process.pid for reading in readings.values() for process in reading.processes)
+        self._first_seen = {pid: self._first_seen.get(pid, time.monotonic()) for pid in pids}
         for watch, per_gpu in loads.items():
             watch.load += fmean(per_gpu) * seconds
             watch.load_seconds += seconds
+
+    def _name_strays(self, machine: Machine, gpu: Gpu, usage: Usage, watches: dict[str, Watch]) -> None:
+        def is_real(process: GpuProcess) -> bool:
+            return process.computes or (process.mib or 0) >= _REAL_MIB
+
+        pids = [outsider.pid for outsider in usage.outsiders] + [p.pid for p in usage.displays if is_real(p)]
+        for label in filter(None, (owner_among(pid, self.cpu_jobs.copy()) for pid in pids)):
+            self._warn(f"{label} uses GPU {gpu.label}, but asked for none. Give its rule gpu=1.")
+        for lease_id, processes in usage.processes.items():
+            job = watches[lease_id].job
+            own = {uuid for leased in job.gpus for uuid in (leased.uuid, *leased.siblings)}
+            if gpu.uuid not in own and any(map(is_real, processes)):
+                computes = any(process.computes for process in processes)
+                variable = machine.backend(gpu).variable
+                fix = (
+                    f"Stop it from setting {variable} itself"
+                    if computes
+                    else "OpenGL and Vulkan must be told which GPU to use"
+                )
+                self._warn(f"{job.label} uses GPU {gpu.label}, but its own is {labels(job.gpus)}. {fix}.")
 
     def _note_memory(self, watch: Watch, usage: Usage, here: list[Watch]) -> None:
         job, mib = watch.job, usage.mib.get(watch.lease.id)

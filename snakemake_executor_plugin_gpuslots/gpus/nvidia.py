@@ -1,161 +1,210 @@
-"""NVIDIA's GPUs, through NVML."""
+"""NVIDIA's GPUs."""
 
+import glob
 import os
-import time
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-import pynvml
+import psutil
 
 from ..model.errors import Refusal
 from ..model.gpu import FAR, LINKED, Gpu
-from ..model.text import MIB
-from . import cuda
-from .backend import Backend, GpuLost, GpuProcess, NoGpu, Reading
+from ..model.text import MIB, plain
+from . import cuda, nvml
+from .backend import Backend, GpuLost, GpuProcess, NoGpu, Reading, Unlisted, Variables
+from .deadline import Deadline
+from .nvml import api
 
-if hasattr(pynvml, "__path__"):  # a folder, which Python prefers to the real module
-    raise Refusal(
-        "the old package `pynvml` hides NVIDIA's own `nvidia-ml-py`. "
-        "Run `pip uninstall pynvml`, then `pip install --force-reinstall nvidia-ml-py`."
-    )
-
-# The unversioned process calls report a missing function by an error that is no NVMLError.
-_MISSING = (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLLibraryMismatchError)
-_UNKNOWN = (*_MISSING, pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission)
-_ANY = (*_MISSING, pynvml.NVMLError)
+_START_SECONDS, _GPU_SECONDS = 30, 5  # without persistence mode, each GPU takes seconds to wake
 
 
 class Nvidia(Backend):
-    variable = cuda.VISIBLE
+    variable, container_flag = cuda.VISIBLE, "--nv"
 
     def __init__(self) -> None:
         try:
-            pynvml.nvmlInit()
-            count = pynvml.nvmlDeviceGetCount()
-        except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded) as error:
-            raise NoGpu(str(error)) from None
-        except _ANY as error:
+            self.count = Deadline[str](_START_SECONDS).one(self._start, "driver")
+        except (api.NVMLError_LibraryNotFound, api.NVMLError_DriverNotLoaded) as error:
+            raise NoGpu(str(error), installed=isinstance(error, api.NVMLError_DriverNotLoaded)) from None
+        except (*nvml.ANY_ERROR, TimeoutError) as error:
             raise Refusal(
                 f"the NVIDIA driver does not answer ({error}). Check that nvidia-smi works for you; "
                 "after a driver update the machine needs a reboot."
             ) from None
-        if not count:
+        if not self.count:
             raise NoGpu("the NVIDIA driver lists no GPU")
-        self.unusable, self._lost_one = {}, False
+        self.gpus, self.unusable = [], {}
+        self._unseen: list[int] = []  # by CUDA too, perhaps, which then counts the later ones differently
         self._handles: dict[str, Any] = {}
-        found: list[Gpu] = []
-        for index in range(count):
-            try:
-                found += self._gpus_at(index)
-            except _ANY as error:
-                self.unusable[index] = str(error)
-        self.gpus = self._linked(found)
+        self._health: dict[int, nvml.Health] = {}
+        self._unlisted: dict[int, Unlisted] = {}
+        self._minors: list[int | None] = []
+        deadline = Deadline[int](_GPU_SECONDS)
+        for index, found in deadline.each(self._gpus_at, range(self.count)).items():
+            if isinstance(found, Exception):
+                self.unusable[index] = str(found)
+                self._unseen.append(index)
+            else:
+                self.gpus += found
+        links = deadline.each(lambda _: self._links(), [-1])[-1]
+        if not isinstance(links, Exception):
+            self.gpus = [replace(gpu, links=links[gpu.uuid]) for gpu in self.gpus]
+        self.renumbered = self._sees_only_some()
 
     def read(self, gpu: Gpu, load: bool) -> Reading:
-        handle = self._handles[gpu.uuid]
+        handle, drawing, computing = self._handles[gpu.uuid], dict[int, Any](), dict[int, Any]()
         try:
-            memory = _memory(handle)
-            drawing = _processes("Graphics", handle)
-            computing = _processes("Compute", handle) | _processes("MPSCompute", handle)
-        except pynvml.NVMLError as error:
-            self._lost_one = True
-            raise GpuLost(str(error)) from None
-        rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle, errors=_ANY) if load else None
-        loads = _loads(handle) if load and len(computing) > 1 else None
+            memory = nvml.memory(handle)
+            for own in (self._handles[uuid] for uuid in (gpu.uuid, *gpu.siblings)):
+                drawing |= nvml.processes("Graphics", own)
+                computing |= nvml.processes("Compute", own) | nvml.processes("MPSCompute", own)
+        except api.NVMLError as error:
+            raise GpuLost(f"does not answer ({error})") from None
+        if fault := self._health[gpu.index].fault(fresh=load):
+            raise GpuLost(f"is broken: {fault}")
+        rates = nvml.tolerant("nvmlDeviceGetUtilizationRates", handle) if load else None
+        loads = nvml.loads(handle) if load and len(computing) > 1 else None
         processes = tuple(
             GpuProcess(
                 pid,
-                used // MIB if memory and used is not None and used <= memory.total else None,  # or garbled
+                # Some drivers garble the sizes.
+                used // MIB if used is not None and used // MIB <= (gpu.memory_mib or -1) else None,
                 pid in computing,
+                pid in drawing,
                 None if loads is None else loads.get(pid, 0),
             )
             for pid, used in (drawing | computing).items()
         )
-        # Not `used`: releases of nvml.h disagree on whether it includes the reserve.
-        reserved = getattr(memory, "reserved", 0)
-        used_mib = max(0, memory.total - memory.free - reserved) // MIB if memory else None
-        return Reading(used_mib, reserved // MIB, processes, int(rates.gpu) if rates else None)
+        reserved, used_mib = getattr(memory, "reserved", 0), None
+        if memory:  # not `used`: releases of nvml.h disagree on whether it includes the reserve
+            used_mib = max(0, memory.total - memory.free - reserved) // MIB
+        elif gpu.memory_mib:
+            used_mib = max(0, gpu.memory_mib - psutil.virtual_memory().available // MIB)
+        return Reading(
+            used_mib, reserved // MIB, processes, rates and int(rates.gpu), self._unlisted[gpu.index]
+        )
 
-    def allowed(self, warn: Callable[[str], None]) -> list[Gpu]:
+    def allowed(self, warn: Callable[[str], None]) -> list[Gpu] | None:
         return cuda.allowed(self.gpus, self.unusable, warn)
 
-    def variables(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        """Indices, which every tool can read, unless CUDA may count the GPUs differently."""
-        mps = os.path.exists(f"{os.environ.get('CUDA_MPS_PIPE_DIRECTORY', '/tmp/nvidia-mps')}/control")
-        by_uuid = mps or self._lost_one or self.unusable or any(gpu.mig is not None for gpu in self.gpus)
-        return cuda.variables(",".join(gpu.uuid if by_uuid else gpu.label for gpu in gpus))
+    def variables(self, gpus: Sequence[Gpu], lost: Collection[Gpu], command: str) -> Variables:
+        """Indices, which every tool can read, unless CUDA may count these GPUs differently."""
+        missing = min([*self._unseen, *(gpu.index for gpu in lost if gpu in self.gpus)], default=self.count)
+        shifted = any(gpu.index > missing for gpu in gpus) or any(gpu.mig is not None for gpu in self.gpus)
+        uuids = [gpu.uuid for gpu in gpus]
+        names = uuids if shifted or cuda.mps_runs() else [gpu.label for gpu in gpus]
+        return cuda.variables(gpus, names, uuids, command)
+
+    def probe(self, gpu: Gpu) -> tuple[str, str]:
+        return "cuda", gpu.uuid[4:]
+
+    def remarks(self) -> dict[str, tuple[str, str]]:
+        mps = "ok", "No MPS daemon runs."
+        if cuda.mps_runs():
+            mps = "ok", "An MPS daemon runs, so jobs get UUIDs, which vLLM 0.20 and older cannot read."
+        elif os.path.exists(f"{cuda.mps_folder()}/control"):
+            mps = (
+                "ok",
+                f"No MPS daemon runs. The files in {plain(cuda.mps_folder())} are left over, and ignored.",
+            )
+        return {"MPS": mps} | {
+            f"GPU {index} memory errors": (
+                "warning",
+                f"It has had {health.old_ecc_errors} uncorrectable ECC errors since its last reset. "
+                "If jobs fail on it, reset it with `nvidia-smi --gpu-reset`.",
+            )
+            for index, health in self._health.items()
+            if health.old_ecc_errors
+        }
+
+    def _start(self) -> int:
+        api.nvmlInit()
+        self.description = f"NVIDIA {nvml.tolerant('nvmlSystemGetDriverVersion') or '(version unknown)'}"
+        return int(api.nvmlDeviceGetCount())
 
     def _gpus_at(self, index: int) -> list[Gpu]:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
-        if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
-            self.unusable[index] = "its compute mode is Prohibited"
+        handle = api.nvmlDeviceGetHandleByIndex(index)
+        mode = nvml.optional(api.nvmlDeviceGetComputeMode, handle)
+        self._minors.append(nvml.tolerant("nvmlDeviceGetMinorNumber", handle))
+        if mode == api.NVML_COMPUTEMODE_PROHIBITED:
+            self.unusable[index] = "its compute mode is Prohibited; `nvidia-smi -c DEFAULT` changes that"
             return []
-        handles: dict[int | None, Any] = {None: handle}
-        mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
-        if mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-            get, absent = pynvml.nvmlDeviceGetMigDeviceHandleByIndex, (pynvml.NVMLError_NotFound,)
-            places = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
-            instances = (_optional(get, handle, place, errors=absent) for place in places)
-            # Numbered without gaps, as `nvidia-smi -L` does.
-            handles = dict(enumerate(instance for instance in instances if instance is not None))
-            if not handles:
-                self.unusable[index] = "MIG is on, and it has no instance"
-        gpus = []
-        for number, own in handles.items():
-            uuid, memory = pynvml.nvmlDeviceGetUUID(own), _memory(own)
-            name = _optional(pynvml.nvmlDeviceGetName, own) or "NVIDIA GPU"
-            alone = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
-            gpus.append(Gpu(index, uuid, name, memory.total // MIB if memory else None, number, alone))
-            self._handles[uuid] = own
-        return gpus
+        whole = self._gpu(index, handle, mode)
+        self._health[index], self._unlisted[index] = nvml.Health(handle), Unlisted.WORK
+        if re.search(r"\bG[HB][23]00\b", whole.name) or nvml.tolerant("nvmlDeviceGetNumaNodeId", handle):
+            self._unlisted[index] = Unlisted.CACHE  # Linux manages its memory
+        if whole.memory_mib is None and re.search(
+            r"\bGB10\b", whole.name
+        ):  # Jetsons lack even processes' sizes
+            whole, self._unlisted[index] = (
+                replace(whole, memory_mib=psutil.virtual_memory().total // MIB),
+                Unlisted.DISPLAY,
+            )
+        mig = nvml.optional(api.nvmlDeviceGetMigMode, handle)
+        if not mig or mig[0] != api.NVML_DEVICE_MIG_ENABLE:
+            return [whole]
+        if not (instances := self._instances(whole, mode)):
+            self.unusable[index] = "MIG is on, and it has no instance; make one, or turn MIG off"
+            self._unseen.append(index)
+        return instances
 
-    def _linked(self, gpus: list[Gpu]) -> list[Gpu]:
-        whole = [gpu.uuid for gpu in gpus if gpu.mig is None]
-        links: dict[str, dict[str, int]] = {gpu.uuid: {} for gpu in gpus}
+    def _instances(self, parent: Gpu, mode: int | None) -> list[Gpu]:
+        handle, absent = self._handles[parent.uuid], (api.NVMLError_NotFound,)
+        places = range(api.nvmlDeviceGetMaxMigDeviceCount(handle))
+        found = (
+            nvml.optional(api.nvmlDeviceGetMigDeviceHandleByIndex, handle, p, errors=absent) for p in places
+        )
+        # The compute instances of one GPU instance have its memory between them.
+        within = {
+            self._gpu(parent.index, own, mode): nvml.tolerant("nvmlDeviceGetGpuInstanceId", own)
+            for own in found
+            if own is not None
+        }
+        return [
+            replace(
+                gpu,
+                mig=number,  # without gaps, as `nvidia-smi -L` has them
+                parent=parent.uuid,
+                siblings=tuple(
+                    o.uuid for o in within if o != gpu and within[o] is not None and within[o] == within[gpu]
+                ),
+            )
+            for number, gpu in enumerate(within)
+        ]
+
+    def _gpu(self, index: int, handle: Any, mode: int | None) -> Gpu:
+        uuid, memory = api.nvmlDeviceGetUUID(handle), nvml.memory(handle)
+        self._handles[uuid] = handle
+        name = plain(nvml.tolerant("nvmlDeviceGetName", handle) or "NVIDIA GPU")
+        # MPS's server is the one process, and admits many.
+        alone = mode == api.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and not cuda.mps_runs()
+        return Gpu(index, uuid, name, memory.total // MIB if memory else None, one_context=alone)
+
+    def _links(self) -> dict[str, dict[str, int]]:
+        whole = [gpu.uuid for gpu in self.gpus if gpu.mig is None]
+        links: dict[str, dict[str, int]] = {gpu.uuid: {} for gpu in self.gpus}
         for a, b in combinations(whole if len(whole) > 2 else (), 2):
             pair = self._handles[a], self._handles[b]
-            peer = _optional(
-                pynvml.nvmlDeviceGetP2PStatus, *pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK, errors=_ANY
-            )
-            if peer == pynvml.NVML_P2P_STATUS_OK:
+            if (
+                nvml.tolerant("nvmlDeviceGetP2PStatus", *pair, api.NVML_P2P_CAPS_INDEX_NVLINK)
+                == api.NVML_P2P_STATUS_OK
+            ):
                 distance = LINKED
             else:
-                distance = _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, *pair, errors=_ANY)
+                distance = nvml.tolerant("nvmlDeviceGetTopologyCommonAncestor", *pair)
             links[a][b] = links[b][a] = FAR if distance is None else distance
-        return [replace(gpu, links=links[gpu.uuid]) for gpu in gpus]
+        return links
 
-
-def _optional(query: Callable[..., Any], *args: Any, errors: tuple[type[Exception], ...] = _UNKNOWN) -> Any:
-    try:
-        return query(*args)
-    except errors:
-        return None
-
-
-def _memory(handle: Any) -> Any:
-    """Only the second version tells the driver's reserve from memory in use."""
-    query = pynvml.nvmlDeviceGetMemoryInfo
-    return _optional(query, handle, pynvml.nvmlMemory_v2, errors=_ANY) or _optional(query, handle)
-
-
-def _processes(kind: str, handle: Any) -> dict[int, int | None]:
-    name = f"nvmlDeviceGet{kind}RunningProcesses"
-    found = _optional(getattr(pynvml, name), handle)
-    if found is None:
-        found = _optional(getattr(pynvml, f"{name}_v2"), handle)
-    return {process.pid: process.usedGpuMemory for process in found or ()}
-
-
-def _loads(handle: Any) -> dict[int, int] | None:
-    """Utilisation by PID, without idle processes. The driver samples each about once a second."""
-    try:
-        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - 2) * 1e6))
-    except pynvml.NVMLError_NotFound:
-        return {}
-    except _ANY:
-        return None
-    # Some drivers pad the list with garbage.
-    return {sample.pid: sample.smUtil for sample in samples if sample.smUtil <= 100}
+    def _sees_only_some(self) -> bool:
+        """As in a container, or in a Slurm job with device cgroups."""
+        granted = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", "")
+        if "GPUSLOTS_LEASE" not in os.environ:
+            granted += f",{os.environ.get(cuda.IN_CONTAINERS, '')}"
+        numbers = [*self._minors, *(int(n) for n in granted.split(",") if n.isdecimal() and len(n) < 4)]
+        return (
+            max(filter(None, numbers), default=0) >= self.count
+            or len(glob.glob("/proc/driver/nvidia/gpus/*")) > self.count
+        )

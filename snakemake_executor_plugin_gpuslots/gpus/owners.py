@@ -1,6 +1,6 @@
 """Whose the processes and the memory on a GPU are."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ import psutil
 
 from ..model.lease import Lease
 from ..model.text import plain
-from .backend import GpuProcess, Reading
+from .backend import GpuProcess, Reading, Unlisted
 
 # These hold a compute context without doing anybody's work.
 _BYSTANDERS = (
@@ -21,6 +21,7 @@ _BYSTANDERS = (
     "plasmashell",
 )
 SUPERVISOR = "gpu-supervisor"  # what `ps` calls one
+_DESKTOP_MIB = 512
 _MAX_ANCESTORS = 100
 _UNREADABLE = (psutil.Error, OverflowError)
 
@@ -40,26 +41,50 @@ class Outsider:
 class Usage:
     """Who uses a GPU's memory."""
 
-    def __init__(self, reading: Reading, leases: Iterable[Lease]) -> None:
+    def __init__(self, reading: Reading, leases: Iterable[Lease], here: Collection[Lease]) -> None:
+        """A process that we cannot see is put down to those of `here` that have none which we can.
+
+        That is how another user's job looks under `hidepid`, and any job from inside a container.
+        """
         self.processes: dict[str, list[GpuProcess]] = {}  # by lease
         self.outsiders: list[Outsider] = []
-        job_pids = {lease.id: lease.job_pid for lease in leases}
-        displays = []
+        self.displays: list[GpuProcess] = []
+        job_pids, others = {lease.id: lease.job_pid for lease in leases}, []
         for process in reading.processes:
             if lease := owner_among(process.pid, job_pids):
                 self.processes.setdefault(lease, []).append(process)
-            elif process.computes and not (found := _outsider(process)).name.startswith(_BYSTANDERS):
-                self.outsiders.append(found)
             else:
-                displays.append(process.mib)
+                others.append(process)
+        unaccounted = [lease.id for lease in here if lease.job_pid and lease.id not in self.processes]
+        self.guessed, unseen_mib = False, 0
+        for process in others:
+            outsider = _outsider(process)
+            if _only_draws(process, outsider.name if outsider else ""):
+                self.displays.append(process)
+            elif outsider or not unaccounted:
+                self.outsiders.append(outsider or Outsider(process.pid, process.mib))
+            elif unaccounted[1:]:
+                unseen_mib += process.mib or 0
+            else:
+                self.processes.setdefault(unaccounted[0], []).append(process)
+                self.guessed = True
         self.mib = {
             lease: sum(sizes)
             for lease, own in self.processes.items()
             if (sizes := [process.mib for process in own if process.mib is not None])
         }
+        sizes = [process.mib for process in self.displays if process.mib is not None]
         rest = max(0, (reading.used_mib or 0) - sum(process.mib or 0 for process in reading.processes))
-        self.unlisted_mib = 0 if None in displays else rest
-        self.display_mib = sum(filter(None, displays)) + rest - self.unlisted_mib
+        if reading.unlisted is Unlisted.CACHE:
+            rest = 0
+        drawn = reading.unlisted is Unlisted.DISPLAY or len(sizes) < len(self.displays)
+        self.display_mib, self.unlisted_mib = sum(sizes) + rest * drawn, unseen_mib + rest * (not drawn)
+
+
+def _only_draws(process: GpuProcess, name: str) -> bool:
+    """A desktop's terminals and file managers open a compute context too."""
+    small = process.draws and process.mib is not None and process.mib <= _DESKTOP_MIB
+    return small or not process.computes or name.startswith(_BYSTANDERS)
 
 
 def owner_among(pid: int, job_pids: Mapping[str, int | None]) -> str | None:
@@ -99,9 +124,9 @@ def state_of(pid: int) -> str:
     return psutil.STATUS_ZOMBIE
 
 
-def _outsider(found: GpuProcess) -> Outsider:
+def _outsider(found: GpuProcess) -> Outsider | None:
     with suppress(*_UNREADABLE):
         process = psutil.Process(found.pid)
         origin = next((job for _, job in _lineage(found.pid) if job and job[1]), (None, None))
         return Outsider(found.pid, found.mib, plain(process.name()), process.username(), *origin)
-    return Outsider(found.pid, found.mib)
+    return None

@@ -2,22 +2,23 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from ..model.errors import Refusal, about
-from ..model.gpu import Gpu, entries, labels
+from ..model.gpu import BY_INDEX, Gpu, entries
 from ..model.options import MAX_GPUS, Options
 from ..model.text import plain
 from . import cuda
-from .backend import Backend, Reading
+from .backend import Backend, Reading, Variables
 
 
 class Unmeasured(Backend):
-    variable, measures = cuda.VISIBLE, False
+    variable, container_flag, measures = cuda.VISIBLE, "--nv", False
 
     def __init__(self, options: Options, why_none: str) -> None:
         self.unusable, self.pretend = {}, bool(options.fallback_gpus)
+        self.description = f"none ({why_none})"
         flag, leased = f"{options.prefix}devices", os.environ.get("GPUSLOTS_UUIDS")
         if options.fallback_gpus:
             count, mib = options.fallback_gpus
@@ -36,21 +37,22 @@ class Unmeasured(Backend):
     def read(self, gpu: Gpu, load: bool) -> Reading:
         return Reading()
 
-    def allowed(self, warn: Callable[[str], None]) -> list[Gpu]:
+    def allowed(self, warn: Callable[[str], None]) -> list[Gpu] | None:
         if self.pretend:
             return cuda.allowed(self.gpus, (), warn)
         # GPUs that are taken on trust are only some of the machine's, so an unknown entry is no fault.
         return cuda.allowed(self.gpus, range(MAX_GPUS), lambda _: None)
 
-    def variables(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        return cuda.variables(labels(gpus))
+    def variables(self, gpus: Sequence[Gpu], lost: Collection[Gpu], command: str) -> Variables:
+        names = [gpu.label for gpu in gpus]
+        return cuda.variables(gpus, names, ["void"] if self.pretend else names, command)
 
 
 def _on_trust(source: str, text: str) -> list[Gpu]:
     gpus = []
     for entry in entries(text):
         if re.fullmatch(r"[0-9]{1,2}", entry):
-            gpus.append(Gpu(int(entry), f"GPU-index-{int(entry):02}", "unchecked"))
+            gpus.append(Gpu(int(entry), f"{BY_INDEX}{int(entry):02}", "unchecked"))
         elif re.fullmatch(r"(GPU|MIG)-[\w/-]{1,90}", entry):
             gpus.append(Gpu(-1, entry, "unchecked"))
         else:

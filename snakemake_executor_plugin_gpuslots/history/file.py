@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from ..model.job import Failure, Outcome, RunStart
+from ..model.job import Failure, Notice, Outcome, RunStart
 from ..model.messages import Messages
 from ..model.stored import Real, fields_of, from_json, to_json
 
@@ -28,6 +28,7 @@ class Line(Struct, frozen=True, omit_defaults=True):
     begin: RunStart | None = None
     job: Outcome | None = None  # a GPU job has two lines: at its start, and at its end
     unstarted: Outcome | None = None  # `started` is when it left the queue
+    notice: Notice | None = None
     end: Real | None = None
 
 
@@ -38,6 +39,7 @@ class PastRun:
     unstarted: list[Outcome]
     until: float
     state: str  # "ended", "running" or "killed"
+    notices: Sequence[Notice] = ()
 
     @cached_property
     def last_attempts(self) -> list[Outcome]:
@@ -94,12 +96,17 @@ def _past_run(lines: list[Line], now: float) -> PastRun:
     # The opening line of a very long run may have been rotated away.
     begins = [line.begin for line in lines if line.begin]
     begin = begins[-1] if begins else RunStart(min(job.started for job in jobs + unstarted), pid=0)
+    until, state = max(job.started + (job.seconds or 0) for job in jobs + unstarted), "killed"
     if ends := [line.end for line in lines if line.end]:
-        return PastRun(begin, jobs, unstarted, ends[-1], "ended")
+        until, state = ends[-1], "ended"
+    elif _still_runs(begin):
+        until, state = now, "running"
+    return PastRun(begin, jobs, unstarted, until, state, [line.notice for line in lines if line.notice])
+
+
+def _still_runs(run: RunStart) -> bool:
     with suppress(psutil.Error, OverflowError):
-        process = psutil.Process(begin.pid)
-        same = abs(process.create_time() - (begin.pid_started or 0)) < 2  # else its PID was used again
-        if same and process.status() != psutil.STATUS_ZOMBIE:
-            return PastRun(begin, jobs, unstarted, now, "running")
-    until = max(job.started + (job.seconds or 0) for job in jobs + unstarted)
-    return PastRun(begin, jobs, unstarted, until, "killed")
+        process = psutil.Process(run.pid)
+        same = abs(process.create_time() - (run.pid_started or 0)) < 2  # else its PID was used again
+        return same and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -14,7 +14,7 @@ from .summary import RuleSummary, Summary, result, waited_for, waits_of
 
 COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation")
 
-_MAX_NAMED = 5
+_MAX_NAMED, _MAX_NOTICES = 5, 20
 _STATES = {"ended": "took", "running": "is still going after", "killed": "was killed after at least"}
 _VERBS = {"done": "finished", "unfinished": "is unfinished", "never started": "never started"}
 _FAILURES: dict[str | None, str] = {
@@ -33,6 +33,9 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
     lines = [
         f"The run of {began} {_STATES[run.state]} {duration(summary.seconds)}.",
         f"{counted(len(run.last_attempts), 'job')}: {tally(run)}.",
+    ]
+    lines += [
+        f"At {moment(notice.time, '%H:%M')}, {plain(notice.text)}." for notice in run.notices[:_MAX_NOTICES]
     ]
     used, idle = summary.gpu_seconds_used, summary.gpu_seconds_idle
     if not used + idle:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from ..gpus.errors import OUT_OF_MEMORY
+from ..gpus.errors import BROKEN_HARDWARE, OUT_OF_MEMORY
 from ..model.job import Failure, Outcome
 from .output import tail_of
 
@@ -22,6 +22,8 @@ def explain(outcome: Outcome, tails: Sequence[bytes], logs: Iterable[str], known
     shown = texts[-4:]
     outcome.last_lines = "\n".join(_last_lines(text, 1 / len(shown)) for text in shown)
     outcome.out_of_memory = not known and any(map(OUT_OF_MEMORY.search, texts))
+    if found := next(filter(None, map(BROKEN_HARDWARE.search, texts)), None):
+        outcome.hardware_error = None if known else found[0].decode()
     outcome.cause = known or outcome.failure or Failure.ERROR
 
 

@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..gpus.backend import Variables
 from ..model.job import Job
 from . import unsupervised
+from .environment import merged
 from .output import Log
 from .supervised import Supervised
 
@@ -43,6 +45,11 @@ class Launcher:
         for processes in self._running.copy():
             processes.pass_on_interrupts()
 
+    def await_interrupt(self) -> None:
+        deadline = time.monotonic() + _JUST_ENDED_SECONDS
+        while not self.interrupts and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     def end_cpu_jobs(self) -> None:
         """After `interrupt`. One search of the process table serves them all."""
         with self.lock:
@@ -68,7 +75,7 @@ class JobProcesses:
     launcher: Launcher
     job: Job
     started: Callable[[int], None]
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: Variables = field(default_factory=dict)
     locks: Sequence[int] = ()
     log: Log | None = None
     orphan: tuple[str, object] | None = None
@@ -79,7 +86,7 @@ class JobProcesses:
 
     def popen(self, command: Any, **options: Any) -> Any:
         """Stands in for subprocess.Popen. The job stays in our process group, as under the local executor."""
-        environment = {**(options.pop("env", None) or os.environ), **self.variables}
+        environment = merged(options.pop("env", None) or os.environ, self.variables)
         if self.job.lease:
             self._refuse_if_stopping()
             self.last = self._supervised(command, environment, options)

@@ -84,7 +84,7 @@ class Supervised:
             self._socket, theirs = socket.socketpair()
             with theirs:
                 self._process = _start(theirs.fileno(), len(payload), lease, [*locks, *inherited], streams)
-        self.stdout = self._process.stdout
+        self.stdin, self.stdout = self._process.stdin, self._process.stdout
         self._say(payload)
         self.pid: int = self._answer(otherwise=0)
         if self.pid <= 0:

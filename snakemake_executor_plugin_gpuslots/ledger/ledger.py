@@ -15,7 +15,8 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from ..model.lease import Lease, Ticket
+from ..model.gpu import BY_INDEX, Gpu
+from ..model.lease import Lease, Part, Ticket
 from ..model.options import Options
 from ..model.text import plain
 from .directory import Directory, LiveFile, OwnFile, new_id
@@ -60,11 +61,11 @@ class Ledger:
         """Fail now, not after hours of other work, if we could not record a lease."""
         self.directory.publish(f"{new_id()}.check", b"\n").remove()
 
-    def read(self, uuids: Collection[str], whole_lines: bool = False) -> Snapshot:
-        """`uuids` are the GPUs to treat as held by whatever cannot be read."""
-        snapshot, clean = self._read(uuids, whole_lines)
+    def read(self, gpus: Collection[Gpu], whole_lines: bool = False) -> Snapshot:
+        """`gpus` are those to treat as held by whatever cannot be read."""
+        snapshot, clean = self._read(gpus, whole_lines)
         # Most trouble is a record caught while it changed.
-        return snapshot if clean else self._read(uuids, whole_lines)[0]
+        return snapshot if clean else self._read(gpus, whole_lines)[0]
 
     def join_line(self, key: str, asked: float) -> None:
         """Tickets with one key wait in the order of their names, and only the first of them plans."""
@@ -126,19 +127,21 @@ class Ledger:
             tickets += islice(self._in_line(line), None if whole_lines else LINE_FRONT)
         return tickets
 
-    def _read(self, uuids: Collection[str], whole_lines: bool) -> tuple[Snapshot, bool]:
+    def _read(self, gpus: Collection[Gpu], whole_lines: bool) -> tuple[Snapshot, bool]:
         # Before the files: a claim that has lapsed by now was not confirmed in time.
         now, clean, leases = time.monotonic(), True, []
-        names = self.directory.names()
+        names, uuids = self.directory.names(), [gpu.uuid for gpu in gpus]
         files = self.directory.live(names, (".lease",))
         for file in files:
             if lease := load_lease(file.data):
                 if lease.confirmed or now - lease.claimed < STALE_SECONDS:
+                    if not all(part.uuid in uuids for part in lease.parts):
+                        lease.parts = tuple(own for part in lease.parts for own in _in_our_names(part, gpus))
                     leases.append(_of_file(lease, file))
             else:
                 clean = False
                 label = plain(f"the unreadable record {os.path.join(self.directory.path, file.name)}")
-                leases.append(_of_file(unknown_holder(label, list(uuids)), file))
+                leases.append(_of_file(unknown_holder(label, uuids), file))
 
         recorded = {file.name[:ID_DIGITS] for file in files}
         for short_id, held in locked_by_leases(self.real_path, uuids).items():
@@ -164,6 +167,24 @@ class Ledger:
             parents,
             leases,
         )
+
+
+def _in_our_names(part: Part, gpus: Collection[Gpu]) -> list[Part]:
+    """Without a driver, a run knows a GPU only by its index or by the start of its UUID."""
+
+    def may_be(gpu: Gpu) -> bool:
+        theirs, ours = part.uuid.lower(), (gpu.uuid.lower(), (gpu.parent or gpu.uuid).lower())
+        if "pretend" in theirs or "pretend" in ours[0] or gpu.maker != "nvidia":
+            return False
+        if part.uuid.startswith(BY_INDEX):
+            return gpu.index < 0 or part.uuid == f"{BY_INDEX}{gpu.index:02}"
+        if gpu.uuid.startswith(BY_INDEX):
+            return part.index in (None, gpu.index)  # the first release does not say which it has
+        return any(uuid.startswith(theirs) or theirs.startswith(uuid) for uuid in ours)
+
+    if any(gpu.uuid == part.uuid for gpu in gpus):
+        return [part]
+    return [replace(part, uuid=gpu.uuid) for gpu in gpus if may_be(gpu)] or [part]
 
 
 def _of_file(record: Record, file: LiveFile) -> Record:

@@ -7,11 +7,12 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..model.lease import MAX_LABEL, Lease, Part, Ticket, Want
+from ..model.lease import MAX_LABEL, Lease, Part, Run, Ticket, Want
 from ..model.stored import VERSION, fields_of, from_json, to_json
 from ..model.text import plain
 
 MAX_BYTES = 128 * 1024
+_NOT_STORED = ("id", "user", "stuck")
 
 Record = TypeVar("Record", Lease, Ticket)
 
@@ -35,7 +36,7 @@ def dump(record: Record) -> bytes:
     if record.clock is None:  # once, since the start of a lease's file must never change
         record.clock = clock_offset()
     fields = fields_of(_shifted(record, record.clock))
-    return to_json({key: value for key, value in fields.items() if key not in ("id", "user", "stuck")})
+    return to_json({key: value for key, value in fields.items() if key not in _NOT_STORED})
 
 
 def load_lease(data: bytes) -> Lease | None:
@@ -70,6 +71,14 @@ def load_ticket(data: bytes) -> Ticket | None:
     ):
         return None
     return _shifted(ticket, -(clock_offset() if ticket.clock is None else ticket.clock))
+
+
+def dump_run(run: Run) -> bytes:
+    return to_json({key: value for key, value in fields_of(run).items() if key not in _NOT_STORED})
+
+
+def load_run(data: bytes) -> Run | None:
+    return from_json(data, Run) if len(data) <= MAX_BYTES else None
 
 
 def _shifted(record: Record, seconds: float) -> Record:

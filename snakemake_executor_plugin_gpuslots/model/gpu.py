@@ -1,5 +1,6 @@
 """What never changes about a GPU, and how users name GPUs."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,16 +12,23 @@ from .text import plain
 LINKED = -10
 FAR = 60
 
+BY_INDEX = "GPU-index-"  # stands for the UUID of a GPU that no driver has told us of
+_MUCH_SMALLER = 0.8
+
 
 @dataclass(frozen=True)
 class Gpu:
-    index: int  # as nvidia-smi shows it; -1 where only the UUID is known
+    index: int  # as nvidia-smi or rocm-smi shows it; -1 where only the UUID is known
     uuid: str
     name: str
     memory_mib: int | None = None
     mig: int | None = None  # which MIG instance of GPU `index` this is
     one_context: bool = False  # exclusive compute mode: a second process would fail
     links: Mapping[str, int] = field(default_factory=dict, compare=False)  # UUID -> distance
+    maker: str = "nvidia"
+    parent: str | None = None  # the UUID of the GPU that it is a part of
+    siblings: tuple[str, ...] = ()  # that have the same memory, as MIG's compute instances do
+    built_in: bool = False  # a processor's small one
 
     @property
     def label(self) -> str:
@@ -29,8 +37,26 @@ class Gpu:
         return str(self.index) if self.mig is None else f"{self.index}:{self.mig}"
 
     def is_a(self, model: str) -> bool:
-        """Match whole words, so that an A10 is not an A100. Older names leave out the maker."""
-        return _words(model) <= _words(f"nvidia {self.name}")
+        """By whole words, so that an A10 is not an A100. They may be run together, as in `rtx3090`."""
+        sold_as = f"{round(self.memory_mib / 1024)}gb" if self.memory_mib else ""
+        name = _words(f"{self.maker} {self.name} {sold_as}")
+        pattern = re.compile("".join(f"(?:{re.sub(r'(?<=[0-9])gb$', 'gb?', word)})?" for word in name))
+        alternatives = map(_words, re.split(r"[|,]|\bor\b", model))
+        # Clusters say `tesla` of models whose names no longer have it.
+        return any(
+            words and all(map(pattern.fullmatch, set(words) - {"tesla"} or words)) for words in alternatives
+        )
+
+
+def size_ranks(gpus: Iterable[Gpu]) -> dict[int | None, int]:
+    """For each size among these GPUs, how many steps it is below the largest. A step is much smaller."""
+    ranks: dict[int | None, int] = {None: 0}
+    rank, top = -1, math.inf
+    for mib in sorted({gpu.memory_mib for gpu in gpus if gpu.memory_mib}, reverse=True):
+        if mib < _MUCH_SMALLER * top:
+            rank, top = rank + 1, mib
+        ranks[mib] = rank
+    return ranks
 
 
 def labels(gpus: Iterable[Gpu]) -> str:
@@ -62,12 +88,17 @@ def entries(text: str) -> list[str]:
 
 
 def find(entry: str, gpus: Sequence[Gpu]) -> list[Gpu]:
-    """An index stands for all its MIG instances; the start of a UUID must be unique."""
-    if entry.upper().startswith(("GPU-", "MIG-")):
-        found = [gpu for gpu in gpus if gpu.uuid.lower().startswith(entry.lower())]
-        return found if len(found) == 1 else []
-    return [gpu for gpu in gpus if entry in (gpu.label, str(gpu.index))]
+    """An index or a parent's UUID stands for all of its parts. The start of a UUID must be unique."""
+    if not entry.upper().startswith(("GPU-", "MIG-", "AMD-")):
+        return [gpu for gpu in gpus if entry in (gpu.label, str(gpu.index))]
+    uuids = {
+        uuid
+        for gpu in gpus
+        for uuid in (gpu.uuid, gpu.parent)
+        if uuid and uuid.lower().startswith(entry.lower())
+    }
+    return [gpu for gpu in gpus if uuids & {gpu.uuid, gpu.parent}] if len(uuids) == 1 else []
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", text.lower()))
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower()[:200])

@@ -48,6 +48,7 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     note: str | None = None  # what we know of the failure, beyond the cause
     last_lines: str = ""
     log: str | None = None
+    hardware_error: str | None = None  # what it printed of one
     squeezed_by: list[str] = []  # neighbours that were beyond their share when it ran out of memory
 
     @property
@@ -65,6 +66,13 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     @property
     def label(self) -> str:
         return job_label(self.rule, self.wildcards)
+
+
+class Notice(Struct, frozen=True):
+    """Something that happened to a run, such as the loss of a GPU."""
+
+    time: Real
+    text: str
 
 
 class GpuInfo(Struct, frozen=True):
@@ -94,6 +102,7 @@ class Job:
     runtime: float | None = None  # as declared, in minutes
     time_limit: float | None = None  # seconds
     output_key: str | None = None  # a digest of the files that it writes
+    command: str = ""  # enough of it to tell what kind of container it starts
     label: str = field(init=False)
     # From its start on:
     waits: dict[str, float] | None = None

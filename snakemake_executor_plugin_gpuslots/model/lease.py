@@ -20,6 +20,7 @@ class Part(Struct, frozen=True):
     slot: Whole = 0
     share: Fraction = WHOLE
     memory_mib: Whole | None = None  # None: in proportion to `share`
+    index: Whole | None = None  # for runs that know their GPUs by index alone
 
 
 class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
@@ -111,3 +112,14 @@ class Ticket(Struct, rename={"max_gpus": "max_cards", "old_wants": "wants", "wan
     @property
     def keeps(self) -> list[Keep]:
         return [want.keep for want in self.wants if want.keep]
+
+
+class Run(Struct):
+    """What a live Snakemake run tells `gpuslots status`."""
+
+    pid: Whole
+    name: str  # the last part of its directory
+    suspects: dict[str, str] = {}  # why it avoids each GPU, by UUID
+    # These are not stored.
+    id: str = ""
+    user: str = ""

@@ -1,5 +1,6 @@
 """Decides, in each of Snakemake's scheduling rounds, which ready jobs start."""
 
+import math
 import threading
 import time
 
@@ -10,12 +11,14 @@ from ..model.job import Failure, Job, Outcome
 from ..model.messages import Messages
 from ..scheduling.queue import Task
 from . import internals
+from .bulletin import Bulletin
 from .failures import Failures
 from .forecast import Forecast
 from .internals import Handle, Scheduler
 from .journal import Journal
 from .workflow import Workflow, wildcards_of
 
+_BULLETIN_SECONDS = 0.5
 _MAX_REFUSALS = 10  # that one round prints
 _GPU_JOBS = "GPU jobs"  # how many may run at once, for the limit on open files
 
@@ -34,6 +37,7 @@ class Admission:
         self._broker, self._failures, self._messages = broker, failures, messages
         self._workflow = Workflow(broker, messages)
         self.forecast = Forecast(dag, self._workflow)
+        self._bulletin = Bulletin(broker, failures, journal)
         self.admitted: dict[Handle, Job] = {}  # single jobs, until they are reported done
         self._waiting: dict[Handle, Task] = {}
         self._checkpoints: list[Handle] = []  # those that run: the DAG changes when one ends
@@ -50,6 +54,7 @@ class Admission:
             queue = self._broker.queue
             queue.running = {task for task in queue.running if scheduler.is_running(task.handle)}
             self._follow(scheduler)
+            self._follow_failures()
             try:
                 tasks, late = self._broker.admit(self._free_now(scheduler)), self._broker.waitlist.timed_out()
             except Refusal as refusal:
@@ -63,7 +68,7 @@ class Admission:
             handles = [task.handle for task in tasks]
             scheduler.take(handles)
             self._free = self._free_now(scheduler)
-        if self._lookout is None and self._broker.queue.gpu_lanes:
+        if self._lookout is None and self._broker.pool_size:
             self._lookout = threading.Thread(target=self._look_out, args=(scheduler,), daemon=True)
             self._lookout.start()
         return handles
@@ -81,6 +86,7 @@ class Admission:
         if self._lookout:
             self._lookout.join()
         self._broker.withdraw()
+        self._bulletin.close()
         left = [job for handle in list(self._waiting) for job in self._drop(handle)]
         self._journal.never_started([job for job in left if job.request])
 
@@ -98,7 +104,7 @@ class Admission:
                 self._drop(handle)
         if forecast.stale or not all(map(forecast.knows, new)):
             forecast.refresh(self._broker.pool_size)
-            self._broker.queue.update(forecast.update, time.monotonic())
+            self._broker.queue.update(self._update, time.monotonic())
             self._update_ends()
         refused = {}
         for handle in new:
@@ -110,8 +116,7 @@ class Admission:
         self._workflow.announce()
 
     def _enqueue(self, handle: Handle, scheduler: Scheduler) -> None:
-        self._failures.adapt(jobs := self._workflow.ready_jobs(handle))
-        task = Task(jobs, scheduler.needs(handle), handle=handle)
+        task = Task(self._workflow.ready_jobs(handle), scheduler.needs(handle), handle=handle)
         for name, amount in task.needs:
             if amount > (limit := scheduler.limits[name]):
                 raise Refusal(
@@ -121,8 +126,17 @@ class Admission:
                 )
         task.needs += ((_GPU_JOBS, len(task.gpu_jobs)),) * bool(task.gpu_jobs)
         self.forecast.appraise(task)
+        self._update(task)
         self._waiting[handle] = task
         self._broker.queue.add(task, time.monotonic())
+
+    def _update(self, task: Task) -> None:
+        self.forecast.update(task)
+        task.requests = self._failures.adapt(task, self.forecast.requests(task))
+
+    def _follow_failures(self) -> None:
+        if self._failures.have_news(now := time.monotonic()):
+            self._broker.queue.update(self._update, now)
 
     def _refuse(self, reasons: dict[Handle, str], scheduler: Scheduler) -> None:
         distinct = list(dict.fromkeys(reasons.values()))
@@ -152,13 +166,18 @@ class Admission:
 
     def _look_out(self, scheduler: Scheduler) -> None:
         """Wake the scheduler when a waiting job could start, and only then."""
+        published = -math.inf
         while not self._closed.wait(POLL_SECONDS):
             with self._lock:
+                if time.monotonic() - published >= _BULLETIN_SECONDS:
+                    published = time.monotonic()
+                    self._bulletin.update()
                 if scheduler.stopping or not self._broker.queue.gpu_lanes:
                     self._broker.withdraw()
                 # While the scheduler has not answered, our ticket goes stale and holds nobody up.
                 elif not self._woken and self._broker.is_due():
                     try:
+                        self._follow_failures()
                         self._woken = self._broker.review(self._free)
                     except Exception:
                         self._woken = True  # the next round meets it again, where it can be reported

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..model.errors import Refusal
 from ..model.job import Job, Outcome
+from ..model.request import Request
 from ..scheduling.estimates import Estimates
 from ..scheduling.ordering import Node, Outlook, Rank, outlooks
 from ..scheduling.queue import Task
@@ -54,14 +55,16 @@ class Forecast:
         task.feeds = not task.gpu_jobs and any(self._outlooks.get(h, Outlook()).feeds for h in handles)
         frees_disk = any(map(internals.reads_temp_file, handles))
         task.rank = Rank(task.handle.priority, frees_disk, serial=-handles[0].jobid)
-        self.update(task)
+
+    def requests(self, task: Task) -> tuple[Request, ...]:
+        job, *others = task.jobs
+        if job.auto and job.request and not others:
+            return (self.estimates.guess(job.rule, job.request),)
+        return tuple(job.request for job in task.jobs if job.request)
 
     def update(self, task: Task) -> None:
         urgency, path, _ = max(self._outlooks.get(job.handle, Outlook()) for job in task.jobs)
         task.rank = task.rank._replace(urgency=urgency, path=path)
-        job, *others = task.jobs
-        if job.auto and job.request and not others and not job.lease:
-            task.requests = (self.estimates.guess(job.rule, job.request),)
         estimates = [self._seconds(job) for job in task.jobs]
         task.seconds = None if None in estimates else max(seconds or 0 for seconds in estimates)
 

@@ -218,9 +218,9 @@ def groups_of(dag: Any, jobs: Iterable[Handle]) -> set[Handle]:
     return {dag.get_job_group(job) for job in jobs} - {None}
 
 
-def resources_of(job: Handle, names: Collection[str]) -> dict[str, Any]:
+def resources_of(job: Handle) -> dict[str, Any]:
     """Without those that depend on files which don't exist yet."""
-    return {name: v for name, v in job.resources.items() if name in names and v != "<TBD>"}
+    return {name: value for name, value in job.resources.items() if value != "<TBD>"}
 
 
 def has_callable(rule: Any, names: Collection[str]) -> bool:

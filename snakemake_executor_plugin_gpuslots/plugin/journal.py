@@ -10,7 +10,7 @@ from ..broker.broker import Broker
 from ..history.file import History, Line, PastRun
 from ..history.summary import summarise
 from ..history.words import tally
-from ..model.job import Failure, GpuInfo, Job, Outcome, RunStart
+from ..model.job import Failure, GpuInfo, Job, Notice, Outcome, RunStart
 from ..model.messages import Messages
 from ..model.text import counted, duration
 
@@ -58,6 +58,9 @@ class Journal:
             self._jobs[outcome.label, outcome.started] = outcome
         self._failed |= outcome.cause not in (None, Failure.INTERRUPTED)
         return line
+
+    def notice(self, text: str) -> None:
+        self._history.append(Line(self._broker.me.run, notice=Notice(self.now(), text)))
 
     def never_started(self, jobs: list[Job], cause: Failure | None = None, note: str | None = None) -> None:
         outcomes = [replace(job.outcome(self.now()), cause=cause, note=note) for job in jobs]

@@ -1,6 +1,5 @@
 """From a job's resources, in any of their spellings, to what it asks of the GPUs."""
 
-import difflib
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -11,17 +10,18 @@ from ..model.errors import Refusal, about
 from ..model.options import MAX_JOBS_PER_GPU
 from ..model.request import WHOLE, Request
 from ..model.text import plain
+from . import dialects
 
-_COUNTS = ("gpu", "gpus", "GPU", "nvidia_gpu", "gres", "slurm_extra")
+_COUNTS = ("gpu", "gpus", "GPU", "nvidia_gpu", "request_gpus", "_gpus", "gres", *dialects.OPTIONS)
 _MEMORY = {"gpu_mem": "", "gpu_mem_mb": "MB", "gpu_mem_mib": "MiB"}
 _MODELS = ("gpu_model", "gpu_manufacturer")
-NAMES = frozenset([*_COUNTS, *_MEMORY, *_MODELS, "jobs_per_gpu", "gpu_devices", "gpu_time_limit"])
+SHARING = (*_MEMORY, "jobs_per_gpu")
+NAMES = frozenset([*_COUNTS, *SHARING, *_MODELS, *dialects.WISHES, "gpu_devices", "gpu_time_limit"])
 
 NO_GPU = Request(0)  # the rule itself asks for none, so its jobs must see none
 
 _Amount = tuple[Fraction, str | None]  # GPUs, and their model
 _NUMBER = r"[0-9]{1,6}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}|[0-9]{1,3}/[1-9][0-9]{0,2}"
-_SLURM_FLAG = r"""(?:^|[\s'"])(--gres|--gpus(?:-per-node|-per-task)?|-G)(?:=|\s+|(?<=G))['"]?([^\s'"]+)"""
 
 
 class BadSize(Refusal):
@@ -57,11 +57,18 @@ def request_of(
     )
     if not amount and not implied:
         return None
-    models = tuple(filter(None, [model, *map(given.get, _MODELS)]))
+    models = tuple(filter(None, [model, *map(given.get, _MODELS), *dialects.models_in(given)]))
     share = Fraction(share or (0 if memory else slot))
     devices = given.get("gpu_devices") or None
     return Request(
-        math.ceil(amount) or 1, (), share, memory, declared=declared, models=models, devices=devices
+        math.ceil(amount) or 1,
+        (),
+        share,
+        memory,
+        declared=declared,
+        models=models,
+        devices=devices,
+        least_gpu_mib=dialects.least_size(given),
     )
 
 
@@ -71,26 +78,23 @@ def time_limit_of(resources: Mapping[str, object], default: float | None) -> flo
         return parse_limit(text) if text else default
 
 
-def misspelt(names: Collection[str]) -> dict[str, str]:
-    """Names that speak of GPUs but mean nothing to us or to Slurm, each with the nearest of ours."""
-    slurms = re.compile(r"(tasks|cpus|mem|mem_mb)_per_gpu|slurm_.*")
-    odd = (
-        name for name in names if "gpu" in name.lower() and name not in NAMES and not slurms.fullmatch(name)
-    )
-    return {name: difflib.get_close_matches(name.lower(), NAMES, n=1, cutoff=0)[0] for name in odd}
-
-
 def _text(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value).strip().strip("'\"").strip()
 
 
 def _amount(name: str, text: str) -> _Amount | None:
     """None where the text says nothing of GPUs."""
-    if name == "slurm_extra":
-        flags = re.findall(_SLURM_FLAG, text)
-        found = (_amount("gres" if flag == "--gres" else "gpus", value) for flag, value in flags)
-        return max(filter(None, found), key=lambda amount: amount[0], default=None)
+    if name in dialects.OPTIONS:
+        found = (_amount("gres", gres) for gres in dialects.as_gres(text))
+        return max(filter(None, found), key=lambda amount: (amount[0], bool(amount[1])), default=None)
+    if name == "nvidia_gpu" and text.lower().startswith("nvidia-"):  # Google Batch's name of a model
+        return WHOLE, text
     entries = [entry.strip().removeprefix("gres/") for entry in text.split(",")]
+    for kind, *rest in (entry.lower().split(":") for entry in entries):
+        if kind == "mps" and rest and rest[-1].isdecimal():  # in percent
+            return _number(f"{min(int(rest[-1][:6]), 100)}/100"), None
+        if kind == "shard":  # only the cluster knows how many make a GPU
+            return WHOLE, rest[0] if rest and not rest[0].isdecimal() else None
     ours = [entry for entry in entries if re.match(r"(?i)gpu($|[:=])", entry)]
     if ours:
         amounts = [_gres_entry(entry) for entry in ours]

@@ -165,8 +165,8 @@ class Runner:
             outcome.note = "its supervisor was killed, so we ended it"
             return Failure.SIGNAL
         # A job can die of Ctrl-C before we hear of it.
-        if outcome.exit_code in (128 + signal.SIGINT, 128 + signal.SIGHUP) and not self.launcher.interrupts:
-            time.sleep(0.2)
+        if outcome.exit_code in (128 + signal.SIGINT, 128 + signal.SIGHUP):
+            self.launcher.await_interrupt()
         ended = self.launcher.interrupts or getattr(last, "ended_by_us", False)
         return Failure.INTERRUPTED if ended else None
 

@@ -10,18 +10,16 @@ from fractions import Fraction
 from msgspec import structs
 
 from ..broker.broker import Broker
-from ..gpus.cuda import missing_container_flag
 from ..model.errors import Refusal, about
 from ..model.job import Job
 from ..model.messages import Messages
 from ..model.request import WHOLE, Request, largest
 from ..model.text import counted, size
-from . import internals
+from . import dialects, internals
 from .internals import Handle
-from .resources import NAMES, NO_GPU, BadSize, misspelt, request_of, time_limit_of
+from .resources import NAMES, NO_GPU, SHARING, BadSize, request_of, time_limit_of
 
 _READ = NAMES | {"runtime"}
-_SHARING = ("jobs_per_gpu", "gpu_mem", "gpu_mem_mb", "gpu_mem_mib")
 
 
 def wildcards_of(handle: Handle) -> dict[str, str]:
@@ -33,6 +31,7 @@ class Workflow:
         self._broker, self._messages = broker, messages
         self._of_rule: dict[str, Job] = {}  # for rules whose jobs all ask alike
         self._resolved: dict[Request, Request] = {}
+        self._looked_over: set[str] = set()
         self._zero_rules: dict[str, bool] = {}  # whether we have said so
 
     def job(self, handle: Handle) -> Job:
@@ -85,16 +84,19 @@ class Workflow:
         rule, broker, warn = handle.rule, self._broker, self._messages.warn
         if internals.runs_nothing(handle):
             return
-        resources = internals.resources_of(handle, _READ)
+        resources = internals.resources_of(handle)
         runtime = resources.get("runtime")
         job.runtime = runtime if isinstance(runtime, int) and 0 < runtime < 10**9 else None
         own, overridden = internals.set_in_rule(rule), internals.set_on_command_line(rule)
-        for name, nearest in misspelt(own | overridden).items():
-            warn(f"rule {rule.name} has the resource '{name}', which we ignore. Did you mean '{nearest}'?")
         try:
             request = request_of(resources, own, overridden, Fraction(1, broker.options.jobs_per_gpu or 1))
         except BadSize as refusal:
             raise Refusal(f"{refusal} {largest(broker.pool)}") from None
+        if rule.name not in self._looked_over:
+            self._looked_over.add(rule.name)
+            for name, hint in dialects.ignored(resources, NAMES, bool(request and request.count)).items():
+                part = " in part" * (name in NAMES and bool(request))
+                warn(f"rule {rule.name} has the resource '{name}', which we ignore{part}.{hint}")
         if request == NO_GPU:
             self._zero_rules.setdefault(rule.name, False)
         if request is None or request == NO_GPU:
@@ -108,10 +110,12 @@ class Workflow:
         if request not in self._resolved:
             self._resolved[request] = broker.resolve(request)
         job.request = self._resolved[request]
-        undeclared = request.count == request.share == 1 and not any(map(resources.get, _SHARING))
+        undeclared = request.count == request.share == 1 and not any(map(resources.get, SHARING))
         job.auto = undeclared and broker.options.jobs_per_gpu is None
         arguments = internals.container_arguments(handle)
-        if arguments is not None and (flag := missing_container_flag(arguments)):
+        job.command = f"{arguments or ''} {rule.shellcmd or ''}"
+        gpu = next(gpu for gpu in broker.machine.gpus if gpu.uuid == job.request.gpus[0])
+        if arguments is not None and (flag := broker.machine.missing_container_flag(gpu, arguments)):
             warn(
                 f"rule {rule.name} runs in a container without {flag}, so it cannot use its GPU. "
                 f"Add --apptainer-args={flag}."

@@ -36,7 +36,8 @@ class Board:
         for lease in leases:
             lease.since = self.now
             for part in lease.parts:
-                self.gpus[part.uuid] = replace(self.gpus[part.uuid].plus(lease), opens=opens)
+                self.gpus[part.uuid] = state = replace(self.gpus[part.uuid].plus(lease), opens=opens)
+                self.gpus |= {uuid: self.gpus[uuid].plus(lease) for uuid in state.gpu.siblings}
 
     def keep(self, keep: Keep, run: Ticket) -> None:
         """An older keep stands."""
@@ -101,7 +102,7 @@ class Board:
         """The fewest leases that must end, if they end in the order that we expect."""
         staying = _drained(state, requests, lasting).leases
         ending = [lease for lease in state.leases if not any(lease is other for other in staying)]
-        if len(requests) == 1 and requests[0].share < 1:
+        if len(requests) == 1 and (requests[0].share < 1 or state.gpu.siblings):
             ending.sort(key=lambda lease: probable_end(lease, self.now))
             for count in range(len(ending)):
                 if state.only([*staying, *ending[count:]]).fits(requests[0], run.run):

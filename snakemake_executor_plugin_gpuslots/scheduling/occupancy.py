@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from functools import cached_property
 
 from msgspec import Struct
@@ -14,6 +15,7 @@ from ..model.waiting import Wait
 
 # What a process needs before it allocates anything.
 CONTEXT_MIB = 512
+UNSEEN = "unseen"  # the name of a GPU that we know of only from others' leases
 
 
 class GpuState(Struct, frozen=True, dict=True):
@@ -29,11 +31,24 @@ class GpuState(Struct, frozen=True, dict=True):
 
     @property
     def idle(self) -> bool:
-        return not self.leases and not self.has_outsider
+        return not self.own_leases and not self.has_outsider
+
+    @property
+    def own_leases(self) -> tuple[Lease, ...]:
+        """Without those on its siblings."""
+        if not self.gpu.siblings:
+            return self.leases
+        return tuple(
+            lease for lease in self.leases if any(part.uuid == self.gpu.uuid for part in lease.parts)
+        )
 
     @cached_property
     def parts(self) -> list[Part]:
-        return [lease.on(self.gpu.uuid) for lease in self.leases]
+        """For each lease. One on a sibling takes memory here, but no slot."""
+        parts = [next(filter(self._touches, lease.parts)) for lease in self.leases]
+        return [
+            p if p.uuid == self.gpu.uuid else Part(p.uuid, -1, Fraction(0), self.memory_of(p)) for p in parts
+        ]
 
     @cached_property
     def load(self) -> float:
@@ -57,14 +72,18 @@ class GpuState(Struct, frozen=True, dict=True):
 
     def memory_of(self, part: Part | Request) -> int:
         """The memory that a share stands for."""
-        room = max(0, (self.gpu.memory_mib or 0) - self.driver_mib - self.standing_mib)
+        room = max(0, (self.gpu.memory_mib or 0) - self.driver_mib - self.standing_mib) // (
+            1 + len(self.gpu.siblings)
+        )
         return part.memory_mib or room * part.share.numerator // part.share.denominator
 
     def part_for(self, request: Request) -> Part:
         slots = {part.slot for part in self.parts}
         slot = min(set(range(len(slots) + 1)) - slots)
         share = WHOLE if self._taken_whole(request) else request.share
-        return Part(self.gpu.uuid, slot, share, request.memory_mib)
+        return Part(
+            self.gpu.uuid, slot, share, request.memory_mib, self.gpu.index if self.gpu.index >= 0 else None
+        )
 
     def fits(self, request: Request, run: str) -> bool:
         return self.memory_of(request) <= self.room_for(request, run)
@@ -77,18 +96,18 @@ class GpuState(Struct, frozen=True, dict=True):
             if request.guessed or (whole and request.memory_mib is None):
                 return math.inf if not self.outside_mib or room >= CONTEXT_MIB else -1
             return room  # a lone job may count on the driver's reserve, or "16GB" would not fit such a GPU
-        slots, mib = self._taken
-        if whole or slots + float(request.share) > 1 + 1e-9:
+        (slots, mib), neighbours = self._taken, self.own_leases
+        if neighbours and (whole or slots + float(request.share) > 1 + 1e-9):
             return -1
-        for lease in self.leases:
+        for lease in neighbours:
             if ((request.guessed or lease.guessed) and lease.run != run) or request.company != lease.company:
                 return -1
         return room - self.driver_mib - mib
 
     def plus(self, *leases: Lease) -> "GpuState":
         """With those of the leases that are on this GPU."""
-        uuid = self.gpu.uuid
-        return self.only([*self.leases, *(lease for lease in leases for p in lease.parts if p.uuid == uuid)])
+        here = [lease for lease in leases if any(map(self._touches, lease.parts))]
+        return self.only([*self.leases, *here]) if here else self
 
     def only(self, leases: Iterable[Lease]) -> "GpuState":
         return replace(self, leases=tuple(leases))
@@ -100,6 +119,9 @@ class GpuState(Struct, frozen=True, dict=True):
         pairs = zip(self.leases, self.parts, strict=True)
         mib = sum(max(self.used_mib.get(lease.id, 0), self.memory_of(part)) for lease, part in pairs)
         return math.inf if 1 in shares else sum(shares), mib
+
+    def _touches(self, part: Part) -> bool:
+        return part.uuid == self.gpu.uuid or part.uuid in self.gpu.siblings
 
     def _taken_whole(self, request: Request) -> bool:
         """Also where sharing would fail, or can't be checked."""

@@ -1,9 +1,9 @@
 """Which GPUs a job gets."""
 
-from collections.abc import Iterator, Sequence
-from itertools import combinations, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, combinations, islice
 
-from ..model.gpu import FAR, LINKED
+from ..model.gpu import FAR, LINKED, size_ranks
 from ..model.lease import Lease, Ticket
 from ..model.request import Request
 from .occupancy import GpuState, States
@@ -34,7 +34,7 @@ def place(
             lease.declared, lease.company = request.declared, request.company
             if not rest:
                 return {todo[0]: lease}
-            taken = {**gpus, **{uuid: gpus[uuid].plus(lease) for uuid in chosen}}
+            taken = {uuid: state.plus(lease) for uuid, state in gpus.items()}
             if found := search(rest, taken, held.union(chosen)):
                 return {todo[0]: lease, **found}
         return None
@@ -50,36 +50,45 @@ def _choices(
     fitting = [gpus[uuid] for uuid in request.gpus if uuid in gpus and gpus[uuid].fits(request, run.run)]
     if len(fitting) < request.count:
         return
+    ranks = size_ranks(state.gpu for state in fitting if request.largest_first)
     if not in_order:
-        fitting.sort(key=lambda state: (not state.idle, state.load))
+        fitting.sort(key=lambda state: (not state.idle, ranks.get(state.gpu.memory_mib, 0), state.load))
     # No more new GPUs than the limit leaves, or the bounded search below could miss every legal set.
     if run.max_gpus is not None and run.max_gpus - len(held) < request.count:
         fitting.sort(key=lambda state: state.gpu.uuid not in held)
-    if request.count == 1 and not in_order:
-        fitting = _sparing_pairs(fitting, gpus)
-    sets: Iterator[tuple[GpuState, ...]] = islice(combinations(fitting, request.count), MAX_TRIES)
-    if request.count > 1 and not in_order and any(state.gpu.links for state in fitting):
-        sets = iter(sorted(sets, key=_spread))
+    sets: Iterable[tuple[GpuState, ...]]
+    if request.count == 1:
+        sets = zip(fitting if in_order else _sparing_pairs(fitting, gpus))
+    else:
+        makers = dict.fromkeys(state.gpu.maker for state in fitting)
+        alike = ([state for state in fitting if state.gpu.maker == maker] for maker in makers)
+        sets = chain.from_iterable(islice(combinations(own, request.count), MAX_TRIES) for own in alike)
+        if not in_order and any(s.gpu.links or s.gpu.name != fitting[0].gpu.name for s in fitting):
+            sets = sorted(sets, key=lambda chosen: _demerits(chosen, ranks))
     for chosen in sets:
         uuids = tuple(state.gpu.uuid for state in chosen)
         if run.max_gpus is None or len(held.union(uuids)) <= run.max_gpus:
             yield uuids
 
 
-def _spread(chosen: tuple[GpuState, ...]) -> tuple[int, int, int]:
-    """Idle GPUs first, then the set whose slowest link is fastest: it paces a collective."""
-    distances = [a.gpu.links.get(b.gpu.uuid, FAR) for a, b in combinations(chosen, 2)]
-    return sum(not state.idle for state in chosen), max(distances), sum(distances)
+def _demerits(chosen: tuple[GpuState, ...], ranks: dict[int | None, int]) -> tuple[int, ...]:
+    """The smallest GPU limits a job, and its slowest GPU and link pace it."""
+    gpus = [state.gpu for state in chosen]
+    distances = [a.links.get(b.uuid, FAR) for a, b in combinations(gpus, 2)]
+    smallest, kinds = max(ranks.get(gpu.memory_mib, 0) for gpu in gpus), len({gpu.name for gpu in gpus})
+    return sum(not state.idle for state in chosen), smallest, kinds, max(distances), sum(distances)
 
 
 def _sparing_pairs(fitting: list[GpuState], gpus: States) -> list[GpuState]:
     """Of the idle GPUs that are as fast as the first, put those first that break the fewest links."""
+
+    first = fitting[0].gpu
 
     def idle_partners(state: GpuState) -> int:
         links = state.gpu.links.items()
         return sum(distance == LINKED and uuid in gpus and gpus[uuid].idle for uuid, distance in links)
 
     def alike(state: GpuState) -> bool:
-        return state.idle and state.gpu.name == fitting[0].gpu.name
+        return state.idle and (state.gpu.name, state.gpu.memory_mib) == (first.name, first.memory_mib)
 
     return sorted(filter(alike, fitting), key=idle_partners) + [s for s in fitting if not alike(s)]

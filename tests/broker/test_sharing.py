@@ -163,8 +163,8 @@ def test_a_job_that_strays_to_another_gpu_is_named(lab):
     stray = f"hold mib=500 on={lab.gpus.uuid(1)}"
     lab.rules(train=(1, "gpu=1", stray), other=(1, "", stray))
     run = lab.snakemake()
-    run.says("train[i=0] computes on GPU 1, but its own is 0")
-    run.says("other[i=0] computes on GPU 1, but asked for none")
+    run.says("train[i=0] uses GPU 1, but its own is 0")
+    run.says("other[i=0] uses GPU 1, but asked for none")
     assert lab.free() == ""
 
 

@@ -75,6 +75,15 @@ def test_another_users_sharer_is_not_mistaken_for_an_outside_process(lab, by):
     by(BOB, *job(lab, "bob", "--gpu-mem", "12GB", "--timeout", "0", arguments="")).succeeds()
 
 
+def test_under_hidepid_another_users_job_is_not_taken_for_an_outside_process(lab, by, python):
+    lab.gpus.show(1)
+    by(ALICE, *job(lab, "alice", "--gpu-mem", "12GB"))
+    lab.gpus.add_process(0, lab.started().pid, 11000, kind="X")  # which the stand-in lists unseen
+    hidden = 'mount -t proc -o hidepid=2 proc /proc && exec setpriv --reuid $0 --regid $0 --clear-groups "$@"'
+    bob = job(lab, "bob", "--gpu-mem", "12GB", "--timeout", "0", arguments="")
+    lab.start("unshare", "-m", "sh", "-c", hidden, BOB, python[0], "-m", PACKAGE, *bob).succeeds()
+
+
 def test_a_freed_gpu_goes_to_the_user_who_holds_fewest(lab, by):
     folder = lab.rules("alice", many=(20, "gpu=1", "hold"))
     folder.chmod(0o777)

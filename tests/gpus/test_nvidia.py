@@ -101,13 +101,18 @@ def test_mig_instances_are_devices_of_their_own_and_a_job_gets_just_one(lab):
     lab.gpus.show([Gpu("NVIDIA A100", 81920), Gpu(), *slices])
     for name in "abc":
         lab.hold(name)
-    assert [job.gpus for job in lab.jobs()] == [lab.gpus.uuid(index) for index in (2, 3, 1)]
+    assert [job.gpus for job in lab.jobs()] == [lab.gpus.uuid(index) for index in (1, 2, 3)]
     lab.run("d", "--gpus", "2").refuses("MIG")
 
 
-def test_gpus_go_by_uuid_under_mps(lab):
-    lab.write("mps/control", "")
-    assert gpus_for(lab, CUDA_MPS_PIPE_DIRECTORY=str(lab.work / "mps"))[0] == lab.gpus.uuid(0)
+def test_gpus_go_by_uuid_only_while_an_mps_daemon_lives(lab):
+    lab.env["CUDA_MPS_PIPE_DIRECTORY"] = str(lab.write("mps/control", "").parent)
+    assert gpus_for(lab)[0] == "0"
+    daemon = lab.start("sleep", 600)
+    lab.write("mps/nvidia-cuda-mps-control.pid", f"{daemon.pid}\n")
+    assert gpus_for(lab)[0] == lab.gpus.uuid(0)
+    daemon.kill(), daemon.wait()
+    assert gpus_for(lab)[0] == "0"
 
 
 def test_a_multi_gpu_job_gets_linked_gpus_and_a_small_one_spares_the_pair(lab):
@@ -134,7 +139,7 @@ def test_a_job_fails_when_the_only_gpu_that_it_could_use_stays_lost(lab):
     waiter.says("waits")
     lab.gpus.gpus[0].error = standin.GPU_IS_LOST
     lab.gpus.save()
-    waiter.refuses("GPU 0 does not answer. See what nvidia-smi says")
+    waiter.refuses("GPU 0 does not answer", "gpuslots doctor")
 
 
 @pytest.mark.parametrize("error", [standin.GPU_IS_LOST, standin.UNKNOWN])

@@ -83,6 +83,11 @@ def test_cuda_reports_the_leased_uuid(real):
     assert "is busy" not in output
 
 
+def test_doctor_proves_the_gpu(real):
+    checks = {check["name"]: check for check in json.loads(real.stdout("doctor", "--json"))["checks"]}
+    assert checks["GPU 0"]["result"] == checks["driver"]["result"] == "ok", checks
+
+
 def test_nvml_answers_in_the_shapes_of_the_stand_in(real):
     job = real.start(sys.executable, "cuda_job.py", 2000, 600)
     job.says("sees")

@@ -76,9 +76,10 @@ def test_a_time_limit_fails_the_job_even_after_snakemake_is_killed(lab, killed):
         run.kill()
     run.fails()
     until(lambda: lab.free() == "0,1")
+    assert not list(lab.ledger.glob("*.lease"))
     (failure,) = lab.report()["failed_jobs"]
     assert (failure["rule"], failure["cause"], failure["last_lines"]) == ("slow", "time_limit", "epoch 1")
-    assert not alive(rank.pid) and not (lab.work / "slow.0").exists() and not list(lab.ledger.iterdir())
+    assert not alive(rank.pid) and not (lab.work / "slow.0").exists()
 
 
 def test_the_time_limit_is_one_deadline_for_all_of_a_jobs_commands(lab):

@@ -11,6 +11,8 @@ import time
 
 import pytest
 
+from ..lab import until
+
 
 @pytest.fixture
 def plant(lab):
@@ -172,4 +174,5 @@ def test_no_argument_or_environment_value_reaches_the_ledger(lab):
     lab.rules(train=(1, "gpu=1", "token=secret"))
     lab.snakemake("--config", "key=secret", env={"KEY": "secret"}).says("waits")
     assert lab.status()["waiting"]
-    assert [b"secret" in path.read_bytes() for path in lab.ledger.iterdir()] == [False, False]
+    until(lambda: {path.suffix for path in lab.ledger.iterdir()} == {".lease", ".ticket", ".run"})
+    assert not any(b"secret" in path.read_bytes() for path in lab.ledger.iterdir())

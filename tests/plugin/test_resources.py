@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from snakemake_executor_plugin_gpuslots.model.errors import Refusal
 from snakemake_executor_plugin_gpuslots.model.request import Request
-from snakemake_executor_plugin_gpuslots.plugin.resources import NO_GPU, request_of
+from snakemake_executor_plugin_gpuslots.plugin import dialects
+from snakemake_executor_plugin_gpuslots.plugin.resources import NAMES, NO_GPU, request_of
 
 
 def asks(count, share=None, memory_mib=None, **more):
@@ -100,3 +101,66 @@ def test_the_command_line_beats_the_rule_and_defaults_hide_nothing():
 def test_nonsense_is_refused_by_name(name, value):
     with pytest.raises(Refusal, match=f"^{name}='"):
         own(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("resources", "expected"),
+    [
+        ({"gres": "shard:1"}, asks(1)),
+        ({"gres": "shard:a100:4"}, asks(1, models=("a100",))),
+        ({"gres": "mps:25"}, asks(1, Fraction(1, 4))),
+        ({"gres": "gpu:rtx3090:1"}, asks(1, models=("rtx3090",))),
+        ({"slurm_extra": "'--gpus=1 --gres=gpumem:80g'"}, asks(1, least_gpu_mib=76294)),
+        ({"slurm_extra": "--gres=gpu:1,VRAM:20G"}, asks(1, least_gpu_mib=19074)),
+        ({"slurm_extra": "--gpus a100:2 -p gpu"}, asks(2, models=("a100",))),
+        ({"slurm_extra": "--tres-per-task=gres/gpu:2"}, asks(2)),
+        ({"slurm_extra": "-G 1 -C 'a100|h100' --mem-per-gpu=4G"}, asks(1, models=("a100|h100",))),
+        ({"gpu": 1, "constraint": "v100&avx2", "slurm_partition": "gpu"}, asks(1, models=("v100",))),
+        ({"lsf_extra": "-R a100 -gpu num=2"}, asks(2, models=("a100",))),
+        ({"lsf_extra": '-gpu "mode=shared:num=2:gmem=10G"'}, asks(2, least_gpu_mib=9537)),
+        ({"lsf_extra": "-R rusage[ngpus_physical=3]"}, asks(3)),
+        ({"lsf_extra": "-gpu -"}, asks(1)),
+        ({"sge_extra": "-l gpu=1"}, asks(1)),
+        ({"pbs_extra": "-l select=1:ncpus=4:ngpus=2"}, asks(2)),
+        ({"request_gpus": 2, "gpus_minimum_memory": 8000}, asks(2, least_gpu_mib=7630)),
+        ({"_gpus": 1, "htcondor_gpus_min_mem_mb": 8000}, asks(1, least_gpu_mib=7630)),
+        ({"nvidia_gpu": "nvidia-tesla-t4"}, asks(1, models=("nvidia-tesla-t4",))),
+        ({"gpu": 1, "tmpdir": "/scratch/gpu01", "cpus_per_gpu": 4, "mem_mb": 100}, asks(1)),
+    ],
+)
+def test_other_clusters_ways_to_ask_are_understood_without_a_warning(resources, expected):
+    assert own(**resources) == expected and dialects.ignored(resources, NAMES, has_gpu=True) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "has_gpu", "hint"),
+    [
+        ("gpu_id", 1, True, "'gpu_devices'"),
+        ("gpu_memory", 9, True, "'gpu_mem'"),
+        ("vram_gb", 9, True, "'gpu_mem'"),
+        ("gpu_type", "a100", True, "'gpu_model'"),
+        ("num_gpus", 1, False, "'gpu'"),
+        ("gpu_capability", "8.6", True, None),
+        ("require_gpus", "Capability > 7", True, None),
+        ("slurm_extra", "--gres=gpu:1,gpu_cc:80", True, None),
+        ("slurm_partition", "gpu", False, "add gpu=1"),
+        ("gres", "a100:2", False, "add gpu=1"),
+        ("constraint", "a100", False, "add gpu=1"),
+        ("extra", "--gres=gpu:1", False, "add gpu=1"),
+        ("extra", "--gres=gpu:4", True, None),
+        ("accelerators", 1, False, "add gpu=1"),
+    ],
+)
+def test_what_is_not_understood_is_named_with_a_hint_that_is_right_or_none(name, value, has_gpu, hint):
+    found = dialects.ignored({name: value, "mem_mb": 100}, NAMES, has_gpu)
+    assert list(found) == [name] and (hint in found[name] if hint else not found[name])
+
+
+def test_a_cpu_rules_ordinary_resources_draw_no_warning():
+    resources = {
+        "slurm_extra": "--mail-type=END -N 1",
+        "constraint": "avx512",
+        "gres": "lscratch:50",
+        "gpu": 0,
+    }
+    assert dialects.ignored(resources | {"tmpdir": "/gpu/tmp", "runtime": 100}, NAMES, has_gpu=False) == {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 4, 9, 15, 18, 999
+HANGS, RESET_REQUIRED = -1, 16
 PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
 
 
@@ -21,14 +22,29 @@ class Gpu:
     mig_of: int | None = None
     nvlink: int = 0
     pci: int = 0
+    instance: int = 0  # MIG's compute instances that have the same one share their memory
+    recovery: int = 0
+    ecc: int = 0
+    remap_failed: int = 0
+    xid: int = 0
+    minor: int = 0
+    numa: int = 0
 
 
 def build(folder, *flags):
     folder.mkdir(parents=True, exist_ok=True)
-    source = Path(__file__).with_name("nvml.c")
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-O1", *flags, "-o", folder / "libnvidia-ml.so.1", source], check=True
-    )
+    for source, library in (("nvml.c", "libnvidia-ml.so.1"), ("cuda.c", "libcuda.so.1")):
+        command = [
+            "cc",
+            "-shared",
+            "-fPIC",
+            "-O1",
+            *flags,
+            "-o",
+            folder / library,
+            Path(__file__).with_name(source),
+        ]
+        subprocess.run(command, check=True)
     return folder
 
 
@@ -50,11 +66,16 @@ class StandIn:
     def save(self):
         lines = [
             f"{self.uuid(index)} {g.total_mib} {g.reserved_mib} {g.unlisted_mib} {g.mode} {g.error} "
-            f"{0 if g.mig_of is None else g.mig_of + 1} {g.nvlink} {g.pci} {g.name}\n"
+            f"{0 if g.mig_of is None else g.mig_of + 1} {g.nvlink} {g.pci} {g.instance} "
+            f"{g.recovery} {g.ecc} {g.remap_failed} {g.xid} {g.minor} {g.numa} {g.name}\n"
             for index, g in enumerate(self.gpus)
         ]
-        (self.folder / "draft").write_text("".join(lines))
+        (self.folder / "draft").write_text("".join(lines), errors="surrogateescape")
         (self.folder / "draft").replace(self.folder / "gpus")
+
+    def change(self, index, **facts):
+        vars(self.gpus[index]).update(facts)
+        self.save()
 
     def break_driver(self, error):
         (self.folder / "driver").write_text(str(error))

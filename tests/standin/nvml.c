@@ -2,9 +2,11 @@
  *
  *   driver    optional: the error that nvmlInit returns
  *   gpus      a line for each: uuid total_mib reserved_mib unlisted_mib mode error mig_parent
- *             nvlink_group pci_group name          (total_mib 0: memory is not supported)
+ *             nvlink_group pci_group gpu_instance recovery ecc remap_failed xid minor numa name
+ *             (total_mib 0: memory is not supported; error -1: calls hang until it changes)
  *   procs/*   a line for each: uuid pid mib kind util
- *             kind: C compute, G graphics, M MPS client, X compute in another PID namespace
+ *             kind: C compute, G graphics, B both,
+ *             M MPS client, X compute in another PID namespace
  *             (mib -1: not available). Except for X, a process shows only while it lives.
  *
  * Built with -DOLD_DRIVER, it lacks the newer versions of the functions. With -DRESERVE_IN_USED, the
@@ -14,15 +16,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15, MAX = 256 };
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15, HANGS = -1, MAX = 256 };
 typedef unsigned long long u64;
-typedef struct { char uuid[96], name[96]; long total, reserved, unlisted; int mode, error, parent, link, pci; } Gpu;
+typedef struct { char uuid[96], name[96]; long total, reserved, unlisted; 
+                 int mode, error, parent, link, pci, instance, recovery, ecc, remap, xid, minor, numa; } Gpu;
 typedef struct { unsigned pid; long mib; char kind; unsigned util; } Proc;
 typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } ProcessInfo;
 typedef struct { unsigned pid; u64 time; unsigned sm, mem, enc, dec; } Sample;
 typedef struct { u64 total, free, used; } Memory;
 typedef struct { unsigned version; u64 total, reserved, free, used; } Memory2;
+typedef struct { unsigned id, scope; long time, latency; int type, result; u64 value; } Field;
+typedef struct { long handle; int told; } Events;
+typedef struct { long handle; u64 kind, data; unsigned gpu_instance, compute_instance; } Event;
 
 static FILE *open_in(const char *folder, const char *name) {
     char path[4096];
@@ -34,8 +41,9 @@ static int read_gpus(Gpu *all) {
     FILE *file = open_in("", "gpus");
     int n = 0;
     for (Gpu *c = all; file && n < MAX; c++, n++)
-        if (fscanf(file, "%95s %ld %ld %ld %d %d %d %d %d %95[^\n]", c->uuid, &c->total, &c->reserved,
-                   &c->unlisted, &c->mode, &c->error, &c->parent, &c->link, &c->pci, c->name) != 10) break;
+        if (fscanf(file, "%95s %ld %ld %ld %d %d %d %d %d %d %d %d %d %d %d %d %95[^\n]", c->uuid, &c->total, &c->reserved,
+                   &c->unlisted, &c->mode, &c->error, &c->parent, &c->link, &c->pci, &c->instance, &c->recovery,
+                   &c->ecc, &c->remap, &c->xid, &c->minor, &c->numa, c->name) != 17) break;
     if (file) fclose(file);
     return n;
 }
@@ -43,8 +51,10 @@ static int read_gpus(Gpu *all) {
 /* A handle is a line number, from 1. */
 static int read_gpu(long handle, Gpu *gpu) {
     Gpu all[MAX];
-    if (handle > read_gpus(all)) return LOST;
-    *gpu = all[handle - 1];
+    do {
+        if (handle > read_gpus(all)) return LOST;
+        *gpu = all[handle - 1];
+    } while (gpu->error == HANGS && (usleep(50000), 1));
     return gpu->error;
 }
 #define GPU(c, handle) Gpu c; { int error = read_gpu(handle, &c); if (error) return error; }
@@ -78,7 +88,7 @@ static unsigned read_procs(const Gpu *gpu, const char *kinds, Proc *all) {
 static int find(int parent, unsigned nth, long *handle) {
     Gpu all[MAX];
     for (int i = 0, n = read_gpus(all); i < n; i++)
-        if (all[i].parent == parent && !nth--) return *handle = i + 1, all[i].error;
+        if (all[i].parent == parent && !nth--) return *handle = i + 1, all[i].error == HANGS ? OK : all[i].error;
     return NOT_FOUND;
 }
 
@@ -87,6 +97,7 @@ int nvmlInitWithFlags(unsigned flags) {
     FILE *file = open_in("", "driver");
     if (file && fscanf(file, "%d", &error) != 1) error = OK;
     if (file) fclose(file);
+    while (error == HANGS) sleep(1);
     return error;
 }
 int nvmlShutdown(void) { return OK; }
@@ -112,7 +123,11 @@ int nvmlDeviceGetMemoryInfo(long h, Memory *out) {
     GPU(c, h)
     Proc all[MAX];
     u64 used = c.reserved + c.unlisted;
-    for (unsigned i = 0, n = read_procs(&c, "CGMX", all); i < n; i++) used += all[i].mib > 0 ? all[i].mib : 0;
+    for (unsigned i = 0, n = read_procs(&c, "CGMXB", all); i < n; i++) used += all[i].mib > 0 ? all[i].mib : 0;
+    Gpu others[MAX];  /* the compute instances of one GPU instance have one memory */
+    for (int i = 0, n = c.instance ? read_gpus(others) : 0; i < n; i++)
+        if (i != h - 1 && others[i].parent == c.parent && others[i].instance == c.instance)
+            for (unsigned k = read_procs(&others[i], "CGMXB", all); k--;) used += all[k].mib;
     *out = (Memory){(u64)c.total << 20, (c.total - used) << 20, used << 20};
     return c.total ? OK : NOT_SUPPORTED;
 }
@@ -127,8 +142,8 @@ static int list(long h, const char *kinds, unsigned *count, ProcessInfo *out) {
     return OK;
 }
 #define LISTS(v) \
-    int nvmlDeviceGetComputeRunningProcesses_##v(long h, unsigned *n, void *o) { return list(h, "CX", n, o); } \
-    int nvmlDeviceGetGraphicsRunningProcesses_##v(long h, unsigned *n, void *o) { return list(h, "G", n, o); } \
+    int nvmlDeviceGetComputeRunningProcesses_##v(long h, unsigned *n, void *o) { return list(h, "CXB", n, o); } \
+    int nvmlDeviceGetGraphicsRunningProcesses_##v(long h, unsigned *n, void *o) { return list(h, "GB", n, o); } \
     int nvmlDeviceGetMPSComputeRunningProcesses_##v(long h, unsigned *n, void *o) { return list(h, "M", n, o); }
 LISTS(v2)
 
@@ -136,7 +151,7 @@ int nvmlDeviceGetUtilizationRates(long h, unsigned *out) {
     GPU(c, h)
     Proc all[MAX];
     unsigned sum = 0;
-    for (unsigned i = 0, n = read_procs(&c, "CGMX", all); i < n; i++) sum += all[i].util;
+    for (unsigned i = 0, n = read_procs(&c, "CGMXB", all); i < n; i++) sum += all[i].util;
     out[0] = out[1] = sum > 100 ? 100 : sum;
     return c.parent ? NOT_SUPPORTED : OK;
 }
@@ -148,6 +163,29 @@ int nvmlDeviceGetTopologyCommonAncestor(long a, long b, unsigned *level) {
 
 #ifndef OLD_DRIVER
 LISTS(v3)
+
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return snprintf(out, size, "999.99"), OK; }
+int nvmlDeviceGetMinorNumber(long h, unsigned *out) { GPU(c, h) return *out = c.minor, OK; }
+int nvmlDeviceGetNumaNodeId(long h, int *out) { GPU(c, h) return *out = c.numa, c.numa ? OK : NOT_SUPPORTED; }
+int nvmlDeviceGetGpuInstanceId(long h, unsigned *out) { GPU(c, h) return *out = c.instance ? c.instance : 100 + h, OK; }
+int nvmlDeviceGetTotalEccErrors(long h, int kind, int counter, u64 *out) { GPU(c, h) return *out = c.ecc, OK; }
+int nvmlDeviceGetRemappedRows(long h, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    GPU(c, h)
+    return *corrected = 0, *uncorrected = c.ecc, *pending = c.ecc > 0, *failed = c.remap, OK;
+}
+int nvmlDeviceGetFieldValues(long h, int count, Field *out) {
+    GPU(c, h)
+    return out->result = out->id == 230 ? OK : NOT_SUPPORTED, out->value = c.recovery, OK;
+}
+
+/* An event set tells of each change of its GPU's Xid once. */
+int nvmlEventSetCreate(Events **set) { return *set = calloc(1, sizeof **set), OK; }
+int nvmlDeviceRegisterEvents(long h, u64 kinds, Events *set) { GPU(c, h) return *set = (Events){h, c.xid}, OK; }
+int nvmlEventSetWait_v2(Events *set, Event *out, unsigned milliseconds) {
+    GPU(c, set->handle)
+    if (c.xid == set->told) return TIMEOUT;
+    return *out = (Event){set->handle, 8, set->told = c.xid}, OK;
+}
 
 int nvmlDeviceGetMemoryInfo_v2(long h, Memory2 *out) {
     GPU(c, h)
@@ -172,7 +210,7 @@ int nvmlDeviceGetProcessUtilization(long h, Sample *out, unsigned *count, u64 si
     unsigned room = *count, busy = 0;
     if (c.parent) return NOT_SUPPORTED;
     if (!out) return *count = MAX, TOO_SMALL;
-    for (unsigned i = 0, n = read_procs(&c, "CMX", all); i < n && busy < room; i++)
+    for (unsigned i = 0, n = read_procs(&c, "CMXB", all); i < n && busy < room; i++)
         if (all[i].util) out[busy++] = (Sample){all[i].pid, since, all[i].util};
     return (*count = busy) ? OK : NOT_FOUND;
 }

@@ -1,0 +1,59 @@
+"""Run by `gpuslots doctor` under a lease: uses its GPU as a job would, with no framework.
+
+It prints one line of JSON, then holds its memory until its stdin is closed.
+"""
+
+import ctypes
+import json
+import sys
+import uuid
+from typing import Any
+
+MIB = 64
+
+
+def _call(library: Any, name: str, *arguments: Any) -> None:
+    if code := getattr(library, name)(*arguments):
+        raise RuntimeError(f"{name} gave error {code}")
+
+
+def cuda() -> tuple[int, str]:
+    library, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+    device, context, memory = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64()
+    _call(library, "cuInit", 0)
+    _call(library, "cuDeviceGetCount", ctypes.byref(count))
+    _call(library, "cuDeviceGet", ctypes.byref(device), 0)
+    # Only the second version gives a MIG instance's own UUID.
+    _call(library, "cuDeviceGetUuid" + "_v2" * hasattr(library, "cuDeviceGetUuid_v2"), raw, device)
+    _call(library, "cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    _call(library, "cuCtxSetCurrent", context)
+    _call(library, "cuMemAlloc_v2", ctypes.byref(memory), ctypes.c_size_t(MIB << 20))
+    return count.value, str(uuid.UUID(bytes=raw.raw))
+
+
+def hip() -> tuple[int, str]:
+    try:
+        library = ctypes.CDLL("libamdhip64.so")
+    except OSError:
+        library = ctypes.CDLL("/opt/rocm/lib/libamdhip64.so")
+    count, bus, memory = ctypes.c_int(), ctypes.create_string_buffer(32), ctypes.c_void_p()
+    _call(library, "hipGetDeviceCount", ctypes.byref(count))
+    _call(library, "hipDeviceGetPCIBusId", bus, len(bus), 0)
+    _call(library, "hipMalloc", ctypes.byref(memory), ctypes.c_size_t(MIB << 20))
+    return count.value, bus.value.decode().lower().partition(".")[0]
+
+
+def main() -> None:
+    try:
+        count, name = {"cuda": cuda, "hip": hip}[sys.argv[1]]()
+        answer: dict[str, object] = {"count": count, "name": name}
+    except OSError as error:
+        answer = {"missing": str(error)}
+    except (RuntimeError, AttributeError) as error:
+        answer = {"error": str(error)}
+    print(json.dumps(answer), flush=True)
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main()
