@@ -36,6 +36,7 @@ benchmarks: .venv/.dev
 	.venv/bin/python -m benchmarks.simulator
 	.venv/bin/python -m benchmarks.waiting
 	.venv/bin/python -m benchmarks.makespan --plot docs/makespan.png
+	.venv/bin/python -m benchmarks.learning
 	.venv/bin/python -m benchmarks.overhead
 	.venv/bin/python -m benchmarks.soak
 

@@ -1,6 +1,7 @@
 """Sleeping jobs under real Snakemake on 4 stand-in GPUs with -j 8, against the lower bound."""
 
 import argparse
+import os
 from collections import defaultdict
 from statistics import fmean
 
@@ -12,18 +13,27 @@ from .scenarios import SCENARIOS, lower_bound, make
 CLOCK = "echo $EPOCHREALTIME >> times"
 
 
-def snakefile(jobs, declared):
-    table = {job.name: (job.seconds, job.runtime, [before.name for before in job.after]) for job in jobs}
+def prepare(lab, jobs, declared=False):
+    table = {}
+    for job in jobs:
+        inputs, command = [before.name for before in job.after], f"sleep {job.seconds}"
+        if job.input_bytes:
+            os.truncate(lab.write(f"{job.name}.in", ""), job.input_bytes)
+            inputs.append(f"{job.name}.in")
+        if job.mib:
+            facts = f"mib={job.mib} util={job.percent} contention={job.contention}"
+            command = f"$JOB {job.name} {facts} work={1000 * job.seconds:.0f}"
+        table[job.name] = command, job.runtime, inputs
     text = f"JOBS = {table}\nrule all:\n    input: list(JOBS)\n"
-    for rule, gpus in {job.rule: job.gpus for job in jobs}.items():
-        job = f"lambda wildcards: JOBS['{rule}.' + wildcards.i]"
-        resources = [f"gpu={gpus}"] * bool(gpus) + [f"runtime={job}[1]"] * declared
-        text += (
-            f"rule {rule}:\n    input: {job}[2]\n    output: touch('{rule}.{{i}}')\n    params: {job}[0]\n"
-        )
+    text += "wildcard_constraints:\n    i='[0-9]+', seed='[0-9]+'\n"
+    for rule, example in {job.rule: job for job in jobs}.items():
+        job = f"lambda wildcards: JOBS['.'.join(['{rule}', *wildcards])]"
+        output = ".".join([rule, *(f"{{{name}}}" for name in example.wildcards)])
+        resources = [f"gpu={example.gpus}"] * bool(example.gpus) + [f"runtime={job}[1]"] * declared
+        text += f"rule {rule}:\n    input: {job}[2]\n    output: touch('{output}')\n    params: {job}[0]\n"
         text += f"    resources: {', '.join(resources)}\n" * bool(resources)
-        text += f"    shell: '{CLOCK}; sleep {{params}}; {CLOCK}'\n"
-    return text
+        text += f"    shell: '{CLOCK}; {{params}}; {CLOCK}'\n"
+    lab.write("Snakefile", text)
 
 
 def first_start_to_last_end(lab, *command):
@@ -36,10 +46,10 @@ def first_start_to_last_end(lab, *command):
 def measure(name, jobs):
     for label, command in (("local executor", LOCAL), ("gpuslots, runtimes declared", OURS)):
         with machine() as lab:
-            lab.write("Snakefile", snakefile(jobs, declared=True))
+            prepare(lab, jobs, declared=True)
             yield label, first_start_to_last_end(lab, *command, "-j", 8)
     with machine() as lab:
-        lab.write("Snakefile", snakefile(jobs, declared=False))
+        prepare(lab, jobs)
         yield "gpuslots, nothing declared", first_start_to_last_end(lab, *OURS, "-j", 8)
         yield "gpuslots, its second run", first_start_to_last_end(lab, *OURS, "-j", 8, "--forceall")
         if name == "sweep":

@@ -1,7 +1,8 @@
 """Seeded workflows of sleeping jobs, and the least time that any schedule could take."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -11,13 +12,25 @@ class Job:
     seconds: float
     gpus: int = 0
     after: tuple["Job", ...] = ()
+    settings: tuple[tuple[str, str], ...] = ()  # wildcards, in place of the number
+    input_bytes: int | None = None
+    mib: int | None = None
+    percent: int | None = None  # the utilisation that it shows
+    contention: float = 0  # how much longer each neighbour makes it take
 
     def __hash__(self):
-        return hash(self.name)
+        return hash((self.rule, self.number))
 
     @property
     def name(self):
-        return f"{self.rule}.{self.number}"
+        return ".".join([self.rule, *self.wildcards.values()])
+
+    @property
+    def wildcards(self):
+        return dict(self.settings) or {"i": str(self.number)}
+
+    def slowdown(self, together):
+        return 1 + self.contention * (together - 1)
 
     @property
     def runtime(self):
@@ -46,6 +59,65 @@ def widths(rng):
     return [*jobs, wide, Job("analyse", 0, 6, 0, (wide,))]
 
 
+def samples(rng, power=1):
+    """Time goes with the input's size to this power, give or take a fifth. With 0, size says nothing."""
+    sizes = [rng.lognormvariate(0, 0.8) for _ in range(24)]
+    weights = [size**power * rng.lognormvariate(0, 0.2 if power else 0.8) for size in sizes]
+    return [
+        Job("align", i, 40 * weight / sum(weights), 1, input_bytes=round(1e8 * size))
+        for i, (size, weight) in enumerate(zip(sizes, weights, strict=True))
+    ]
+
+
+def settings(rng, shuffled=False):
+    """8 settings with 3 seeds each, from the shortest to the longest."""
+    weights = sorted(rng.lognormvariate(0, 0.8) for _ in range(8))
+    names = rng.sample("abcdefgh", 8)
+    jobs = [
+        Job(
+            "train",
+            0,
+            40 / 3 * w / sum(weights) * rng.uniform(0.95, 1.05),
+            1,
+            settings=(("model", name), ("seed", seed)),
+        )
+        for name, w in zip(names, weights, strict=True)
+        for seed in "012"
+    ]
+    return _numbered(rng.sample(jobs, len(jobs)) if shuffled else jobs)
+
+
+def like_jobs(rng, contention=0):
+    return [
+        Job("train", i, 2.5 * rng.uniform(0.97, 1.03), 1, mib=5000, percent=10, contention=contention)
+        for i in range(18)
+    ]
+
+
+def models(rng):
+    """One rule, with three models of 3 GB and one of 18 GB."""
+    sizes = {"a": 2861, "b": 2861, "c": 2861, "large": 17166}
+    return _numbered(
+        Job(
+            "train",
+            0,
+            2 * rng.uniform(0.9, 1.1),
+            1,
+            (),
+            (("model", name), ("seed", str(seed))),
+            None,
+            sizes[name],
+            10,
+        )
+        for name in rng.sample(list(sizes), 4)
+        for seed in range(6)
+    )
+
+
+def _numbered(jobs):
+    return [replace(job, number=number) for number, job in enumerate(jobs)]
+
+
 def tangle(rng, gpus=4):
     """A random layered DAG of mixed widths, for the simulator."""
     jobs = []
@@ -57,7 +129,17 @@ def tangle(rng, gpus=4):
     return jobs
 
 
-SCENARIOS = {"sweep": sweep, "pipeline": pipeline, "widths": widths}
+SCENARIOS = {
+    "sweep": sweep,
+    "pipeline": pipeline,
+    "widths": widths,
+    "samples": samples,
+    "idle-sizes": partial(samples, power=0),
+    "wrong-sizes": partial(samples, power=-1),
+    "settings": settings,
+    "shuffled": partial(settings, shuffled=True),
+}
+SHARING = {"like-jobs": like_jobs, "models": models, "contending": partial(like_jobs, contention=2)}
 
 
 def make(scenario, seed, **options):

@@ -9,7 +9,7 @@ from statistics import median
 
 import psutil
 
-from .bench import OURS, machine, seconds, span
+from .bench import OURS, machine, seconds
 
 
 def passing():
@@ -68,17 +68,6 @@ def wide():
     print(f"a multi-GPU job starts after a median of {median(waits):.1f} s, at worst {max(waits):.1f} s")
 
 
-def auto():
-    """18 jobs of 2.5 s and 5,000 MiB on two GPUs, first run. Sleepers don't compete: an upper limit."""
-    took = {}
-    for slots in ("1", "auto"):
-        with machine(gpus=2) as lab:
-            lab.rules(train=(18, "gpu=1", "mib=5000 util=15 sleep=2.5"))
-            seconds(lab, *OURS, "-j", 8, "--gpuslots-jobs-per-gpu", slots)
-            took[slots] = span(lab.jobs())
-    print(f"auto: {took['auto']:.1f} s against {took['1']:.1f} s, ratio {took['auto'] / took['1']:.2f}")
-
-
 def tree_seconds(processes):
     """Processor time so far of commands that still wait."""
     return sum(sum(psutil.Process(process.pid).cpu_times()[:4]) for process in processes)
@@ -108,7 +97,7 @@ def waiters():
             )
 
 
-PARTS = {part.__name__: part for part in (passing, handover, idle, wide, waiters, auto)}
+PARTS = {part.__name__: part for part in (passing, handover, idle, wide, waiters)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

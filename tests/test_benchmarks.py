@@ -6,8 +6,7 @@ import pytest
 
 from benchmarks.scenarios import Job, lower_bound, make, tangle
 from benchmarks.simulator.checks import safety
-from benchmarks.simulator.workflows import Workflow
-from benchmarks.simulator.world import World
+from benchmarks.simulator.workflows import SharedWorld, Workflow
 
 from .lab import REPO, require
 from .users import shared_python
@@ -27,7 +26,9 @@ def test_the_soak_passes_with_locks_and_fails_without(lab, public, flags, code, 
 def test_simulated_schedules_keep_to_the_dag_the_gpus_and_the_cores(seed):
     steps = make(tangle, seed)
     run = Workflow(steps, cores=6, declared=seed % 2)
-    assert World([run], watch=safety).run().now >= lower_bound(steps, cores=6) - 1e-9
+    world = SharedWorld(run, 4)
+    world.watch = safety
+    assert world.run().last_end >= lower_bound(steps, cores=6) - 1e-9
     for step, work in run.works.items():
         assert all(run.works[before].started + before.seconds <= work.started for before in step.after)
 

@@ -83,19 +83,19 @@ class Run:
 
 
 class World:
-    def __init__(self, runs, gpus=4, keep_for=600, outsiders=(), seed=0, watch=None):
+    def __init__(self, runs, gpus=4, keep_for=600, outsiders=(), seed=0, watch=None, names=None):
         """`gpus` is a number or a list of sizes. An outsider is (GPU, from, to). `watch` sees each moment."""
         sizes = [GPU_MIB] * gpus if isinstance(gpus, int) else gpus
-        self.gpus = {str(i): Gpu(i, str(i), "GPU", mib) for i, mib in enumerate(sizes)}
+        self.gpus = {str(i): Gpu(i, str(i), names[i] if names else "GPU", mib) for i, mib in enumerate(sizes)}
         self.runs, self.keep_for, self.outsiders, self.watch = runs, keep_for, outsiders, watch
         self.now, self.rng, self.serials = 0.0, random.Random(seed), count()
         self.leases, self.tickets, self.places, self.starts = {}, {}, {}, []
         self._events = []
         for run in runs:
-            self._at(run.arrives, lambda run=run: self._arrive(run))
+            self.at(run.arrives, lambda run=run: self._arrive(run))
         for _, *moments in outsiders:
             for moment in moments:
-                self._at(moment)
+                self.at(moment)
 
     def request(self, work):
         gpus = (gpu for gpu in self.gpus.values() if work.only is None or gpu.index in work.only)
@@ -125,7 +125,7 @@ class World:
     def free_cores(self, run):
         return run.cores - sum(task.handle.threads for task in run.queue.running)
 
-    def _at(self, moment, action=None):
+    def at(self, moment, action=None):
         heapq.heappush(self._events, (moment, next(self.serials), action))
 
     def _arrive(self, run):
@@ -148,7 +148,7 @@ class World:
             deadlines += [lane.patience.keep.until] if lane.patience.keep else []
         soonest = min((moment for moment in deadlines if moment > self.now), default=math.inf)
         if soonest < min(self._events[0][0] if self._events else math.inf, 1e12):
-            self._at(soonest + 1e-3)
+            self.at(soonest + 1e-3)
 
     def _look(self, run):
         place, queue = self.places[run], run.queue
@@ -186,10 +186,13 @@ class World:
             )
             work.seconds = inside.run().now
         self.starts.append((run, work))
-        self._at(self.now + work.seconds, lambda: self._finish(run, task))
+        self.schedule_end(run, task)
         run.started(work, self)
 
-    def _finish(self, run, task):
+    def schedule_end(self, run, task):
+        self.at(self.now + task.handle.seconds, lambda: self.finish(run, task))
+
+    def finish(self, run, task):
         for job in task.gpu_jobs:
             del self.leases[job.lease.id]
         run.queue.running.remove(task)

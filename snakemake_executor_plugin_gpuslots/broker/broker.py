@@ -53,6 +53,7 @@ class Broker:
         self.files: dict[Job, LeaseFile] = {}  # of the leases that we hold
         self.ledger = Ledger(options, inside=os.environ.get("GPUSLOTS_LEASE"))
         self._starts: dict[str, float] = {}  # our last start on each GPU
+        self._closed: set[str] = set()
         self._stamp, self._changed, self._next_look = 0.0, 0.0, 0.0
 
     @cached_property
@@ -70,6 +71,11 @@ class Broker:
     def pool_size(self) -> int:
         """0 until a job has asked for a GPU."""
         return min(len(self.pool), self.me.max_gpus or len(self.pool)) if "pool" in vars(self) else 0
+
+    @property
+    def gpus_open_to_us(self) -> int:
+        """Without those that only others were using when we last waited for one."""
+        return self.pool_size and min(self.pool_size, sum(gpu.uuid not in self._closed for gpu in self.pool))
 
     @property
     def unavailable(self) -> Collection[str]:
@@ -202,6 +208,11 @@ class Broker:
         elif any(lane.feeds for lane in self.queue.lanes.values()):
             with suppress(Refusal):  # for CPU jobs, idle GPUs only decide the order
                 snapshot, gpus = self._read()
+        self._closed = {
+            uuid
+            for uuid, state in gpus.items()
+            if (state.obstacle or not state.has_room) and all(le.run != self.me.run for le in state.leases)
+        }
         self.me.parents, line, options = snapshot.parents, f"{self.ledger.line}.", self.options
         rivals = [t for t in snapshot.tickets if t.run != self.me.run and not t.id.startswith(line)]
         held_back = self.waitlist.behind_earlier_starts(snapshot, self.me.run)

@@ -154,6 +154,7 @@ def _parser() -> argparse.ArgumentParser:
     form.add_argument("--html", metavar="FILE", help="Write one self-contained page with a timeline.")
     form.add_argument("--csv", action="store_true", help="Print a row for each job, for a spreadsheet.")
     report.add_argument("--failed", action="store_true", help="Show why jobs failed, with their last lines.")
+    report.add_argument("--by", metavar="WILDCARD", help="Show the figures for each value of this wildcard.")
     report.add_argument("--runs", action="store_true", help="List the runs in this directory.")
     report.add_argument("--run", metavar="N", help="Show that run of the list. Default: the last.")
 

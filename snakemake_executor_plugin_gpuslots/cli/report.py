@@ -1,17 +1,21 @@
 """`gpuslots report`: a run in this directory."""
 
 import json
+import re
 import sys
 import time
 from argparse import Namespace
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..broker.settings import parse_count, parse_flag
 from ..history import words
 from ..history.file import History, PastRun
-from ..history.summary import Summary, summarise, waited_for, waits_of
+from ..history.summary import RuleSummary, Summary, by_value, summarise, waited_for, waits_of
 from ..history.table import write_csv
+from ..ledger.directory import Directory
+from ..ledger.runs import live_runs
 from ..model.errors import Refusal
 from ..model.job import Outcome
 from ..model.options import Options
@@ -31,17 +35,25 @@ def main(arguments: Namespace, options: Options) -> int:
             "and ask for the report in the workflow's working directory."
         )
     if arguments.runs:
-        if arguments.csv or arguments.html or arguments.run:
+        if arguments.csv or arguments.html or arguments.run or arguments.by:
             raise Refusal("--runs only lists the runs. Leave it out, and choose one with --run N.")
         _list(runs, arguments.json)
         return 0
     number = len(runs)
     if arguments.run is not None:
         number = parse_flag("--run", arguments.run, lambda text: parse_count(text, len(runs)))
-    run = runs[number - 1]
-    summary = summarise(run)
+    run = _with_progress(runs[number - 1])
+    summary = summarise(run, runs[: number - 1])
+    if arguments.by is not None and (arguments.csv or arguments.html or arguments.failed):
+        raise Refusal(
+            "--by is for the table and for --json. --csv and --html have every job with its wildcards."
+        )
+    by = None if arguments.by is None else _by(run, arguments.by)
     if arguments.json:
-        print(json.dumps(_as_json(run, summary), indent=2))
+        more = by and {"by": [{"wildcard": arguments.by, "value": value, **asdict(own)} for value, own in by]}
+        print(json.dumps(_as_json(run, summary) | (more or {}), indent=2))
+    elif by:
+        _print_by(run, summary, arguments.by, by)
     elif arguments.csv:
         write_csv(run, sys.stdout)
     elif arguments.html is not None:
@@ -53,6 +65,46 @@ def main(arguments: Namespace, options: Options) -> int:
     if len(runs) > 1 and not (arguments.run or arguments.json or arguments.csv or arguments.html):
         print(f"\nThis is the last of {len(runs)} runs here. `gpuslots report --runs` lists them.")
     return 0
+
+
+def _with_progress(run: PastRun) -> PastRun:
+    if run.state == "running" and run.begin.lock_dir:
+        with suppress(Refusal, ValueError):
+            live = live_runs(Directory(run.begin.lock_dir, "--lock-dir"))
+            return replace(run, live=next((own for own in live if own.id == run.id), None))
+    return run
+
+
+def _by(run: PastRun, wildcard: str) -> list[tuple[str, RuleSummary]]:
+    groups = by_value(run, wildcard).items()
+    if found := [(value, figures) for (_, value), (figures, _) in groups if value is not None]:
+        return sorted(found, key=lambda pair: (pair[1].name, _in_natural_order(pair[0])))
+    names = plain(", ".join(sorted({name for job in run.jobs for name in job.wildcards})))
+    fix = f"Choose among {names}." if names else "Its jobs have no wildcards."
+    raise Refusal(f"no job of this run has the wildcard '{plain(wildcard)}'. {fix}")
+
+
+def _in_natural_order(text: str) -> list[str]:
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split("([0-9]+)", text)]
+
+
+def _print_by(run: PastRun, summary: Summary, wildcard: str, by: list[tuple[str, RuleSummary]]) -> None:
+    columns = ("Rule", plain(wildcard), "Done", "Failed", "Mean time", "Peak memory", "Utilisation")
+    table = table_of(columns, wrapping=columns[:2], figures=columns[2:])
+    for (value, own), (rule, done, failed, _, _, *measured) in zip(
+        by, words.rows([own for _, own in by]), strict=True
+    ):
+        table.add_row(rule, plain(value), done, failed, duration(own.run_seconds / own.jobs), *measured)
+    console = plain_console()
+    console.print(*words.overview(run, summary), "", sep="\n")
+    console.print(table)
+    _print_advice(summary)
+
+
+def _print_advice(summary: Summary) -> None:
+    if advice := words.advice(summary):
+        plain_console().print("\nTo declare next time", style="bold")
+        plain_console().print(advice, soft_wrap=True)
 
 
 def _list(runs: list[PastRun], as_json: bool) -> None:
@@ -81,6 +133,7 @@ def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
         "state": run.state,
         "started": run.begin.started,
         "seconds": summary.seconds,
+        "seconds_left": run.live and run.live.seconds_left(time.monotonic()),
         "cards": [gpu.label for gpu in run.begin.gpus],
         "card_hours_used": summary.gpu_seconds_used / 3600,
         "card_hours_idle": summary.gpu_seconds_idle / 3600,
@@ -134,6 +187,4 @@ def _print(run: PastRun, summary: Summary) -> None:
         console.print("\nWhy GPU jobs waited, summed over jobs", style="bold")
         for reason, seconds in waits:
             console.print(f"  {seconds:>8}  {reason}", soft_wrap=True)
-    if advice := words.advice(summary):
-        console.print("\nTo declare next time", style="bold")
-        console.print(advice, soft_wrap=True)
+    _print_advice(summary)

@@ -15,6 +15,7 @@ from ..ledger.ledger import Ledger, Snapshot
 from ..ledger.runs import live_runs
 from ..model.lease import MAX_LABEL, Lease
 from ..model.options import Options
+from ..model.run import Run
 from ..model.text import megabytes, plain
 from ..model.waiting import Cause
 from ..scheduling.occupancy import GpuState
@@ -76,6 +77,19 @@ def _status(machine: Machine, options: Options) -> Json:
             for gpu in gpus
         ],
         "waiting": sorted(waiting, key=itemgetter("seconds"), reverse=True),
+        "runs": [_run(run, now) for run in sorted(runs, key=attrgetter("user", "pid"))],
+    }
+
+
+def _run(run: Run, now: float) -> Json:
+    return {
+        **{
+            key: getattr(run, key)
+            for key in ("id", "user", "pid", "jobs_done", "jobs_running", "jobs_total", "limit")
+        },
+        "name": plain(run.name[:MAX_LABEL]),
+        "seconds_left": run.seconds_left(now),
+        "untimed_rules": [plain(rule[:MAX_LABEL]) for rule in run.untimed[:5]],
     }
 
 
@@ -140,6 +154,8 @@ def _lease(lease: Lease, state: GpuState, now: float) -> Json:
         "owner_pid": lease.pid or None,
         "label": lease.label,
         "seconds": round(max(0, now - lease.since), 1) if lease.since else None,
+        "seconds_left": round(lease.ends - now, 1) if lease.ends and lease.ends > now else None,
+        "run": plain(lease.run[:MAX_LABEL]) or None,
         "slot": part.slot,
         "share": float(part.share),
         "memory_booked_mb": _mb(part.memory_mib),

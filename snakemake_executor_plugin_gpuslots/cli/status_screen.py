@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ..model.text import duration
+from ..model.text import duration, roughly
 from .terminal import plain_console, table_of
 
 Json = dict[str, Any]
@@ -33,6 +33,12 @@ def show(state: Callable[[], Json], watch: bool) -> None:
 
 def screen(state: Json) -> RenderableType:
     parts: list[RenderableType] = [_gpus(state["devices"]), *_holders(state["devices"])]
+    if state["runs"]:
+        runs = _table("Run", "User", "Done", "Running", "Left")
+        for run in state["runs"]:
+            done = f"{run['jobs_done']} of {run['jobs_total']}"
+            runs.add_row(Text(run["name"]), run["user"], done, str(run["jobs_running"]), _left(run))
+        parts += ["", runs]
     if state["waiting"]:
         waiting = _table("Waiting", "User", "For", "Why")
         for waiter in state["waiting"]:
@@ -69,7 +75,7 @@ def _gpus(devices: list[Json]) -> Table:
 
 
 def _holders(devices: list[Json]) -> list[RenderableType]:
-    table = _table("GPU", "User", "Job", "PID", "Time", "Memory", "Share")
+    table = _table("GPU", "User", "Job", "PID", "Time", "Left", "Memory", "Share")
     for device in devices:
         for lease in device["leases"]:
             age = "?" if lease["seconds"] is None else duration(lease["seconds"])
@@ -78,6 +84,7 @@ def _holders(devices: list[Json]) -> list[RenderableType]:
                 Text(lease["label"]),
                 str(lease["pid"] or "?"),
                 age,
+                _left(lease),
                 _used(lease),
                 _share(lease),
             ]
@@ -88,6 +95,7 @@ def _holders(devices: list[Json]) -> list[RenderableType]:
                 Text(process["name"] + (f", left by {process['left_by']}" if process["left_by"] else "")),
                 str(process["pid"]),
                 "",
+                "",
                 _used(process),
                 "no lease",
             ]
@@ -97,11 +105,19 @@ def _holders(devices: list[Json]) -> list[RenderableType]:
 
 def _table(*headers: str) -> Table:
     wrapping = ("Name", "State", "Job", "Waiting", "Why")
-    return table_of(headers, wrapping, figures=("Memory", "Load", "PID", "Time", "For"))
+    return table_of(headers, wrapping, figures=("Memory", "Load", "PID", "Time", "Left", "For"))
 
 
 def _index(device: Json) -> str:
     return str(device["index"]) if device["mig"] is None else f"{device['index']}:{device['mig']}"
+
+
+def _left(of: Json) -> str:
+    return (
+        "unknown"
+        if of["seconds_left"] is None
+        else roughly(of["seconds_left"]) + "+" * bool(of.get("untimed_rules"))
+    )
 
 
 def _share(lease: Json) -> str:

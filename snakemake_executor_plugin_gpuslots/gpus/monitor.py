@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from ..model.gpu import Gpu, labels
-from ..model.job import Job
+from ..model.job import Job, Outcome
 from ..model.lease import Lease
 from ..model.messages import Messages
 from ..model.text import size
@@ -31,6 +31,14 @@ class Watch:
     greedy: set[str] = field(default_factory=set)  # neighbours seen beyond their share
     load: float = 0  # percent times seconds
     load_seconds: float = 0
+    company: float = 0  # the sum of the times at which neighbours left, less those at which they came
+    beside: set["Watch"] = field(default_factory=set)
+
+    def fill_in(self, outcome: Outcome) -> None:
+        now = time.monotonic()
+        outcome.peak_mib, outcome.utilisation, outcome.shared = self.peak_mib, self.utilisation, self.shared
+        company = self.company + now * len(self.beside)
+        outcome.neighbours = round(max(0, company) / max(now - self.since, 1e-3), 3) or None
 
     @property
     def utilisation(self) -> float | None:
@@ -58,7 +66,9 @@ class Monitor:
         with self._lock:
             for other in self._watches.values():
                 if set(other.job.gpus) & set(job.gpus):
-                    watch.shared = other.shared = True
+                    for one, another in ((watch, other), (other, watch)):
+                        one.shared, one.company = True, one.company - watch.since
+                        one.beside.add(another)
                     if lease.guessed or other.lease.guessed:
                         watch.crowded = other.crowded = True
             self._watches[lease.id] = watch
@@ -67,6 +77,13 @@ class Monitor:
     def forget(self, watch: Watch) -> None:
         with self._lock:
             del self._watches[watch.lease.id]
+            for other in watch.beside:
+                other.company += time.monotonic()
+                other.beside.remove(watch)
+
+    def measure(self, watch: Watch, outcome: Outcome) -> None:
+        with self._lock:
+            watch.fill_in(outcome)
 
     def close(self) -> None:
         self._closed.set()

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from ..model.job import Failure, Notice, Outcome, RunStart
 from ..model.messages import Messages
+from ..model.run import Run
 from ..model.stored import Real, fields_of, from_json, to_json
 
 FOLDER = Path(".snakemake/gpuslots")
@@ -40,6 +41,8 @@ class PastRun:
     until: float
     state: str  # "ended", "running" or "killed"
     notices: Sequence[Notice] = ()
+    id: str = ""
+    live: Run | None = None  # what it says of itself, if it still runs
 
     @cached_property
     def last_attempts(self) -> list[Outcome]:
@@ -101,7 +104,9 @@ def _past_run(lines: list[Line], now: float) -> PastRun:
         until, state = ends[-1], "ended"
     elif _still_runs(begin):
         until, state = now, "running"
-    return PastRun(begin, jobs, unstarted, until, state, [line.notice for line in lines if line.notice])
+    return PastRun(
+        begin, jobs, unstarted, until, state, [line.notice for line in lines if line.notice], lines[0].run
+    )
 
 
 def _still_runs(run: RunStart) -> bool:

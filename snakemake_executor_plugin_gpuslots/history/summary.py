@@ -2,17 +2,18 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from ..model.job import Failure, Outcome
 from ..model.text import megabytes
-from .advice import advise
+from ..scheduling.estimates import Estimates
+from .advice import advise, sharing_in_words
 from .file import PastRun
 
 
-@dataclass(frozen=True)
+@dataclass
 class RuleSummary:
     """The fields are the keys of the report's JSON."""
 
@@ -28,8 +29,9 @@ class RuleSummary:
     wait_seconds: float
     peak_memory_mb: int | None
     utilisation: float | None
-    resources: str | None  # a line to paste
-    advice: str | None  # why that line, or why none
+    resources: str | None = None  # a line to paste
+    advice: str | None = None  # why that line, or why none
+    sharing: str | None = None  # what came of sharing GPUs
 
 
 @dataclass(frozen=True)
@@ -72,20 +74,43 @@ def _summed(tables: Iterable[dict[str, float]]) -> dict[str, float]:
     return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
-def summarise(run: PastRun) -> Summary:
-    by_rule: defaultdict[str, list[Outcome]] = defaultdict(list)
+def gpu_time(run: PastRun) -> tuple[float, float, float]:
+    """The run's seconds, and the GPU-seconds that it used and left idle."""
     by_gpu: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
     for job in run.jobs:
-        by_rule[job.rule].append(job)
         for gpu in job.gpus:
             by_gpu[gpu].append(span(job, run.until))
     seconds, used = max(0, run.until - run.begin.started), sum(map(_covered, by_gpu.values()))
     gpus = min(len(run.begin.gpus) or len(by_gpu), run.begin.max_gpus or math.inf)
-    results = Counter((job.rule, result(job)) for job in run.last_attempts)
-    rules = [_of_rule(name, own, results, run) for name, own in by_rule.items()]
+    return seconds, used, max(0, gpus * seconds - used)
+
+
+def summarise(run: PastRun, earlier: Sequence[PastRun] = ()) -> Summary:
+    estimates, rules = Estimates(), []
+    for past in [*earlier, run]:
+        estimates.learn_run(past.jobs, past.begin)
+    estimates.update(to_come=run.jobs)
+    for figures, jobs in by_value(run).values():
+        if figures.gpus:
+            sharing = estimates.of(figures.name).sharing
+            figures.resources, figures.advice = advise(jobs, run.begin, sharing)
+            figures.sharing = sharing_in_words(jobs, sharing)
+        rules.append(figures)
     rules.sort(key=lambda rule: (not rule.gpus, -rule.run_seconds))
-    waits = waits_of(job for job in run.jobs if job.gpus)
-    return Summary(seconds, used, max(0, gpus * seconds - used), waits, rules)
+    return Summary(*gpu_time(run), waits_of(job for job in run.jobs if job.gpus), rules)
+
+
+def by_value(
+    run: PastRun, wildcard: str | None = None
+) -> dict[tuple[str, str | None], tuple[RuleSummary, list[Outcome]]]:
+    """The figures and the attempts of each rule, apart for each value of the wildcard."""
+    groups: defaultdict[tuple[str, str | None], list[Outcome]] = defaultdict(list)
+    results: defaultdict[tuple[str, str | None], Counter[str]] = defaultdict(Counter)
+    for job in run.jobs:
+        groups[job.rule, job.wildcards.get(wildcard or "")].append(job)
+    for job in run.last_attempts:
+        results[job.rule, job.wildcards.get(wildcard or "")][result(job)] += 1
+    return {key: (_of_rule(key[0], jobs, results[key], run), jobs) for key, jobs in groups.items()}
 
 
 def _covered(spans: Iterable[tuple[float, float]]) -> float:
@@ -97,7 +122,7 @@ def _covered(spans: Iterable[tuple[float, float]]) -> float:
     return total
 
 
-def _of_rule(name: str, jobs: list[Outcome], results: Counter[tuple[str, str]], run: PastRun) -> RuleSummary:
+def _of_rule(name: str, jobs: list[Outcome], results: Counter[str], run: PastRun) -> RuleSummary:
     peak = max((job.peak_mib for job in jobs if job.peak_mib is not None), default=None)
     loads = [job.utilisation for job in jobs if job.utilisation is not None]
     gpus = max(len(job.gpus) for job in jobs)
@@ -107,12 +132,11 @@ def _of_rule(name: str, jobs: list[Outcome], results: Counter[tuple[str, str]], 
         len(jobs),
         sum(job.seconds is not None and job.exit_code != 0 for job in jobs),
         sum(job.seconds is None for job in jobs),
-        results[name, "done"],
-        results[name, "failed"] + results[name, "cancelled"],
-        results[name, "interrupted"],
+        results["done"],
+        results["failed"] + results["cancelled"],
+        results["interrupted"],
         sum(end - start for start, end in (span(job, run.until) for job in jobs)),
         sum(sum(job.waits.values()) for job in jobs),
         None if peak is None else megabytes(peak),
         round(fmean(loads), 1) if loads else None,
-        *(advise(jobs, run.begin) if gpus else (None, None)),
     )

@@ -7,7 +7,8 @@ from collections import Counter
 from contextlib import suppress
 
 from ..model.job import Failure, Outcome
-from ..model.text import counted, duration, plain
+from ..model.run import Run
+from ..model.text import counted, duration, plain, roughly
 from ..model.waiting import SUMMARIES, Cause
 from .file import PastRun
 from .summary import RuleSummary, Summary, result, waited_for, waits_of
@@ -34,6 +35,7 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
         f"The run of {began} {_STATES[run.state]} {duration(summary.seconds)}.",
         f"{counted(len(run.last_attempts), 'job')}: {tally(run)}.",
     ]
+    lines += [progress(run.live)] if run.live else []
     lines += [
         f"At {moment(notice.time, '%H:%M')}, {plain(notice.text)}." for notice in run.notices[:_MAX_NOTICES]
     ]
@@ -43,6 +45,20 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
     share = f"{used / (used + idle):.0%} used"
     lines.append(f"GPU-hours: {_hours(used)} used, {_hours(idle)} idle or with others ({share}).")
     return lines + ["The GPUs were pretend, so memory and utilisation are unknown."] * run.begin.pretend
+
+
+def progress(run: Run) -> str:
+    done, left = (
+        f"{run.jobs_done} of {counted(run.jobs_total, 'job')} done",
+        run.seconds_left(time.monotonic()),
+    )
+    rules = f"{'rules' if run.untimed[1:] else 'rule'} {plain(', '.join(run.untimed)[:200])}"
+    if left is None:
+        why = f"until more is known of {rules}" if run.untimed else "while the run can use no GPU"
+        return f"{done}; the time left is unknown {why}."
+    end = moment(time.time() + left, "%H:%M" if left < 43200 else "%Y-%m-%d %H:%M")
+    more = f", plus the unknown time of {rules}" if run.untimed else ""
+    return f"{done}; about {roughly(left)} left (until {end}){more}."
 
 
 def tally(run: PastRun) -> str:
@@ -131,7 +147,8 @@ def advice(summary: Summary) -> str:
     lines = []
     for rule in (rule for rule in summary.rules if rule.advice):
         lines.append(f"rule {plain(rule.name)}:")
-        lines += textwrap.wrap(rule.advice or "", 78, initial_indent="    # ", subsequent_indent="    # ")
+        for text in filter(None, (rule.sharing, rule.advice)):
+            lines += textwrap.wrap(plain(text), 78, initial_indent="    # ", subsequent_indent="    # ")
         lines += [f"    {rule.resources}"] if rule.resources else []
     return "\n".join(lines)
 

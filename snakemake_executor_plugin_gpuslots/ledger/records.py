@@ -7,7 +7,8 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..model.lease import MAX_LABEL, Lease, Part, Run, Ticket, Want
+from ..model.lease import MAX_LABEL, Lease, Part, Ticket, Want
+from ..model.run import Run
 from ..model.stored import VERSION, fields_of, from_json, to_json
 from ..model.text import plain
 

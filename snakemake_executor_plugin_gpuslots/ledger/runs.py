@@ -1,6 +1,6 @@
 """The file that each live Snakemake run keeps in the ledger."""
 
-from ..model.lease import Run
+from ..model.run import Run
 from .directory import Directory, OwnFile
 from .ledger import user_name
 from .locks import is_at

@@ -10,7 +10,7 @@ from msgspec import Struct
 from .gpu import Gpu
 from .lease import Lease
 from .request import Request
-from .stored import Real, Whole
+from .stored import Bytes, Real, Whole
 from .text import job_label
 
 
@@ -50,6 +50,8 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     log: str | None = None
     hardware_error: str | None = None  # what it printed of one
     squeezed_by: list[str] = []  # neighbours that were beyond their share when it ran out of memory
+    input_bytes: Bytes | None = None
+    neighbours: Real | None = None  # the run's other jobs on its GPU, on average over its time
 
     @property
     def failure(self) -> str | None:
@@ -88,6 +90,7 @@ class RunStart(Struct, frozen=True, rename={"gpus": "cards", "max_gpus": "max_ca
     gpus: tuple[GpuInfo, ...] = ()
     max_gpus: Whole | None = None
     pretend: bool = False
+    lock_dir: str | None = None  # where a live run tells of its progress
 
 
 @dataclass(eq=False, slots=True)
@@ -103,6 +106,8 @@ class Job:
     time_limit: float | None = None  # seconds
     output_key: str | None = None  # a digest of the files that it writes
     command: str = ""  # enough of it to tell what kind of container it starts
+    input_bytes: int | None = None  # known once it is ready
+    runs_nothing: bool = False  # as `rule all`
     label: str = field(init=False)
     # From its start on:
     waits: dict[str, float] | None = None
@@ -118,6 +123,10 @@ class Job:
     def outcome(self, now: float) -> Outcome:
         """As it stands at the job's start."""
         outcome = Outcome(self.rule, self.wildcards, now, [gpu.label for gpu in self.gpus], self.waits or {})
-        outcome.runtime, outcome.booked_mib = self.runtime, self.share_mib
+        outcome.runtime, outcome.booked_mib, outcome.input_bytes = (
+            self.runtime,
+            self.share_mib,
+            self.input_bytes,
+        )
         outcome.waited_for, outcome.guessed = self.waited_for or {}, bool(self.lease and self.lease.guessed)
         return outcome

@@ -112,14 +112,3 @@ class Ticket(Struct, rename={"max_gpus": "max_cards", "old_wants": "wants", "wan
     @property
     def keeps(self) -> list[Keep]:
         return [want.keep for want in self.wants if want.keep]
-
-
-class Run(Struct):
-    """What a live Snakemake run tells `gpuslots status`."""
-
-    pid: Whole
-    name: str  # the last part of its directory
-    suspects: dict[str, str] = {}  # why it avoids each GPU, by UUID
-    # These are not stored.
-    id: str = ""
-    user: str = ""

@@ -10,6 +10,7 @@ import msgspec
 VERSION = 1  # of the history and of the ledger
 
 Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
+Bytes = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 Real = Annotated[float, msgspec.Meta(ge=0, lt=2**40)]
 
 T = TypeVar("T")

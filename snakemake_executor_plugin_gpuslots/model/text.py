@@ -31,6 +31,16 @@ def size(mib: float) -> str:
     return f"{mib:.0f} MiB" if mib < 1024 else f"{mib / 1024:.1f} GiB"
 
 
+def roughly(seconds: float) -> str:
+    """For an estimate."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return (
+        f"{hours / 24:.1f} days" if hours >= 72 else f"{hours}h {minutes:02}m" if hours else f"{minutes} min"
+    )
+
+
 def duration(seconds: float) -> str:
     if seconds < 59.95:
         return f"{seconds:.1f} s"

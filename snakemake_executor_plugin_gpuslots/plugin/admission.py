@@ -3,19 +3,22 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 
 from ..broker.broker import POLL_SECONDS, Broker
 from ..jobs.supervised import room_for_jobs
 from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome
 from ..model.messages import Messages
+from ..scheduling.lessons import Lesson
+from ..scheduling.ordering import Rank
 from ..scheduling.queue import Task
 from . import internals
 from .bulletin import Bulletin
 from .failures import Failures
-from .forecast import Forecast
 from .internals import Handle, Scheduler
 from .journal import Journal
+from .progress import Progress
 from .workflow import Workflow, wildcards_of
 
 _BULLETIN_SECONDS = 0.5
@@ -31,16 +34,19 @@ class Admission:
         broker: Broker,
         failures: Failures,
         journal: Journal,
+        so_far: Callable[[Job, float], Outcome],
         messages: Messages,
     ) -> None:
-        self._journal = journal
+        self._journal, self._so_far = journal, so_far
         self._broker, self._failures, self._messages = broker, failures, messages
         self._workflow = Workflow(broker, messages)
-        self.forecast = Forecast(dag, self._workflow)
-        self._bulletin = Bulletin(broker, failures, journal)
+        self.progress = Progress(dag, self._workflow, broker)
+        self._forecast = self.progress.forecast
+        self._bulletin = Bulletin(broker, failures, journal, messages)
         self.admitted: dict[Handle, Job] = {}  # single jobs, until they are reported done
         self._waiting: dict[Handle, Task] = {}
         self._checkpoints: list[Handle] = []  # those that run: the DAG changes when one ends
+        self._given_up: set[Handle] = set()
         self._free: dict[str, int] = {}
         self._most_gpu_jobs = room_for_jobs(cores)
         self._lock = threading.Lock()
@@ -73,9 +79,18 @@ class Admission:
             self._lookout.start()
         return handles
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, job: Job, outcome: Outcome) -> None:
         with self._lock:
-            self.forecast.learn(outcome)
+            self._forecast.estimates.learn(outcome, self._journal.run)
+            self.progress.has_news = True
+            if outcome.succeeded:
+                self._forecast.remove(job.handle)
+            elif outcome.out_of_memory:
+                self.progress.hurry()
+
+    def succeeded(self, handle: Handle) -> None:
+        with self._lock:
+            self.progress.succeeded(handle)
 
     def done(self, handle: Handle) -> list[Job]:
         return [job for member in internals.members(handle) if (job := self.admitted.pop(member, None))]
@@ -92,47 +107,75 @@ class Admission:
 
     def _follow(self, scheduler: Scheduler) -> None:
         """Bring our queue in step with Snakemake's ready jobs."""
-        ready, forecast = scheduler.ready(), self.forecast
-        if not all(map(scheduler.is_running, self._checkpoints)):
-            self._checkpoints, forecast.stale = list(filter(scheduler.is_running, self._checkpoints)), True
+        ready, progress, tasks, refused = scheduler.ready(), self.progress, [], {}
+        changed = not all(map(scheduler.is_running, self._checkpoints))
+        self._checkpoints = list(filter(scheduler.is_running, self._checkpoints))
         # Only we and checkpoints take jobs off that set, so most rounds need not look through it.
-        if len(ready) == len(self._waiting) and not forecast.stale:
-            return
-        new = ready.difference(self._waiting)
+        new = ready.difference(self._waiting) if changed or len(ready) != len(self._waiting) else set()
         if len(ready) - len(new) != len(self._waiting):
             for handle in self._waiting.keys() - ready:
                 self._drop(handle)
-        if forecast.stale or not all(map(forecast.knows, new)):
-            forecast.refresh(self._broker.pool_size)
-            self._broker.queue.update(self._update, time.monotonic())
-            self._update_ends()
-        refused = {}
+        if changed or not all(map(progress.knows, new)):
+            progress.lay_out(job for task in self._waiting.values() for job in task.jobs)
+            self._given_up.clear()
         for handle in new:
             try:
-                self._enqueue(handle, scheduler)
+                tasks.append(self._task(handle, scheduler))
             except Refusal as refusal:
                 refused[handle] = str(refusal)
         self._refuse(refused, scheduler)
         self._workflow.announce()
+        progress.has_news |= bool(tasks)
+        if progress.has_news and progress.can_afford_refresh():
+            self._refresh(scheduler)
+        else:
+            for job in (job for task in tasks for job in task.jobs):
+                self._forecast.estimate(job)
+        now = time.monotonic()  # one for all, or they would count as passing each other
+        for task in tasks:
+            self._update(task)
+            self._waiting[task.handle] = task
+            self._broker.queue.add(task, now)
 
-    def _enqueue(self, handle: Handle, scheduler: Scheduler) -> None:
-        task = Task(self._workflow.ready_jobs(handle), scheduler.needs(handle), handle=handle)
+    def _task(self, handle: Handle, scheduler: Scheduler) -> Task:
+        task, limits = (
+            Task(self._workflow.ready_jobs(handle), scheduler.needs(handle), handle=handle),
+            scheduler.limits,
+        )
         for name, amount in task.needs:
-            if amount > (limit := scheduler.limits[name]):
+            if amount > limits[name]:
                 raise Refusal(
                     f"rule {task.label} cannot run: it needs {amount} "
-                    f"{name.strip('_')} at once, and the run has {limit}. "
+                    f"{name.strip('_')} at once, and the run has {limits[name]}. "
                     f"Raise {'-j' if name == '_cores' else '--resources'}."
                 )
+        parts = (amount / limits[name] for name, amount in task.needs if name != "_job_count")
+        self._forecast.add_ready(task.jobs, max(parts, default=0))
         task.needs += ((_GPU_JOBS, len(task.gpu_jobs)),) * bool(task.gpu_jobs)
-        self.forecast.appraise(task)
-        self._update(task)
-        self._waiting[handle] = task
-        self._broker.queue.add(task, time.monotonic())
+        frees_disk = any(internals.reads_temp_file(job.handle) for job in task.jobs)
+        task.rank = Rank(handle.priority, frees_disk, serial=-task.jobs[0].handle.jobid)
+        return task
 
     def _update(self, task: Task) -> None:
-        self.forecast.update(task)
-        task.requests = self._failures.adapt(task, self.forecast.requests(task))
+        task.requests = self._failures.adapt(task, self._forecast.appraise(task))
+
+    def _refresh(self, scheduler: Scheduler) -> None:
+        failed, now = scheduler.failed, time.monotonic()
+        self.progress.give_up(failed - self._given_up)
+        self._given_up = failed
+        running = {
+            job.handle: Lesson.of(self._so_far(job, now - task.since), self._journal.run)
+            for task in self._broker.queue.running
+            for job in task.jobs
+            if job.handle in self._forecast.jobs and self.admitted.get(job.handle) is job
+        }
+
+        def apply() -> None:
+            self._broker.queue.update(self._update, now)
+            for task in self._broker.queue.running:
+                self._update_end(task, [running[job.handle] for job in task.jobs if job.handle in running])
+
+        self.progress.refresh(running, apply)
 
     def _follow_failures(self) -> None:
         if self._failures.have_news(now := time.monotonic()):
@@ -156,13 +199,20 @@ class Admission:
     def _free_now(self, scheduler: Scheduler) -> dict[str, int]:
         return scheduler.free() | {_GPU_JOBS: self._most_gpu_jobs - len(self._broker.files)}
 
-    def _update_ends(self) -> None:
-        for task in self._broker.queue.running:
-            self.forecast.update(task)
+    def _update_end(self, task: Task, running: list[Lesson]) -> None:
+        seconds = max(filter(None, map(self._forecast.expected, running)), default=None)
+        if seconds and abs(seconds - (task.seconds or 0)) > seconds / 20:
+            task.seconds = seconds
             for job in task.jobs:
-                if task.seconds is not None and job.lease and (file := self._broker.files.get(job)):
-                    job.lease.ends = job.lease.since + task.seconds
+                if job.lease and (file := self._broker.files.get(job)):
+                    job.lease.ends = job.lease.since + seconds
                     file.save()
+
+    def _publish(self, scheduler: Scheduler) -> None:
+        if self.progress.is_end_outdated():
+            self.progress.foretell(lambda: self._refresh(scheduler))
+        running = sum(not job.runs_nothing for job in list(self.admitted.values()))
+        self._bulletin.update(self.progress, running)
 
     def _look_out(self, scheduler: Scheduler) -> None:
         """Wake the scheduler when a waiting job could start, and only then."""
@@ -171,7 +221,7 @@ class Admission:
             with self._lock:
                 if time.monotonic() - published >= _BULLETIN_SECONDS:
                     published = time.monotonic()
-                    self._bulletin.update()
+                    self._publish(scheduler)
                 if scheduler.stopping or not self._broker.queue.gpu_lanes:
                     self._broker.withdraw()
                 # While the scheduler has not answered, our ticket goes stale and holds nobody up.
@@ -183,3 +233,5 @@ class Admission:
                         self._woken = True  # the next round meets it again, where it can be reported
                     if self._woken:
                         scheduler.wake()
+            if not scheduler.stopping:
+                self._bulletin.tell_time_left()

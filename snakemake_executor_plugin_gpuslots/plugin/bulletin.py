@@ -1,29 +1,55 @@
-"""What a live run tells `gpuslots status` and its history of itself."""
+"""What a live run tells of itself: to its user, to `gpuslots status` and to its history."""
 
+import math
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from ..broker.broker import Broker
+from ..history import words
 from ..ledger.runs import RunFile
 from ..model.errors import Refusal
-from ..model.lease import MAX_LABEL, Run
+from ..model.lease import MAX_LABEL
+from ..model.messages import Messages
+from ..model.run import Run
 from .failures import Failures
 from .journal import Journal
+from .progress import Progress
+
+_LEAST_PAUSE, _MOST_PAUSE = 60, 3600  # between two lines on the time left
+_MAX_RULES = 5
 
 
 class Bulletin:
-    def __init__(self, broker: Broker, failures: Failures, journal: Journal) -> None:
-        self._broker, self._failures, self._journal = broker, failures, journal
+    def __init__(self, broker: Broker, failures: Failures, journal: Journal, messages: Messages) -> None:
+        self._broker, self._failures, self._journal, self._messages = broker, failures, journal, messages
         self._file = RunFile(broker.ledger.directory, broker.me.run)
         self._run = Run(os.getpid(), Path.cwd().name[:MAX_LABEL])
         self._troubles: dict[str, str] = {}
+        self._began, self._said, self._said_end = time.monotonic(), -math.inf, math.inf
 
-    def update(self) -> None:
-        self._run.suspects = self._failures.suspects
+    def update(self, progress: Progress, running: int) -> None:
+        run = self._run
+        run.suspects, run.limit = self._failures.suspects, self._broker.me.max_gpus
+        run.jobs_done, run.jobs_running, run.jobs_total = progress.done, running, progress.total
+        run.ends, run.untimed = progress.ends, progress.untimed[:_MAX_RULES]
         self._note_troubles()
         with suppress(Refusal):  # a job that needs the ledger will say what is wrong with it
-            self._file.write(self._run)
+            self._file.write(run)
+
+    def tell_time_left(self) -> None:
+        """As soon as we know it, when it has changed much, and else now and then."""
+        run, now = self._run, time.monotonic()
+        if run.ends is None:
+            due = self._said == -math.inf and now - self._began >= _LEAST_PAUSE
+        else:
+            left, quiet = run.ends - now, now - self._said
+            due = abs(run.ends - self._said_end) > left / 4 or quiet > min(left / 5, _MOST_PAUSE)
+            due = due and quiet >= _LEAST_PAUSE and left >= 1
+        if due:
+            self._said, self._said_end = now, run.ends or math.inf
+            self._messages.say(words.progress(run))
 
     def close(self) -> None:
         if self._broker.pool_size:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -44,17 +45,19 @@ class GpuExecutor(HookedExecutor):
         self._history = History(Path.cwd(), messages)
         self._journal = Journal(broker, self._history, messages)
         self._failures = Failures(broker)
-        self._admission = Admission(
-            self.dag, self.workers // 2, broker, self._failures, self._journal, messages
+        self._runner = Runner(
+            broker, self._journal, self._failures, lambda *end: self._admission.learn(*end), messages
         )
-        self._runner = Runner(broker, self._journal, self._failures, self._admission.learn, messages)
+        self._admission: Admission = Admission(
+            self.dag, self.workers // 2, broker, self._failures, self._journal, self._runner.so_far, messages
+        )
         self._handlers: dict[int, Any] | None = None  # of the signals that we have taken over
         if self.is_spawned:
             return
         if version := untested_version():
             messages.warn(f"Snakemake {version} is newer than {NEWEST}, the last that we have tested.")
         try:
-            self._admission.forecast.preflight()
+            self._admission.progress.preflight()
             if options.log_dir:
                 prepare_log_dir(options.log_dir)
         except Refusal as refusal:
@@ -63,8 +66,8 @@ class GpuExecutor(HookedExecutor):
     def select_jobs(self, scheduler: Scheduler) -> list[Handle]:
         if self._handlers is None:  # not before, so that a run with nothing to do reads nothing
             self._take_over_signals()
-            for outcome in filter(None, (line.job for line in self._history.read())):
-                self._admission.learn(outcome)
+            for run in self._history.runs(time.time()):
+                self._admission.progress.forecast.estimates.learn_run(run.jobs, run.begin)
             if "gpu" in scheduler.limits:
                 self._messages.warn(
                     "--resources gpu=N is Snakemake's own count: it cuts larger requests down to N and "
@@ -108,6 +111,7 @@ class GpuExecutor(HookedExecutor):
 
     def handle_job_success(self, job: Handle) -> None:
         self._runner.confirm(members(job), succeeded=True)
+        self._admission.succeeded(job)
 
     def handle_job_error(self, job: Handle) -> None:
         self._runner.confirm(members(job), succeeded=False)

@@ -103,6 +103,9 @@ class Failures:
 
     def _of_memory(self, job: Job, outcome: Outcome, watch: Watch) -> str:
         if watch.crowded and job.handle not in self._alone:
+            outcome.squeezed_by = (
+                sorted(watch.greedy) if (outcome.peak_mib or 0) <= (job.share_mib or 0) else []
+            )
             self._alone.add(job.handle)
             self.to_repeat.add(job.handle)
             return "ran out of memory on a GPU that auto had shared, and will run again alone"

@@ -1,6 +1,8 @@
 """All that we use of Snakemake beyond its plugin interface. CONTRIBUTING.md lists the parts."""
 
+import os
 import re
+import stat
 import subprocess
 import sys
 import threading
@@ -21,6 +23,8 @@ from .entry import NEWEST, unsupported
 Handle = Any  # Snakemake's own job, or its group of jobs that pipes join
 Launch = Callable[..., Any]  # takes the place of subprocess.Popen
 QuietFailure = SpawnedJobError  # Snakemake prints no traceback for it
+
+_MAX_SIZES = 32  # that we look up for one job
 
 # Not a context variable: each worker keeps one asyncio runner, and with it its first job's context.
 _thread = threading.local()
@@ -145,6 +149,10 @@ class Scheduler:
         ready: set[Handle] = self._dag.ready_jobs
         return ready
 
+    @property
+    def failed(self) -> set[Handle]:
+        return set(self._scheduler.failed)
+
     def is_running(self, job: Handle) -> bool:
         return job in self._scheduler.running
 
@@ -242,6 +250,16 @@ def set_in_rule(rule: Any) -> set[str]:
 
 def reads_temp_file(job: Handle) -> bool:
     return any(job.dag.temp_input(job))
+
+
+def input_bytes(job: Handle) -> int | None:
+    """Of its local files. Of very many, a sample stands for the rest."""
+    step, sizes = len(job.input) // _MAX_SIZES + 1, []
+    for number in range(0, len(job.input), step):
+        with suppress(OSError, ValueError):
+            if not (file := job.input[number]).is_storage and stat.S_ISREG((info := os.stat(file)).st_mode):
+                sizes.append(info.st_size)
+    return min(step * sum(sizes), 2**61) if sizes else None
 
 
 def command_of(job: Handle) -> str:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..broker.broker import Broker
 from ..history.file import History, Line, PastRun
-from ..history.summary import summarise
+from ..history.summary import gpu_time
 from ..history.words import tally
 from ..model.job import Failure, GpuInfo, Job, Notice, Outcome, RunStart
 from ..model.messages import Messages
@@ -18,7 +18,8 @@ from ..model.text import counted, duration
 class Journal:
     def __init__(self, broker: Broker, history: History, messages: Messages) -> None:
         self._broker, self._history, self._messages = broker, history, messages
-        self._run: RunStart | None = None
+        self.run = RunStart(0, os.getpid())  # until it begins
+        self._open = False
         self._jobs: dict[tuple[str, float], Outcome] = {}  # on GPUs
         self._unstarted: list[Outcome] = []
         self._failed, self._offset = False, time.time() - time.monotonic()
@@ -30,18 +31,22 @@ class Journal:
     def begin(self) -> None:
         """Says nothing new unless GPUs have come into play since the last call."""
         broker, options = self._broker, self._broker.options
-        if self._run and (self._run.gpus or not broker.pool_size):
+        if self._open and (self.run.gpus or not broker.pool_size):
             return
         pool = broker.pool if broker.pool_size else []
-        self._run = RunStart(
-            self._run.started if self._run else self.now(),
-            os.getpid(),
-            psutil.Process().create_time(),
-            tuple(GpuInfo(gpu.label, gpu.name, gpu.memory_mib) for gpu in pool),
-            options.max_gpus,
-            bool(pool) and broker.machine.pretend,
+        self._open, self.run = (
+            True,
+            RunStart(
+                self.run.started or self.now(),
+                os.getpid(),
+                psutil.Process().create_time(),
+                tuple(GpuInfo(gpu.label, gpu.name, gpu.memory_mib) for gpu in pool),
+                options.max_gpus,
+                bool(pool) and broker.machine.pretend,
+                options.lock_dir,
+            ),
         )
-        self._history.append(Line(broker.me.run, begin=self._run))
+        self._history.append(Line(broker.me.run, begin=self.run))
         if pool:
             slots = (
                 f"{counted(options.jobs_per_gpu, 'slot')} each"
@@ -68,16 +73,16 @@ class Journal:
         self._unstarted += outcomes
 
     def end(self) -> None:
-        begin, self._run, now = self._run, None, self.now()
-        if begin is None:
+        if not self._open:
             return
+        self._open, now = False, self.now()
         self._history.append(Line(self._broker.me.run, end=now))
         if self._jobs or self._unstarted:
-            run = PastRun(begin, list(self._jobs.values()), self._unstarted, now, "ended")
-            summary = summarise(run)
-            busy = summary.gpu_seconds_used / (summary.gpu_seconds_used + summary.gpu_seconds_idle or 1)
+            run = PastRun(self.run, list(self._jobs.values()), self._unstarted, now, "ended")
+            seconds, used, idle = gpu_time(run)
+            busy = used / (used + idle or 1)
             self._messages.say(
-                f"{counted(len(run.last_attempts), 'GPU job')} in {duration(summary.seconds)} held "
+                f"{counted(len(run.last_attempts), 'GPU job')} in {duration(seconds)} held "
                 f"{counted(self._broker.pool_size, 'GPU')} {busy:.0%} of the time: {tally(run)}."
             )
             self._messages.say(

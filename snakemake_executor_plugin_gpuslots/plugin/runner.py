@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from ..broker.broker import Broker
-from ..gpus.monitor import Monitor
+from ..gpus.monitor import Monitor, Watch
 from ..history.words import what_happened
 from ..jobs import orphan
 from ..jobs.causes import explain, shell_code
@@ -35,13 +35,14 @@ class Runner:
         broker: Broker,
         journal: Journal,
         failures: Failures,
-        learn: Callable[[Outcome], None],
+        learn: Callable[[Job, Outcome], None],
         messages: Messages,
     ) -> None:
         self._broker, self._journal, self._failures = broker, journal, failures
         self._learn, self._messages = learn, messages
         self.launcher, self.monitor = Launcher(), Monitor(messages)
         self._running: dict[Job, JobProcesses] = {}
+        self._watches: dict[Job, Watch] = {}
         self._unconfirmed: dict[Handle, tuple[Outcome, list[bytes]]] = {}  # Snakemake checks their outputs
         self._lock = threading.Lock()
 
@@ -59,6 +60,15 @@ class Runner:
                 self._run_on_cpu(job, processes, body)
         finally:
             del self._running[job]
+            self._watches.pop(job, None)
+
+    def so_far(self, job: Job, seconds: float) -> Outcome:
+        """What an admitted job has shown."""
+        outcome = job.outcome(self._journal.now() - seconds)
+        outcome.seconds = seconds
+        if watch := self._watches.get(job):
+            self.monitor.measure(watch, outcome)
+        return outcome
 
     def dismiss(self, job: Job) -> None:
         """Snakemake is done with the job. It may never have run, or be part of a group that ended first."""
@@ -89,7 +99,7 @@ class Runner:
             self._execute(body, processes, outcome)
         finally:
             self.monitor.cpu_jobs.pop(job.label, None)
-            self._learn(outcome)
+            self._learn(job, outcome)
             self._journal.record(outcome)
 
     def _run_on_gpus(self, job: Job, lease: Lease, processes: JobProcesses, body: Body) -> None:
@@ -101,15 +111,14 @@ class Runner:
         processes.variables = variables_of(job, broker.machine, broker.options)
         opening = self._journal.record(outcome)
         processes.orphan = orphan.instructions(file.path, opening, list(map(str, job.handle.log)))
-        watch = self.monitor.watch(job, lease)
+        watch = self._watches[job] = self.monitor.watch(job, lease)
         try:
             self._execute(body, processes, outcome)
         finally:
+            self.monitor.measure(watch, outcome)
             self.monitor.forget(watch)
-            outcome.peak_mib, outcome.utilisation = watch.peak_mib, watch.utilisation
-            outcome.shared = watch.shared
             verdict = self._failures.judge(job, outcome, watch) if outcome.cause else None
-            self._learn(outcome)
+            self._learn(job, outcome)
             self._journal.record(outcome)
             broker.release(job)  # not sooner: the next job's share depends on what this one showed
             if processes.log:

@@ -49,6 +49,8 @@ class Workflow:
         """A job whose inputs are there, or the members of such a group."""
         jobs = list(map(self.job, internals.members(handle)))
         self.require_together(jobs)
+        for job in jobs:
+            job.input_bytes = None if job.runs_nothing else internals.input_bytes(job.handle)
         for job in (job for job in jobs if job.request):
             files = sorted(map(os.path.abspath, job.handle.output)) or [job.label]
             job.output_key = hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *files]))).hexdigest()[:32]
@@ -83,6 +85,7 @@ class Workflow:
     def _read(self, handle: Handle, job: Job) -> None:
         rule, broker, warn = handle.rule, self._broker, self._messages.warn
         if internals.runs_nothing(handle):
+            job.runs_nothing = True
             return
         resources = internals.resources_of(handle)
         runtime = resources.get("runtime")

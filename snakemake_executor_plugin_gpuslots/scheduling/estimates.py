@@ -1,95 +1,121 @@
-"""What past jobs tell of the next one: its duration, and how much of a GPU it needs."""
+"""The one estimator: what jobs that have run, or still run, tell of the next. docs/auto.md explains it."""
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
+from functools import cached_property
+from operator import attrgetter
 from statistics import median
 
 from msgspec.structs import replace
 
-from ..model.job import Job, Outcome
+from ..model.job import Job, Outcome, RunStart
 from ..model.request import Request
+from .lessons import Described, Lesson
+from .peaks import Peaks, since_last_change, with_headroom
+from .sharing import Sharing
+from .times import Times, seconds_of
 
-RECENT = 100  # jobs of a rule that count, so that estimates follow a rule that changes
-BUSY_PERCENT = 50  # two jobs above this would only slow each other
-MAX_GUESSED = 16  # jobs on one GPU
-
-
-def share_for(jobs: Iterable[Outcome]) -> tuple[int | None, int]:
-    """What a job like these should book, for `auto` and for the report's advice alike.
-
-    That is its memory, if any was measured, and how many such jobs one GPU can compute for.
-    """
-    peaks, loads = [], []
-    for job in jobs:
-        if job.out_of_memory and job.shared and job.booked_mib and not job.squeezed_by:
-            peaks.append(max(job.booked_mib, job.peak_mib or 0) * 1.25)
-        elif job.succeeded:
-            peaks += [job.peak_mib] if job.peak_mib else []
-            loads += [] if job.utilisation is None else [(job.shared, job.utilisation)]
-    # Neighbours take turns on a GPU, so jobs that ran alone tell best how much they compute.
-    load = median([percent for shared, percent in loads if not shared] or [p for _, p in loads] or [0])
-    together = 1 if load > BUSY_PERCENT else min(MAX_GUESSED, int(100 / max(load, 1)))
-    # Sampling misses short spikes, and the next job may be a little larger.
-    return math.ceil(int(max(peaks)) * 1.1) + 256 if peaks else None, together
+_KEPT_OF_A_JOB = 3  # lessons
 
 
-class _Recent:
-    def __init__(self) -> None:
-        self.values: deque[float] = deque(maxlen=RECENT)
-        self._median: float | None = None
+class RuleEstimates:
+    """As of one moment. Each part is worked out when it is first needed."""
 
-    def add(self, value: float) -> None:
-        self.values.append(value)
-        self._median = None
+    def __init__(self, lessons: Sequence[Lesson], running: Sequence[Lesson], by_runtime: bool) -> None:
+        self._lessons, self._running, self._by_runtime = lessons, running, by_runtime
+        self._good = [lesson for lesson in lessons if lesson.job.succeeded]
 
-    @property
-    def median(self) -> float | None:
-        if self._median is None and self.values:
-            self._median = median(self.values)
-        return self._median
+    @cached_property
+    def times(self) -> Times | None:
+        return Times(self._good, self._by_runtime, self._running) if self._good else None
+
+    @cached_property
+    def peaks(self) -> Peaks:
+        return Peaks(since_last_change([*self._lessons, *self._running]))
+
+    @cached_property
+    def sharing(self) -> Sharing:
+        return Sharing(self._good, self._by_runtime)
+
+    @cached_property
+    def seen(self) -> set[tuple[str, str]]:
+        return {pair for lesson in [*self._good, *self._running] for pair in lesson.job.wildcards.items()}
 
 
 class Estimates:
+    """What it learns counts from the next `update` on."""
+
     def __init__(self) -> None:
-        self._of_job: dict[str, float] = {}
-        self._seconds: defaultdict[str, _Recent] = defaultdict(_Recent)
-        # Real seconds for each declared minute, by rule and (under None) over all rules.
-        self._scale: defaultdict[str | None, _Recent] = defaultdict(_Recent)
-        self._of_rule: defaultdict[str, deque[Outcome]] = defaultdict(lambda: deque(maxlen=RECENT))
-        self._lessons, self._news = 0, False
+        self._lessons: defaultdict[str, dict[str, list[Lesson]]] = defaultdict(dict)  # by rule and by job
+        self._rules: dict[str, RuleEstimates] = {}
+        self._outdated: set[str] = set()
+        self._running: dict[str, list[Lesson]] = {}
+        self._by_runtime: set[str] = set()
+        self._scales: deque[float] = deque(maxlen=100)  # real seconds for each declared minute
+        self._scale = 60.0
 
-    def has_news(self) -> bool:
-        """Whether it is worth walking the DAG to rank anew: a rule is new, or what we know has doubled."""
-        news, self._news = self._news, False
-        return news
-
-    def learn(self, job: Outcome) -> None:
-        if job.peak_mib or job.out_of_memory:
-            self._of_rule[job.rule].append(job)
-        if not job.succeeded or job.seconds is None:
+    def learn(self, job: Outcome, run: RunStart) -> None:
+        if job.seconds is None or not (job.succeeded or job.peak_mib or job.out_of_memory):
             return
-        self._lessons += 1
-        self._news |= self._lessons.bit_count() == 1 or not self._seconds[job.rule].values
-        self._of_job[job.label] = job.seconds
-        self._seconds[job.rule].add(job.seconds)
-        if job.runtime:
-            self._scale[job.rule].add(job.seconds / job.runtime)
-            self._scale[None].add(job.seconds / job.runtime)
+        lesson = Lesson.of(job, run)
+        own = self._lessons[job.rule].setdefault(lesson.label, [])
+        own.append(lesson)
+        if len(own) > _KEPT_OF_A_JOB:
+            # Those that a newer one repeats go first, so that we remember what other steps were like.
+            kinds = [(old.job.succeeded, old.step) for old in own]
+            del own[next((n for n, kind in enumerate(kinds) if kind in kinds[n + 1 :]), 0)]
+        self._outdated.add(job.rule)
+        if job.succeeded and job.runtime:
+            self._scales.append(job.seconds / job.runtime)
 
-    def seconds(self, job: Job) -> float | None:
-        """The job's last time, else its `runtime` scaled as past ones proved to be, else its rule's time."""
-        if job.label in self._of_job:
-            return self._of_job[job.label]
-        if job.runtime:
-            return min(job.runtime * (self._scale[job.rule].median or self._scale[None].median or 60), 1e9)
-        return self._seconds[job.rule].median
+    def learn_run(self, jobs: Iterable[Outcome], run: RunStart) -> None:
+        for job in jobs:
+            self.learn(job, run)
 
-    def guess(self, rule: str, request: Request) -> Request:
-        """A share for a job that declared none, or the whole GPU while we can't tell."""
-        mib, together = share_for(self._of_rule[rule])
-        if mib is None or together == 1:
+    def update(self, running: Iterable[Lesson] = (), to_come: Iterable[Described] = ()) -> None:
+        self._outdated.update(self._running)
+        self._running, runtimes = {}, dict[str, float]()
+        for lesson in running:
+            self._running.setdefault(lesson.job.rule, []).append(lesson)
+        for job in to_come:
+            if job.runtime and runtimes.setdefault(job.rule, job.runtime) != job.runtime:
+                self._outdated.update({job.rule} - self._by_runtime)
+                self._by_runtime.add(job.rule)
+        for rule in self._outdated.union(self._running):
+            self._rules.pop(rule, None)
+        self._outdated, self._scale = set(), median(self._scales or [60])
+
+    def of(self, rule: str) -> RuleEstimates:
+        if rule not in self._rules:
+            lessons = [lesson for own in self._lessons[rule].values() for lesson in own]
+            lessons.sort(key=attrgetter("run", "job.started"))
+            self._rules[rule] = RuleEstimates(lessons, self._running.get(rule, ()), rule in self._by_runtime)
+        return self._rules[rule]
+
+    def seconds(self, job: Described) -> float | None:
+        """What to expect on average. Until a job of its rule has ended, that is `runtime`, to scale."""
+        if times := self.of(job.rule).times:
+            mean, variance = times.guess(job)
+            return seconds_of(mean + min(variance, 1) / 2)
+        return job.runtime and seconds_of(math.log(job.runtime * self._scale or 1e-3))
+
+    def knows_size(self, rule: str) -> bool:
+        """Whether `seconds` tells the rule's large jobs from its small ones, as far as that can be done."""
+        return rule in self._by_runtime or bool((times := self.of(rule).times) and times.has_sizes)
+
+    def request(
+        self, job: Job, request: Request, sizes: Mapping[str, int | None], most_to_try: float = math.inf
+    ) -> Request:
+        """A share for a job that declared none, or a whole GPU while we can't tell. `sizes` are the GPUs'."""
+        rule = self.of(job.rule)
+        if (peak := rule.peaks.most(job)) is None:
             return request
-        # Slots stand for compute here, so a job takes as many as it keeps busy.
-        return replace(request, share=Fraction(1, together), memory_mib=mib, guessed=True)
+        gpus = tuple(uuid for uuid in request.gpus if (sizes[uuid] or math.inf) >= peak) or request.gpus
+        if (together := rule.sharing.jobs_per_gpu(job, most_to_try)) == 1:
+            return request
+        # Slots stand for compute here.
+        return replace(
+            request, gpus=gpus, share=Fraction(1, together), memory_mib=with_headroom(peak), guessed=True
+        )

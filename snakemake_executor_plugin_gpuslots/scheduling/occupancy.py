@@ -80,10 +80,10 @@ class GpuState(Struct, frozen=True, dict=True):
     def part_for(self, request: Request) -> Part:
         slots = {part.slot for part in self.parts}
         slot = min(set(range(len(slots) + 1)) - slots)
-        share = WHOLE if self._taken_whole(request) else request.share
-        return Part(
-            self.gpu.uuid, slot, share, request.memory_mib, self.gpu.index if self.gpu.index >= 0 else None
-        )
+        share, mib = WHOLE if self._taken_whole(request) else request.share, request.memory_mib
+        if request.guessed and mib:  # our headroom may be more than the GPU has
+            mib = min(mib, self.memory_of(Part(self.gpu.uuid)) or mib)
+        return Part(self.gpu.uuid, slot, share, mib, self.gpu.index if self.gpu.index >= 0 else None)
 
     def fits(self, request: Request, run: str) -> bool:
         return self.memory_of(request) <= self.room_for(request, run)

@@ -77,7 +77,7 @@ class Lane:
         self.tasks: list[Task] = []  # the first to go is last, where removal is cheap
         self.arrivals: Counter[float] = Counter()
         self.sizes: Counter[tuple[int, Needs]] = Counter()
-        self.least_mib, self.least_needs = task.mib, dict(task.needs)  # no task has less
+        self.least_mib, self.least_needs = math.inf, dict(task.needs)  # no task has less
         # What the last round found.
         self.wants_gpus = self.lacks_cores = False
         self.wait: Wait | None = None
@@ -177,13 +177,17 @@ class Queue:
 
     def update(self, change: Callable[[Task], None], now: float) -> None:
         """Let `change` give each task another rank, estimate or request."""
-        for lane in list(self.lanes.values()):
-            for task in lane.tasks[:]:
-                requests, rank = task.requests, task.rank
-                change(task)
-                if task.requests != requests or task.rank.priority != rank.priority:
-                    self._leave(task, now, index=lane.tasks.index(task))
-                    self._enter(task, _lane_key(task), now)
+        for task in list(self):
+            lane, requests, priority = task.lane, task.requests, task.rank.priority
+            change(task)
+            if task.requests == requests and task.rank.priority == priority:
+                continue
+            if (key := _lane_key(task)) == lane.key:  # it keeps its age, and whatever is kept for it
+                _count_down(lane.sizes, (task.mib, task.needs))
+                _count_size(task)
+            else:
+                self._leave(task, now, index=lane.tasks.index(task))
+                self._enter(task, key, now)
         for lane in self.lanes.values():
             lane.tasks.sort(key=_by_rank)
 
@@ -194,13 +198,11 @@ class Queue:
             self._enter(task, (lane.key, mib), now)
 
     def _enter(self, task: Task, key: Hashable, now: float) -> None:
-        task.mib = sum(request.memory_mib or 0 for request in task.requests)
         task.lane = lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key, task, now))
         insort(lane.tasks, task, key=_by_rank)
         lane.arrivals[task.since] += 1
-        lane.sizes[task.mib, task.needs] += 1
+        _count_size(task)
         needs = dict(task.needs)
-        lane.least_mib = min(lane.least_mib, task.mib)
         lane.least_needs = {name: min(least, needs.get(name, 0)) for name, least in lane.least_needs.items()}
         _add_blame(task, lane.blame(now), -1)
 
@@ -223,6 +225,12 @@ def _lane_key(task: Task) -> Hashable:
     requests = (replace(r, memory_mib=r.memory_mib and 1, declared=None) for r in task.requests)
     cores = dict(task.needs).get(CORES)
     return *(job.rule for job in task.jobs), *requests, cores, task.feeds, task.rank.priority
+
+
+def _count_size(task: Task) -> None:
+    task.mib = sum(request.memory_mib or 0 for request in task.requests)
+    task.lane.sizes[task.mib, task.needs] += 1
+    task.lane.least_mib = min(task.lane.least_mib, task.mib)
 
 
 def _add_blame(task: Task, blame: Blame, sign: int) -> None:

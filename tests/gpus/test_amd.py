@@ -168,10 +168,10 @@ def test_auto_learns_from_sysfs(tree):
     tree.add(1, files={"gpu_busy_percent": 10})
     proc = "/sys/class/kfd/kfd/proc/$$"
     tree.lab.rules(
-        train=(3, "gpu=1", f"; mkdir {proc}; echo {5 * GIB} > {proc}/vram_1001; sleep 0.8; rm -r {proc}")
+        train=(4, "gpu=1", f"; mkdir {proc}; echo {5 * GIB} > {proc}/vram_1001; sleep 0.8; rm -r {proc}")
     )
     tree.start("snakemake", "--executor", "gpuslots", "-j", 4, "--gpuslots-jobs-per-gpu", "auto").succeeds()
-    assert ["GPUSLOTS_MEM_MB" in job.env for job in tree.lab.jobs()] == [False, True, True]
+    assert ["GPUSLOTS_MEM_MB" in job.env for job in tree.lab.jobs()] == [False, False, False, True]
     assert [tree.lab.report()["rules"][0][key] for key in ("peak_memory_mb", "utilisation")] == [5369, 10]
 
 

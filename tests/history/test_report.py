@@ -78,6 +78,7 @@ def test_wildcards_stay_text_in_the_page(lab):
         ),
         ({"peak_mib": 2000, "utilisation": 90}, "gpu=1, runtime=13", "busy"),
         ({"peak_mib": 23000, "utilisation": 10}, "gpu=1, runtime=13", "over half"),
+        ({"peak_mib": 2000}, "gpu=1, runtime=13", "utilisation is unknown"),
         ({}, "gpu=1, runtime=13", "Advice on memory needs 3"),
         ({"exit_code": 1, "out_of_memory": True}, None, "ran out of memory"),
     ],

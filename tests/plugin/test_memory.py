@@ -92,32 +92,34 @@ def test_auto_knows_that_a_job_ran_out_even_if_its_output_cannot_be_written(lab,
     shout = f"head -c 100000 /dev/zero; echo {OOM}; exit 1"
     lab.rules(
         train=(
-            3,
+            5,
             "gpu=1",
-            f"mib=5000 sleep=0.6; [ {{wildcards.i}} != 1 -o -z ${{{{GPUSLOTS_MEM_MB:-}}}} ] || ({shout})",
+            f"mib=5000 sleep=0.6; [ {{wildcards.i}} != 3 -o -z ${{{{GPUSLOTS_MEM_MB:-}}}} ] || ({shout})",
         )
     )
     if trouble == "full":
         (lab.work / "logs").mkdir()
-        (lab.work / "logs/train.i=1.log").symlink_to("/dev/full")
+        (lab.work / "logs/train.i=3.log").symlink_to("/dev/full")
         run = lab.snakemake(*AUTO, "--gpuslots-log-dir", "logs")
     else:
         run = lab.snakemake(*AUTO, stdout=subprocess.PIPE)  # which nobody reads
     assert "will run again alone" in run.succeeds()
 
 
-def test_auto_runs_a_rules_first_jobs_alone_then_packs_the_rest_and_the_next_run(lab):
+def test_auto_runs_a_rules_first_jobs_alone_then_packs_the_rest_in_steps_and_the_next_run(lab):
     lab.gpus.show(1)
-    lab.rules(train=(6, "gpu=1", "mib=5000 util=10 sleep=0.8"))
+    lab.rules(train=(9, "gpu=1", "mib=5000 util=10 sleep=1"))
     lab.snakemake(*AUTO).succeeds()
-    first, *rest = lab.jobs()
-    assert not any(map(first.overlaps, rest)) and lab.most_on_a_gpu() == 4
+    jobs = lab.jobs()
+    assert [sum(map(job.overlaps, jobs)) for job in jobs[:3]] == [1, 1, 1] and lab.most_on_a_gpu() == 4
+    assert jobs[5].start > min(jobs[3].end, jobs[4].end) > jobs[4].start
     (rule,) = lab.report()["rules"]
     assert rule["peak_memory_mb"] == 5243 and 7 < rule["utilisation"] <= 10
+    assert "do best when they share a GPU" in rule["sharing"]
 
-    lab.rules(train=(10, "gpu=1", "hold"))
+    lab.rules(train=(13, "gpu=1", "hold"))
     lab.snakemake(*AUTO)
-    lab.started(count=10)
+    lab.started(count=13)
     # A guess has no neighbour from another run.
     assert lab.run("colleague", "--gpu-mem", "500MB", "--timeout", "0").wait() == 124
 
@@ -125,13 +127,13 @@ def test_auto_runs_a_rules_first_jobs_alone_then_packs_the_rest_and_the_next_run
 def test_auto_learns_from_a_job_before_the_next_one_takes_its_gpu(lab):
     lab.gpus.show(1)
     # The stray child holds the job's output open, so Snakemake hears of the job's end late.
-    lab.rules(train=(3, "gpu=1", "mib=5000 sleep=0.8; $JOB stray hold &"))
+    lab.rules(train=(5, "gpu=1", "mib=5000 sleep=0.6; $JOB stray hold &"))
     lab.snakemake(*AUTO).succeeds()
-    assert ["GPUSLOTS_MEM_MB" in job.env for job in lab.jobs("train")] == [False, True, True]
+    assert ["GPUSLOTS_MEM_MB" in job.env for job in lab.jobs("train")] == [False] * 3 + [True] * 2
 
 
 def test_auto_packs_neither_busy_jobs_nor_those_of_unknown_memory(lab):
-    lab.rules(busy=(3, "gpu=1", "mib=1000 util=95 sleep=0.6"), unknown=(3, "gpu=1", "mib=-1 sleep=0.6"))
+    lab.rules(busy=(6, "gpu=1", "mib=1000 util=95 sleep=0.6"), unknown=(6, "gpu=1", "mib=-1 sleep=0.6"))
     lab.snakemake(*AUTO).succeeds()
     assert lab.most_on_a_gpu() == 1
     assert {rule["name"]: rule["peak_memory_mb"] for rule in lab.report()["rules"]} == {
@@ -143,46 +145,47 @@ def test_auto_packs_neither_busy_jobs_nor_those_of_unknown_memory(lab):
 @pytest.mark.parametrize("where", [pytest.param(">&2", marks=pytest.mark.core), "> {log}"])
 def test_a_job_that_runs_out_on_a_guessed_share_runs_again_alone_for_free(lab, where):
     lab.gpus.show(1)
-    # Job 1 runs out whenever it has less than a whole GPU.
-    check = f"[ {{wildcards.i}} != 1 -o -z ${{{{GPUSLOTS_MEM_MB:-}}}} ] || (echo {OOM} {where}; exit 1)"
+    # Job 3 runs out whenever it has less than a whole GPU.
+    check = f"[ {{wildcards.i}} != 3 -o -z ${{{{GPUSLOTS_MEM_MB:-}}}} ] || (echo {OOM} {where}; exit 1)"
     resources = "gpu=1, attempt=lambda wildcards, attempt: attempt"
     lab.rules(
         train=(
-            3,
+            5,
             resources,
             f"mib=5000 sleep=0.6; echo attempt={{resources.attempt}}; {check}",
             'log: "log.{i}"',
         )
     )
     output = lab.snakemake(*AUTO).succeeds()
-    _, again = lab.jobs("train1")
+    _, again = lab.jobs("train3")
     assert not any(job.overlaps(again) for job in lab.jobs() if job != again)
     assert "will run again alone" in output and "Error in rule" not in output
-    assert output.count("attempt=1\n") >= 4 and "attempt=2" not in output and "attempt=0" not in output
+    assert output.count("attempt=1\n") >= 6 and "attempt=2" not in output and "attempt=0" not in output
 
-    before = int(lab.jobs("train2")[0].env["GPUSLOTS_MEM_MB"])
-    lab.snakemake(*AUTO, "--force", "train.2").succeeds()
-    assert int(lab.jobs("train2")[1].env["GPUSLOTS_MEM_MB"]) > before * 1.2
+    before = int(lab.jobs("train4")[0].env["GPUSLOTS_MEM_MB"])
+    lab.snakemake(*AUTO, "--force", "train.4").succeeds()
+    assert int(lab.jobs("train4")[1].env["GPUSLOTS_MEM_MB"]) > before * 1.2
 
 
 def test_other_failures_stay_failures_and_running_out_alone_is_reported_as_that(lab):
     lab.gpus.show(1)
     lab.rules(
-        big=(1, "gpu=1", f"; echo {OOM}; exit 1"), buggy=(3, "gpu=1", "mib=500 sleep=0.6 exit={wildcards.i}")
+        big=(1, "gpu=1", f"; echo {OOM}; exit 1"),
+        buggy=(5, "gpu=1", "mib=500 sleep=0.6 exit=$(({wildcards.i} > 2))"),
     )
     output = lab.snakemake(*AUTO, "--keep-going").fails()
     assert "big[i=0] ran out of GPU memory while alone on its GPU" in output
-    assert len(lab.jobs()) == 4 and lab.most_on_a_gpu() == 2
+    assert len(lab.jobs()) == 6 and "GPUSLOTS_MEM_MB" in lab.jobs("buggy4")[0].env
 
 
 def test_a_pipe_that_runs_out_beside_a_guessed_neighbour_runs_again_without_outsiders(lab):
     lab.gpus.show(1)
-    crowded = "until grep -q small2 $EVENTS/log; do sleep 0.02; done"
+    crowded = "until grep -q small4 $EVENTS/log; do sleep 0.02; done"
     once = f"[ -e tried ] || ({crowded}; touch tried; echo {OOM} >&2; exit 1)"
     snakefile = lab.rules(small=(8, "gpu=1", "mib=1000 util=5 sleep=0.6")) / "Snakefile"
     pipe = f"""
 rule write:
-    input: "small.0"
+    input: "small.0", "small.1", "small.2"
     output: pipe("stream")
     resources: gpu_mem_mb=2000
     priority: 1

@@ -3,10 +3,9 @@
 from fractions import Fraction
 
 from snakemake_executor_plugin_gpuslots.model.gpu import Gpu
-from snakemake_executor_plugin_gpuslots.model.job import Job, Outcome
+from snakemake_executor_plugin_gpuslots.model.job import Job
 from snakemake_executor_plugin_gpuslots.model.lease import Lease, Ticket, Want
 from snakemake_executor_plugin_gpuslots.model.request import Request
-from snakemake_executor_plugin_gpuslots.scheduling.estimates import Estimates
 from snakemake_executor_plugin_gpuslots.scheduling.occupancy import GpuState
 from snakemake_executor_plugin_gpuslots.scheduling.ordering import Rank
 from snakemake_executor_plugin_gpuslots.scheduling.plan import Plan, RoundInput
@@ -110,17 +109,3 @@ def test_jobs_of_countless_sizes_make_few_lanes_and_still_book_their_own_size():
         19_997,
     ]
     assert len(result.blocked) == 1
-
-
-def test_estimates_come_from_the_job_else_runtime_to_scale_else_the_rule():
-    estimates = Estimates()
-    assert (estimates.seconds(Job("r")), estimates.seconds(Job("r", runtime=2))) == (None, 120)
-    estimates.learn(Outcome("r", {"i": "1"}, 0, runtime=10, seconds=30, exit_code=0))
-    estimates.learn(Outcome("r", {"i": "2"}, 0, runtime=10, seconds=1, exit_code=1))
-    assert estimates.seconds(Job("r", {"i": "1"}, runtime=500)) == 30
-    assert (
-        estimates.seconds(Job("r", {"i": "2"}, runtime=20))
-        == estimates.seconds(Job("other", runtime=20))
-        == 60
-    )
-    assert estimates.seconds(Job("r", {"i": "2"})) == 30

@@ -1,0 +1,110 @@
+"""Follows Snakemake's DAG, and keeps the forecast of what is left up to date at a bounded cost."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ..broker.broker import Broker
+from ..model.errors import Refusal
+from ..model.job import Job
+from ..scheduling.estimates import Estimates
+from ..scheduling.forecast import Forecast
+from ..scheduling.lessons import Lesson
+from . import internals
+from .internals import Handle
+from .workflow import Workflow, wildcards_of
+
+# Going over all the jobs that are left may take this part of the time, and so many seconds in a burst.
+_PART, _BURST = 0.02, 0.2
+
+
+class Progress:
+    def __init__(self, dag: Any, workflow: Workflow, broker: Broker) -> None:
+        self._dag, self._workflow, self._broker = dag, workflow, broker
+        self.forecast = Forecast(Estimates())
+        self._foreseen: dict[Handle, Job] = {}
+        self.done = self.total = 0  # jobs, without those that run nothing
+        self.ends: float | None = None
+        self.untimed: list[str] = []  # the rules that `ends` leaves out, or for which it is unknown
+        self.has_news = False
+        self._checkpoints: set[Handle] = set()
+        self._credit, self._counted = _BURST, time.monotonic()
+        self._foretold, self._pause = -math.inf, 0.0
+
+    def preflight(self) -> None:
+        """Refuse what can never run, before anything does."""
+        graph = internals.jobs_to_run(self._dag)
+        pending = {follower for followers in graph.values() for follower in followers}
+        seen = {handle: self._workflow.foresee(handle, handle in pending) for handle in graph}
+        self._foreseen = {handle: job for handle, job in seen.items() if job}
+        for members in map(internals.members, internals.groups_of(self._dag, graph)):
+            if all(handle in self._foreseen for handle in members):
+                self._workflow.require_together([self._foreseen[handle] for handle in members])
+
+    def knows(self, handle: Handle) -> bool:
+        return all(member in self.forecast.jobs for member in internals.members(handle))
+
+    def lay_out(self, ready: Iterable[Job]) -> None:
+        """At the start, and whenever a checkpoint has changed the DAG."""
+        graph, known = internals.jobs_to_run(self._dag), self._foreseen | self.forecast.jobs
+        graph = {job.handle: [] for job in ready} | graph
+        jobs = [known.get(handle) or self._foresee(handle) for handle in sorted(graph, key=lambda h: h.jobid)]
+        self.forecast.lay_out(jobs, graph)
+        self._foreseen, self._checkpoints = {}, {handle for handle in graph if handle.is_checkpoint}
+        self.total = self.done + sum(not job.runs_nothing for job in jobs)
+        self.has_news, self._credit = True, _BURST
+
+    def succeeded(self, handle: Handle) -> None:
+        for member in internals.members(handle):
+            self.forecast.remove(member)
+            self._checkpoints.discard(member)
+            self.done += not internals.runs_nothing(member)
+
+    def give_up(self, handles: Iterable[Handle]) -> list[Job]:
+        """Forget jobs that will not run, and all that wait for them. Returns them all."""
+        todo, jobs = [member for handle in handles for member in internals.members(handle)], []
+        for handle in todo:
+            if handle in self.forecast.jobs:
+                todo += self.forecast.followers(handle)
+                jobs.append(self.forecast.jobs[handle])
+                self.forecast.remove(handle)
+                self._checkpoints.discard(handle)
+                self.has_news = True
+        return jobs
+
+    def hurry(self) -> None:
+        """The next refresh must not be put off."""
+        self.has_news, self._credit = True, _BURST
+
+    def can_afford_refresh(self) -> bool:
+        now = time.monotonic()
+        self._credit, self._counted = min(_BURST, self._credit + _PART * (now - self._counted)), now
+        return self._credit > 0
+
+    def refresh(self, running: Mapping[Handle, Lesson], apply: Callable[[], None]) -> None:
+        began, broker = time.thread_time(), self._broker
+        self.forecast.refresh(running, broker.pool if broker.pool_size else [], broker.pool_size)
+        apply()
+        self.has_news, self._credit = False, self._credit - (time.thread_time() - began)
+
+    def is_end_outdated(self) -> bool:
+        """Time alone changes it too, as jobs run late."""
+        return time.monotonic() - self._foretold > self._pause
+
+    def foretell(self, refresh: Callable[[], None]) -> None:
+        began, credit = time.thread_time(), self._credit
+        refresh()
+        left, self.untimed = self.forecast.time_left(self._broker.gpus_open_to_us)
+        if self._checkpoints:  # nobody knows what they will add
+            left, self.untimed = None, sorted({*self.untimed, *(h.rule.name for h in self._checkpoints)})
+        self._foretold, self._credit = time.monotonic(), credit
+        self.ends = None if left is None else self._foretold + left
+        self._pause = max(0.4, (time.thread_time() - began) / _PART * 4)
+
+    def _foresee(self, handle: Handle) -> Job:
+        with suppress(Refusal):  # the job fails when its turn comes
+            if job := self._workflow.foresee(handle, inputs_pending=True):
+                return job
+        return Job(handle.rule.name, wildcards_of(handle), handle=handle)

@@ -1,0 +1,58 @@
+"""What the estimator keeps of a job, past or to come."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple, Protocol
+
+from ..model.job import Outcome, RunStart
+
+_SMALL_FILE = 4096  # bytes; settings files of 100 and 300 bytes say nothing of the work
+_EARLIER_RUN = 0.15  # how much a run counts beside the next one
+
+
+class Described(Protocol):
+    """A job or an outcome."""
+
+    @property
+    def rule(self) -> str: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def wildcards(self) -> Mapping[str, str]: ...
+    @property
+    def runtime(self) -> float | None: ...
+    @property
+    def input_bytes(self) -> int | None: ...
+
+
+class Lesson(NamedTuple):
+    """If the job has not succeeded, its time and its peak are only lower bounds."""
+
+    job: Outcome
+    label: str
+    run: float  # when the run began
+    gpu: str  # the model's name
+
+    @classmethod
+    def of(cls, job: Outcome, run: RunStart) -> "Lesson":
+        gpu = next((gpu.name for gpu in run.gpus if gpu.label in job.gpus), "")
+        return cls(job, job.label, run.started, gpu)
+
+    @property
+    def together(self) -> float | None:
+        """How many jobs were on its GPU, on average. None if it had neighbours that we did not count."""
+        return 1 + self.job.neighbours if self.job.neighbours else None if self.job.shared else 1
+
+    @property
+    def step(self) -> int | None:
+        """`together`, as the nearest of 1, 2, 4, 8 and so on."""
+        return 1 << round(math.log2(together)) if (together := self.together) else None
+
+
+def log_size(job: Described) -> float | None:
+    return None if job.input_bytes is None else math.log(job.input_bytes + _SMALL_FILE)
+
+
+def weights_by_run(lessons: Iterable[Lesson]) -> dict[Hashable, float]:
+    newest_first = sorted({lesson.run for lesson in lessons}, reverse=True)
+    return {run: _EARLIER_RUN ** min(age, 3) for age, run in enumerate(newest_first)}

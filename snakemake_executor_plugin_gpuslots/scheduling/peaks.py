@@ -1,0 +1,184 @@
+"""How much GPU memory a rule's jobs take.
+
+A wrong guess costs a rerun, so nothing is averaged: a job gets the most that jobs like it have taken.
+"""
+
+import math
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, combinations, groupby, islice
+from operator import attrgetter
+from typing import NamedTuple
+
+from .lessons import Described, Lesson, log_size
+
+_SEVERAL_NUMBERS, _SEVERAL_NAMES = 3, 5  # values that must agree before a new one is taken to be like them
+_MUCH_LARGER = 1.25
+_NOISE_MIB = 256
+_MAX_GROUPINGS = 32
+
+
+class _Peak(NamedTuple):
+    size: float
+    mib: float
+    lesson: Lesson
+
+
+class _Group:
+    """Jobs that may be alike but for the size of their inputs."""
+
+    def __init__(self, peaks: list[_Peak], others: Iterable[str]) -> None:
+        self.peaks = sorted(peaks, key=lambda peak: (peak.size, -peak.mib))
+        self._most = list(accumulate((peak.mib for peak in self.peaks), max))
+        self._measured = any(peak.lesson.job.succeeded for peak in peaks)
+        self.values = {name: {peak.lesson.job.wildcards.get(name, "") for peak in peaks} for name in others}
+
+    @property
+    def is_alike(self) -> bool:
+        """The more values we have seen, the better we know the worst, and the more they may differ."""
+        values = min((len(own) for own in self.values.values() if len(own) > 1), default=1)
+        pairs = zip(self.peaks, self._most, strict=True)
+        odd = sum(most > (1.1 + 0.05 * values) * peak.mib + _NOISE_MIB for peak, most in pairs)
+        return odd <= len(self.peaks) // 10
+
+    def most(self, size: float | None) -> float | None:
+        """Of those with smaller inputs, and of the next few with larger ones."""
+        largest = self.peaks[-1].size
+        if size is None or largest == math.inf:
+            return self._most[-1] if self._measured else None
+        if size > largest + math.log(_MUCH_LARGER) or not self._measured:
+            return None
+        last = min(bisect_left(self.peaks, size, key=attrgetter("size")) + 2, len(self.peaks) - 1)
+        return self._most[last] * math.exp(max(0, size - largest))
+
+
+class _Grouping:
+    """Supposes that only these wildcards matter."""
+
+    def __init__(self, names: tuple[str, ...], others: list[str], peaks: list[_Peak]) -> None:
+        self.names, members = names, defaultdict[tuple[str | None, ...], list[_Peak]](list)
+        for peak in peaks:
+            members[tuple(map(peak.lesson.job.wildcards.get, names))].append(peak)
+        self.groups = {key: _Group(own, others) for key, own in members.items()}
+        self._compared = {
+            name: {
+                v for group in self.groups.values() if len(group.values[name]) > 1 for v in group.values[name]
+            }
+            for name in others
+        }
+        self._forms = {name: set(map(_form, values)) for name, values in self._compared.items()}
+
+    def most(self, job: Described) -> float | None:
+        group = self.groups.get(tuple(map(job.wildcards.get, self.names)))
+        others = ((name, value) for name, value in job.wildcards.items() if name not in self.names)
+        if group and all(
+            value in group.values.get(name, ()) or self._is_usual(name, value) for name, value in others
+        ):
+            return group.most(log_size(job))
+        return None
+
+    def _is_usual(self, name: str, value: str) -> bool:
+        compared = self._compared.get(name, ())
+        return (
+            len(compared) >= _SEVERAL_NAMES
+            or value in compared
+            or (len(compared) >= _SEVERAL_NUMBERS and self._forms[name] == {_form(value)})
+        )
+
+
+class Peaks:
+    def __init__(self, lessons: Sequence[Lesson]) -> None:
+        """`lessons` are of one rule, oldest first."""
+        latest = {lesson.label: lesson for lesson in lessons if lesson.job.succeeded and lesson.job.peak_mib}
+        self._group(latest.values())
+        self._margin = 1.0
+        for lesson in (lesson for lesson in lessons if not lesson.job.succeeded):
+            job, later = lesson.job, latest.get(lesson.label)
+            if later and later.job.succeeded and later.job.started > job.started:
+                # It fitted its share when it ran again, so the rule has spikes that sampling misses.
+                if (
+                    _least_mib(lesson) > (job.booked_mib or math.inf) >= (later.job.peak_mib or 0)
+                    and job.out_of_memory
+                ):
+                    self._margin = _MUCH_LARGER
+            elif _least_mib(lesson) > 1.1 * (self._most(job) or math.inf):
+                latest[lesson.label] = lesson
+        if not all(lesson.job.succeeded for lesson in latest.values()):
+            self._group(latest.values())
+
+    def most(self, job: Described) -> float | None:
+        """None if no job like it has been measured."""
+        mib = self._most(job)
+        return mib and mib * self._margin
+
+    @property
+    def largest(self) -> float:
+        return max((peak.mib for peak in self._peaks), default=0) * self._margin
+
+    def by_wildcard(self) -> tuple[str, dict[str, float]] | None:
+        """The wildcard that alone tells how much a job takes, if any, and the most for each value."""
+        for grouping in (grouping for grouping in self._groupings if len(grouping.names) == 1):
+            most = {
+                key[0] or "": (group.most(None) or 0) * self._margin for key, group in grouping.groups.items()
+            }
+            least = min(most.values())
+            repeated = any(len(group.peaks) > 1 for group in grouping.groups.values())
+            if (
+                least
+                and max(most.values()) > _MUCH_LARGER * least + _NOISE_MIB
+                and (repeated or not self._groupings[-1].names[1:])
+            ):
+                return grouping.names[0], most
+        return None
+
+    def _most(self, job: Described) -> float | None:
+        return min(filter(None, (grouping.most(job) for grouping in self._groupings)), default=None)
+
+    def _group(self, lessons: Iterable[Lesson]) -> None:
+        self._peaks = peaks = [
+            _Peak(log_size(lesson.job) or math.inf, _least_mib(lesson), lesson) for lesson in lessons
+        ]
+        names = tuple(dict.fromkeys(name for peak in peaks for name in peak.lesson.job.wildcards))
+        fewer = chain.from_iterable(combinations(names, count) for count in range(len(names)))
+        groupings = (
+            _Grouping(chosen, [name for name in names if name not in chosen], peaks)
+            for chosen in (*islice(fewer, _MAX_GROUPINGS), names)
+        )
+        self._groupings = [own for own in groupings if all(group.is_alike for group in own.groups.values())]
+
+
+def since_last_change(lessons: Sequence[Lesson]) -> list[Lesson]:
+    """Without the runs that later ones contradict, as after a change of the code."""
+    kept: list[Lesson] = []
+    for _, own in groupby(sorted(lessons, key=attrgetter("run"), reverse=True), attrgetter("run")):
+        earlier, verdicts = list(own), []
+        peaks, labels = Peaks(earlier) if kept else None, {lesson.label for lesson in earlier}
+        for lesson in kept[-20:]:
+            if peaks and (expected := peaks.most(lesson.job)):
+                mib = _least_mib(lesson)
+                off = mib > 1.2 * expected + _NOISE_MIB or (
+                    lesson.job.succeeded and 0 < mib < 0.6 * expected - _NOISE_MIB
+                )
+                verdicts += [off] * (3 if lesson.label in labels else 1)  # the very same job tells most
+        if sum(verdicts) >= max(3, len(verdicts) / 2):
+            break
+        kept = earlier + kept
+    return kept
+
+
+def with_headroom(mib: float) -> int:
+    """Sampling misses short spikes, and the next job may be a little larger."""
+    return math.ceil(int(mib) * 1.1) + 256
+
+
+def _least_mib(lesson: Lesson) -> float:
+    job = lesson.job
+    if job.out_of_memory and job.shared and job.booked_mib and not job.squeezed_by:
+        return max(job.booked_mib, job.peak_mib or 0) * _MUCH_LARGER
+    return job.peak_mib or 0
+
+
+def _form(value: str) -> str:
+    return re.sub(r"[0-9]+", "#", value)

@@ -1,0 +1,102 @@
+"""How many of a rule's jobs should share a GPU, judged by how much it finished with so many."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from .effects import Fit, Point
+from .lessons import Described, Lesson, weights_by_run
+from .times import Times
+
+STEPS = (2, 4, 8, 16)
+BUSY_PERCENT = 80  # a neighbour could only take turns with such a job
+_UNKNOWN_PERCENT = 70  # so that, where times prove nothing either, jobs go no further than pairs
+_WORTH_IT = 0.15  # twice the jobs must finish 2**0.15 times as much, or 11% more
+_DOUBT_OF_UTILISATION = 0.6**2
+
+
+class Trial(NamedTuple):
+    together: float
+    gain: float  # what the GPU finishes, over what it does with one job at a time
+
+
+class _Step(NamedTuple):
+    together: float
+    gains: Fit | None  # None if no job has run alone, to compare with
+    trust: float  # in `gains`, against what utilisation suggests
+
+
+class Sharing:
+    def __init__(self, lessons: Sequence[Lesson], by_runtime: bool) -> None:
+        """`lessons` are of one rule's successful jobs."""
+        alone = [lesson for lesson in lessons if (lesson.together or 2) < 1.1]
+        # Neighbours take turns on a GPU, so jobs that ran alone tell best how much they compute.
+        self._loads = _loads(alone) or _loads(lessons)
+        self._steps: dict[int, _Step] = {}
+        shared = [lesson for lesson in lessons if lesson.step in STEPS]
+        times, weights = Times(alone, by_runtime) if alone and shared else None, weights_by_run(shared)
+        for step in {lesson.step or 0 for lesson in shared}:
+            own = list({lesson.label: lesson for lesson in shared if lesson.step == step}.values())
+            together = fmean(lesson.together or 0 for lesson in own)
+            self._steps[step] = _Step(together, None, 0)
+            if times:
+                guesses = [times.usual(lesson) for lesson in own]
+                points = [
+                    Point(
+                        lesson.job.wildcards,
+                        None,
+                        guess.mean + math.log((lesson.together or 1) / max(lesson.job.seconds or 0, 0.01)),
+                        weights[lesson.run],
+                    )
+                    for lesson, guess in zip(own, guesses, strict=True)
+                ]
+                error = fmean(guess.variance for guess in guesses) * (1 / len(own) + 1 / len(alone))
+                trust = _DOUBT_OF_UTILISATION / (_DOUBT_OF_UTILISATION + error)
+                self._steps[step] = _Step(together, Fit(points, noisy=True), trust)
+
+    def utilisation(self, job: Described) -> float | None:
+        if not self._loads:
+            return None
+        return min(100, max(0, math.exp(self._loads.guess(job.wildcards).mean) - 1))
+
+    def trials(self, job: Described) -> dict[int, Trial]:
+        """By step, for jobs like this one."""
+        percent, trials = self.utilisation(job), {}
+        most = 100 / max(_UNKNOWN_PERCENT if percent is None else percent, 1)
+        for step, (together, gains, trust) in sorted(self._steps.items()):
+            seen = gains.guess(job.wildcards).mean if gains else 0
+            trials[step] = Trial(
+                together, math.exp(trust * seen + (1 - trust) * math.log(min(together, most)))
+            )
+        return trials
+
+    def best(self, job: Described) -> tuple[int, bool]:
+        """The step at which a GPU has finished most, and whether a higher one is still to be tried."""
+        step, best, trials = 1, Trial(1, 1), self.trials(job)
+        for higher, trial in trials.items():
+            if trial.gain > best.gain * (trial.together / best.together) ** _WORTH_IT:
+                step, best = higher, trial
+            elif trial.gain < best.gain:  # what is known of still more is of other jobs
+                break
+        if step == 1 and not trials:
+            return 1, (self.utilisation(job) or 0) < BUSY_PERCENT
+        return step, step == max(trials) < STEPS[-1]
+
+    def jobs_per_gpu(self, job: Described, most_to_try: float = math.inf) -> int:
+        step, try_more = self.best(job)
+        return 2 * step if try_more and 2 * step <= most_to_try else step
+
+    @property
+    def is_measured(self) -> bool:
+        return any(step.trust > 0.5 for step in self._steps.values())
+
+
+def _loads(lessons: Sequence[Lesson]) -> Fit | None:
+    weights = weights_by_run(lessons)
+    points = [
+        Point(lesson.job.wildcards, None, math.log1p(lesson.job.utilisation), weights[lesson.run])
+        for lesson in lessons
+        if lesson.job.utilisation is not None
+    ]
+    return Fit(points) if points else None
