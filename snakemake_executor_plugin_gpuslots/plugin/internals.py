@@ -105,6 +105,12 @@ class HookedExecutor(LocalExecutor):
         else:
             super().report_job_success(job_info)
 
+    def _callback(self, job_info: Any, future: Any) -> None:
+        if not future.cancelled() and isinstance(future.exception(), QuietFailure):
+            self.report_job_error(job_info)  # Snakemake 8 would print a traceback first
+        else:
+            super()._callback(job_info, future)
+
     def _select(self, scheduler: Any) -> set[Handle]:
         self.scheduler = self.scheduler or Scheduler(scheduler)
         self.unsubmitted = set(self.select_jobs(self.scheduler))
