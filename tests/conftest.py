@@ -1,5 +1,6 @@
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import pytest
 from hypothesis import settings
 
 from . import standin
-from .lab import Lab
+from .lab import PACKAGE, Lab, require
+from .users import as_user, shared_python
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -40,3 +42,25 @@ def lab(public, library):
     # pytest shows this only for a test that has failed.
     for process in lab.processes[-12:]:
         print(f"--- {process.args}\n{process.output[-3000:]}")
+
+
+@pytest.fixture(scope="session")
+def python(public):
+    found = shared_python(public)
+    require(found, "root, and a Python of this version that other users can run")
+    return found
+
+
+@pytest.fixture
+def by(lab, python):
+    """Starts `gpuslots`, or another module, as a real user."""
+    for path in (lab.root, lab.work, lab.events, lab.gpus.folder / "procs"):
+        path.chmod(0o1777)
+    (lab.events / "log").chmod(0o666)
+    lab.env |= python[1] | {"HOME": str(lab.work), "USER": "tester"}
+    lab.env["PATH"] += f":{Path(sys.executable).parent}"  # for the test's own commands
+
+    def start(uid, *arguments, module=PACKAGE, **options):
+        return lab.start(python[0], "-m", module, *arguments, **as_user(uid), **options)
+
+    return start

@@ -127,9 +127,12 @@ class Lab:
         self.gpus = StandIn(root / "standin", library)
         self.gpus.show(2)
         self.job_script = shutil.copy(Path(__file__).with_name("job.sh"), root)
+        self.config = root / "gpuslots.toml"
+        self.configure("")
         self.env = clean_environment() | self.gpus.env
         self.env |= {
             "SNAKEMAKE_GPUSLOTS_LOCK_DIR": str(self.ledger),
+            "GPUSLOTS_CONFIG": str(self.config),
             "EVENTS": str(self.events),
             "JOB": self.job_script,
         }
@@ -147,6 +150,12 @@ class Lab:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text))
         return path
+
+    def configure(self, text):
+        """The machine's settings."""
+        draft = self.config.with_suffix(".draft")
+        draft.write_text(textwrap.dedent(text))
+        draft.replace(self.config)
 
     def preload(self, source):
         """The variable that puts C functions in the place of libc's."""

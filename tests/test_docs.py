@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from snakemake_executor_plugin_gpuslots.broker.settings import SETTINGS
-from snakemake_executor_plugin_gpuslots.cli.main import _parser
+from snakemake_executor_plugin_gpuslots.cli.parser import build_parser
 from snakemake_executor_plugin_gpuslots.ledger import records
 from snakemake_executor_plugin_gpuslots.plugin.resources import NAMES
 
@@ -46,7 +46,7 @@ def test_snippets_run(lab, page):
 
 
 def test_the_reference_lists_every_setting_resource_and_option():
-    commands = _parser()._subparsers._group_actions[0].choices
+    commands = build_parser()._subparsers._group_actions[0].choices
     flags = {flag for name in ("run", "launch", "status") for flag in commands[name]._option_string_actions}
     settings = {f"--{name.replace('_', '-')}" for name in SETTINGS}
     expected = [*(f"--gpuslots{flag[1:]}" for flag in settings), *(flags - settings - {"-h", "--help"})]

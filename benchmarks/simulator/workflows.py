@@ -46,7 +46,7 @@ class Workflow(Run):
     def finished(self, task, world):
         (job,), step = task.jobs, self.steps[task.handle]
         outcome = self._so_far(task, world)
-        outcome.exit_code, followers = 0, self.forecast.followers(step)
+        outcome.exit_code, followers = 0, self.forecast.graph[step].followers
         self.overbooked += (job.share_mib or math.inf) < (step.mib or 0)
         self.forecast.estimates.learn(outcome, self.start)
         self.forecast.remove(step)

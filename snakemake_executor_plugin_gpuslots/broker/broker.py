@@ -10,6 +10,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ..gpus.machine import Machine
+from ..ledger import usage
 from ..ledger.directory import new_id
 from ..ledger.lease import LeaseFile
 from ..ledger.ledger import Ledger, Snapshot, user_name
@@ -25,11 +26,12 @@ from ..model.request import Request, resolve
 from ..model.text import counted
 from ..model.waiting import Wait
 from ..scheduling.occupancy import GpuState
-from ..scheduling.placement import place
+from ..scheduling.placement import Limit, place
 from ..scheduling.plan import Plan, RoundInput
 from ..scheduling.queue import Lane, Queue, Task
 from ..scheduling.reasons import explain
 from ..scheduling.turns import Place
+from .caps import Caps
 from .claims import claim
 from .survey import Survey
 from .waitlist import Waitlist
@@ -47,7 +49,8 @@ class Broker:
 
     def __init__(self, options: Options, messages: Messages) -> None:
         self.options, self._messages = options, messages
-        self.me = Ticket(new_id(), os.getpid(), 0, (), (), options.max_gpus, user=user_name(os.geteuid()))
+        self.me = Ticket(new_id(), os.getpid(), 0, (), (), user=user_name(os.geteuid()))
+        self.caps = Caps(options, self.me, messages)
         self.queue, self.place = Queue(), Place(self.me)
         self.waitlist = Waitlist(self.queue, options, messages)
         self.files: dict[Job, LeaseFile] = {}  # of the leases that we hold
@@ -65,22 +68,26 @@ class Broker:
         pool = self.machine.pool()
         self.ledger.check()
         self._check_lock_pattern()
-        return self.machine.within_lease(pool) if self.ledger.read(self.machine.gpus).parents else pool
+        self.me.parents = self.ledger.read(self.machine.gpus).parents
+        self.caps.apply()
+        return self.machine.within_lease(pool) if self.me.parents else pool
 
     @property
     def pool_size(self) -> int:
         """0 until a job has asked for a GPU."""
-        return min(len(self.pool), self.me.max_gpus or len(self.pool)) if "pool" in vars(self) else 0
+        return min(len(self.pool), self.caps.most or len(self.pool)) if "pool" in vars(self) else 0
 
     @property
     def gpus_open_to_us(self) -> int:
         """Without those that only others were using when we last waited for one."""
-        return self.pool_size and min(self.pool_size, sum(gpu.uuid not in self._closed for gpu in self.pool))
+        if not self.pool_size or self.me.max_gpus == 0:
+            return 0
+        return min(self.pool_size, sum(gpu.uuid not in self._closed for gpu in self.pool))
 
     @property
     def unavailable(self) -> Collection[str]:
         """The UUIDs of GPUs that nobody can use for now."""
-        return self.machine.lost.keys() if self.pool_size else ()
+        return self.machine.lost.keys() | self._survey.out_of_service() if self.pool_size else ()
 
     def resolve(self, request: Request) -> Request:
         pool = self.pool  # first, since inside a lease it cuts the machine's GPUs down to size
@@ -92,17 +99,12 @@ class Broker:
                 "a job may get NVIDIA's GPUs or AMD's. If your programs need one kind, choose it "
                 f"with {self.options.prefix}devices, or with a rule's gpu_manufacturer."
             )
-        if self.me.max_gpus and request.count > self.me.max_gpus:
-            raise Refusal(
-                f"it asks for {request.count} GPUs, and {self.options.prefix}max-gpus allows "
-                f"{self.me.max_gpus}. Ask for fewer, or raise that limit."
-            )
+        self.caps.require(request.count)
         return request
 
     def could_fit(self, requests: Sequence[Request]) -> bool:
-        return bool(
-            place(requests, {gpu.uuid: GpuState(gpu) for gpu in self.machine.gpus}, self.me, frozenset())
-        )
+        limits = [Limit(most) for most in self.caps.ceilings.values()]
+        return bool(place(requests, {gpu.uuid: GpuState(gpu) for gpu in self.machine.gpus}, self.me, limits))
 
     def require_together(self, requests: Sequence[Request]) -> None:
         if not self.could_fit(requests):
@@ -117,7 +119,10 @@ class Broker:
         for _ in range(_CLAIM_TRIES):
             snapshot, plan = self._look(free)
             leases, gpus = [lease for own in plan.starts.values() for lease in own], plan.given.gpus
-            files = claim(self.ledger, leases, snapshot, gpus, self._survey.other_locks) if leases else {}
+            most = self.me.user_max_gpus
+            files = (
+                claim(self.ledger, leases, snapshot, gpus, self._survey.other_locks, most) if leases else {}
+            )
             if files is not None:
                 break
             time.sleep(random.SystemRandom().uniform(0, 0.01))  # both sides of a conflict may back off
@@ -127,6 +132,7 @@ class Broker:
         for task, own in plan.starts.items():
             for job, lease in zip(task.gpu_jobs, own, strict=True):
                 job.lease, job.gpus = lease, [gpus[part.uuid].gpu for part in lease.parts]
+                job.weight = sum(min(1, gpus[part.uuid].weight(part)) for part in lease.parts)
                 if any(part.share < 1 for part in lease.parts):
                     job.share_mib = min(gpus[part.uuid].memory_of(part) for part in lease.parts)
                 self.files[job] = files[lease.id]
@@ -155,6 +161,18 @@ class Broker:
         """The one place where a lease ends. Does nothing for a job that has none."""
         if file := self.files.pop(job, None):
             file.release()
+            if (folder := self.usage_dir(job)) and job.lease and job.lease.job_pid:
+                try:
+                    usage.record(folder, job.lease, job.weight)
+                except OSError as error:
+                    self._messages.warn(
+                        f"cannot record usage in {folder}: {error.strerror}. "
+                        "Have root run `install -d -m 1777` on it."
+                    )
+
+    def usage_dir(self, job: Job) -> str | None:
+        """A lease inside another is counted with that one."""
+        return None if job.lease and job.lease.parents else self.options.usage_dir
 
     def greedy_neighbours(self, job: Job) -> set[str]:
         """The jobs, of any run, that are beyond their share on one of this job's GPUs just now."""
@@ -173,6 +191,10 @@ class Broker:
         except Refusal as refusal:
             self._messages.warn(f"other runs cannot see that we wait, so we may lose our turn. We {refusal}")
 
+    def set_limit(self, limit: int | None) -> None:
+        self.caps.limit, self._next_look = limit, 0
+        self.caps.apply()
+
     def withdraw(self) -> None:
         """Give up our place in the queue."""
         self.place.leave()
@@ -183,7 +205,7 @@ class Broker:
 
     @cached_property
     def _survey(self) -> Survey:
-        return Survey(self.machine, self.options)
+        return Survey(self.machine, self.options, self._messages)
 
     def _check_lock_pattern(self) -> None:
         pattern, flag = self.options.lock_pattern, f"{self.options.prefix}lock-pattern"
@@ -203,6 +225,7 @@ class Broker:
         gpus: dict[str, GpuState] = {}
         if self.queue.gpu_lanes:
             self._pace()
+            self.caps.follow()
             snapshot, gpus = self._read()
             self._stagger(gpus, snapshot, now)
         elif any(lane.feeds for lane in self.queue.lanes.values()):
@@ -214,6 +237,7 @@ class Broker:
             if (state.obstacle or not state.has_room) and all(le.run != self.me.run for le in state.leases)
         }
         self.me.parents, line, options = snapshot.parents, f"{self.ledger.line}.", self.options
+        self.caps.apply()
         rivals = [t for t in snapshot.tickets if t.run != self.me.run and not t.id.startswith(line)]
         held_back = self.waitlist.behind_earlier_starts(snapshot, self.me.run)
         given = RoundInput(now, gpus, free, rivals, options.keep_for, options.stagger, held_back)

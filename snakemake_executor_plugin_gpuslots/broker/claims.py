@@ -13,7 +13,12 @@ from ..scheduling.occupancy import UNSEEN, States
 
 
 def claim(
-    ledger: Ledger, leases: Sequence[Lease], before: Snapshot, gpus: States, other_locks: OtherLocks | None
+    ledger: Ledger,
+    leases: Sequence[Lease],
+    before: Snapshot,
+    gpus: States,
+    other_locks: OtherLocks | None,
+    user_max_gpus: int | None,
 ) -> dict[str, LeaseFile] | None:
     """Each lease's file, by its id, or None if someone else got in the way of any."""
     ports = {lease.port for lease in before.everything}
@@ -25,12 +30,9 @@ def claim(
             file = LeaseFile(ledger, lease)
             files[lease.id] = file
             undo.callback(file.release)
-        if not _still_fit(
-            leases,
-            before,
-            ledger.read([state.gpu for state in gpus.values() if state.gpu.name != UNSEEN]),
-            gpus,
-        ):
+        after = ledger.read([state.gpu for state in gpus.values() if state.gpu.name != UNSEEN])
+        held = {part.uuid for lease in after.leases if lease.user == leases[0].user for part in lease.parts}
+        if not _still_fit(leases, before, after, gpus) or len(held) > (user_max_gpus or len(held)):
             return None
         if other_locks and not before.parents:  # an enclosing lease has them already
             wanted = ((lease, gpus[part.uuid].gpu) for lease in leases for part in lease.parts)

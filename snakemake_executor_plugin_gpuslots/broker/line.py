@@ -27,7 +27,13 @@ class Line:
         self._behind, self._moved = "", threading.Event()
         options, inside = broker.options, broker.ledger.read(()).parents
         alike = [replace(request, declared=None) for request in task.requests], task.seconds, inside
-        settings = options.busy_mem, options.ignore_busy, options.lock_pattern, options.stagger
+        settings = (
+            options.busy_mem,
+            options.ignore_busy,
+            options.lock_pattern,
+            options.stagger,
+            options.max_gpus,
+        )
         broker.ledger.join_line(hashlib.sha256(ascii((alike, settings)).encode()).hexdigest()[:16], asked)
         broker.place.asked, broker.me.parents = asked, inside
         broker.queue.add(task, time.monotonic())
@@ -58,6 +64,7 @@ class Line:
         wants = (replace(want, may_keep=None, keep=None, early=None) for want in ahead.wants)
         me.wants, me.old_wants = tuple(wants) if position < LINE_FRONT else (), ()
         me.since, me.served, me.looked = self._broker.place.asked or now, ahead.served, now
+        me.user_max_gpus = ahead.user_max_gpus
         reason = ahead.waiting[0].reason.removesuffix(_IN_LINE) if ahead.waiting else "the GPUs are taken"
         causes = (cause for cause in Cause if ahead.waiting and cause == ahead.waiting[0].cause)
         self._broker.post({self._task.lane: Wait(next(causes, Cause.OTHERS), reason + _IN_LINE)}, now)

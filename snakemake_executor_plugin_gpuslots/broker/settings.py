@@ -53,6 +53,17 @@ def _jobs_per_gpu(text: str) -> int | None:
         raise Refusal(f"give a whole number from 1 to {MAX_JOBS_PER_GPU}, or auto.") from None
 
 
+def _max_gpus(text: str) -> int | None:
+    try:
+        return None if text.lower() == "all" else parse_count(text, 1000)
+    except Refusal:
+        raise Refusal("give a whole number from 1 to 1000, or all.") from None
+
+
+def _timeout(text: str) -> float | None:
+    return None if text.lower() == "none" else parse_seconds(text)
+
+
 def _devices(text: str) -> str:
     if not text.strip(" ,"):
         raise Refusal("it names no GPU. List indices or UUIDs, like 0,2.")
@@ -65,7 +76,9 @@ def _path(text: str) -> str:
     return os.path.expanduser(text)
 
 
-def _lock_pattern(text: str) -> str:
+def _lock_pattern(text: str) -> str | None:
+    if text.lower() == "none":
+        return None
     if "{gpu_id}" not in text:
         raise Refusal("it lacks {gpu_id}. Write it like '/dev/shm/gpu_lock_{gpu_id}.lock'.")
     return os.path.abspath(_path(text))
@@ -92,7 +105,7 @@ SETTINGS = {
         "Default: all that your environment allows.",
     ),
     "max_gpus": Setting(
-        "N", lambda text: parse_count(text, 1000), "Hold at most N GPUs at a time, whichever are free."
+        "N|all", _max_gpus, "Hold at most N GPUs at a time, whichever are free. Default: all."
     ),
     "jobs_per_gpu": Setting(
         "N|auto",
@@ -111,9 +124,9 @@ SETTINGS = {
     ),
     "timeout": Setting(
         "TIME",
-        parse_seconds,
+        _timeout,
         "Give up on a job that other runs or outside processes have kept waiting this long (like 1h). "
-        "It limits only the wait, never a running job. Default: wait.",
+        "It limits only the wait, never a running job. Default: none.",
     ),
     "time_limit": Setting(
         "TIME",
@@ -156,14 +169,14 @@ SETTINGS = {
 
 
 def parse_options(given: Mapping[str, object], prefix: str) -> Options:
-    values = {}
+    values, sources = {}, {}
     for name, setting in SETTINGS.items():
-        value = given.get(name)
+        value, source = given.get(name), prefix + name.replace("_", "-")
         if name == "lock_dir" and value is None:
-            value = os.environ.get(LOCK_DIR_VARIABLE) or None
+            value, source = os.environ.get(LOCK_DIR_VARIABLE) or None, LOCK_DIR_VARIABLE
         if value is not None and value is not False:
-            values[name] = parse_flag(prefix + name.replace("_", "-"), str(value), setting.parse)
-    return Options(prefix, **values)
+            values[name], sources[name] = parse_flag(source, str(value), setting.parse), source
+    return Options(prefix, **values, sources=sources)
 
 
 def parse_flag(flag: str, text: str, parse: Callable[[str], Any]) -> Any:

@@ -12,9 +12,11 @@ from ..gpus.machine import Machine
 from ..gpus.owners import Outsider, Usage, state_of
 from ..ledger.ledger import Snapshot
 from ..ledger.other_locks import OtherLocks
-from ..model.gpu import Gpu
+from ..model.gpu import Gpu, find
 from ..model.lease import Lease, Part
+from ..model.messages import Messages
 from ..model.options import Options
+from ..model.text import plain
 from ..model.waiting import Cause, Wait
 from ..scheduling.occupancy import UNSEEN, GpuState
 
@@ -27,8 +29,8 @@ _SETTLE_SECONDS = 5
 
 
 class Survey:
-    def __init__(self, machine: Machine, options: Options) -> None:
-        self._machine, self._options = machine, options
+    def __init__(self, machine: Machine, options: Options, messages: Messages) -> None:
+        self._machine, self._options, self._warn = machine, options, messages.warn
         self.other_locks = OtherLocks(options.lock_pattern, options) if options.lock_pattern else None
         self._seen: dict[str, tuple[float, Lease]] = {}  # each lease, and when we last saw it
         self._live: set[str] = set()
@@ -37,7 +39,7 @@ class Survey:
         for lease in snapshot.leases:
             lease.stuck |= lease.pid != os.getpid() and state_of(lease.pid) == "stopped"
         self._live = {lease.id for lease in snapshot.everything}
-        states, ended = {}, self._just_ended(snapshot)
+        states, ended, closed = {}, self._just_ended(snapshot), self.out_of_service()
         for gpu in self._machine.gpus:
             state, reading = GpuState(gpu).plus(*snapshot.leases), readings.get(gpu.uuid)
             if reading is None:
@@ -49,6 +51,9 @@ class Survey:
                 )
             elif not snapshot.parents:  # an enclosing lease's part is ours to share out, whatever else runs
                 state = self._with_other_locks(self._settled(state, reading, ended))
+                if why := closed.get(gpu.uuid):
+                    text = f"GPU {gpu.label} is out of service: {why}"
+                    state = replace(state, obstacle=Wait(Cause.OUT_OF_SERVICE, text))
             unknown = next((lease for lease in state.leases if not lease.pid and lease.label), None)
             if unknown and not state.obstacle:
                 text = f"GPU {gpu.label} is held by {unknown.label} (user {unknown.user})"
@@ -57,6 +62,18 @@ class Survey:
         # GPUs that only others can see, as from a container, still count for whose turn it is.
         unseen = {part.uuid for lease in snapshot.leases for part in lease.parts} - states.keys()
         return states | {uuid: GpuState(Gpu(-1, uuid, UNSEEN)).plus(*snapshot.leases) for uuid in unseen}
+
+    def out_of_service(self) -> dict[str, str]:
+        """The reasons, by UUID."""
+        reasons, machine = dict[str, str](), self._machine
+        for entry, why in self._options.out_of_service.items():
+            found = find(entry, machine.gpus)
+            reasons |= {gpu.uuid: why for gpu in found}
+            if not found and entry not in map(str, machine.unusable):
+                self._warn(
+                    f"[out-of-service] in {self._options.config} has '{plain(entry)}', which is no GPU here."
+                )
+        return reasons
 
     def left_by(self, outsider: Outsider) -> str | None:
         """The job that has ended and left this process behind."""

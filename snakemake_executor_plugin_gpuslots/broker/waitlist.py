@@ -11,6 +11,7 @@ from ..model.options import Options
 from ..model.text import duration
 from ..model.waiting import Cause, Wait
 from ..scheduling.queue import Lane, Queue, Task
+from ..scheduling.reasons import NO_CORES
 
 MAX_LISTED = 20  # kinds of job on a ticket
 MAX_REASON = 500
@@ -66,6 +67,10 @@ class Waitlist:
             for task, wait, jobs in listed[:MAX_LISTED]
         )
 
+    def reason(self, task: Task) -> str:
+        wait = self._held_back.get(task) or (task.lane.wait if task.requests else NO_CORES)
+        return wait.text if wait else "it is next"
+
     def timed_out(self) -> dict[Task, str]:
         """The jobs to give up on, each with its message."""
         now, timeout = time.monotonic(), self._options.timeout
@@ -81,7 +86,7 @@ class Waitlist:
                 waits |= dict.fromkeys(lane.tasks, wait)
         for task, wait in waits.items():
             if timeout is not None and now - task.since >= timeout:
-                fix = f"Try later, or raise {self._options.prefix}timeout."
+                fix = f"Try later, or raise {self._options.origin('timeout')}."
                 late[task] = f"timed out after waiting {duration(timeout)}: {wait.text}. {fix}"
         return {task: f"{task.label}: {why}" for task, why in late.items()}
 

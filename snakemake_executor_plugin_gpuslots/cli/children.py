@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import termios
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -79,7 +79,7 @@ class Children:
         self.running.append(child)
         return child
 
-    def wait(self) -> tuple[int, Supervised | None]:
+    def wait(self, cancelled: Callable[[], bool] = bool) -> tuple[int, Supervised | None]:
         """The first failure's exit code and command, or 0 and None. Only success may leave a process."""
         while self.running:
             poller = select.poll()
@@ -92,6 +92,9 @@ class Children:
             self._interactive = self._interactive or _reads_keys()
             for info in heard:
                 self._pass_on(info)
+            if cancelled():
+                for child in self.running:
+                    child.terminate()
             for child in [child for child in self.running if child.fileno() in ended]:
                 code = child.wait()
                 self.running.remove(child)

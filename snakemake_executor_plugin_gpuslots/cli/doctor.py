@@ -13,9 +13,11 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from ..broker import config
 from ..broker.broker import Broker
 from ..gpus import cuda
 from ..jobs.supervised import Supervised, room_for_jobs
@@ -23,10 +25,11 @@ from ..ledger.mounts import mount_of
 from ..model.errors import Refusal
 from ..model.messages import Messages
 from ..model.options import LOCK_DIR_VARIABLE, Options
-from ..model.text import counted, plain
+from ..model.text import counted, duration, plain, size
 from .doctor_gpus import Check, try_gpus
 
 _ENOUGH_JOBS = 64
+_TIMES = ("keep_for", "stagger", "timeout", "time_limit")
 # A job that must see no GPU needs both of our hooks, and neither a GPU nor the ledger.
 _SNAKEFILE = f"""
 rule check:
@@ -38,13 +41,21 @@ rule check:
 
 def main(arguments: Namespace, options: Options) -> int:
     warnings: list[str] = []
-    broker = Broker(
-        options, Messages(lambda level, line: warnings.append(line) if level == "warning" else None)
-    )
+    messages = Messages(lambda level, line: warnings.append(line) if level == "warning" else None)
+    options, settings = _settings(options, messages)
+    broker = Broker(replace(options, usage_dir=None, max_gpus=None), messages)
     with ThreadPoolExecutor(1) as pool:
         hooks = pool.submit(lambda: list(_snakemake()))  # it takes longest
         machine = [_ledger(broker), *_drivers_and_gpus(broker)]
-        checks = [_versions(), *hooks.result(), _supervisor(), *machine, _limits(), *_surroundings()]
+        checks = [
+            _versions(),
+            *settings,
+            *hooks.result(),
+            _supervisor(),
+            *machine,
+            _limits(),
+            *_surroundings(),
+        ]
     texts = (line.removeprefix("gpuslots: warning: ") for line in warnings)
     checks += [
         Check("set-up", "warning", text) for text in texts if not re.match(r"GPU \S+ (is|does) ", text)
@@ -73,8 +84,43 @@ def _version(package: str) -> str:
         return "(version unknown)"
 
 
+def _settings(options: Options, messages: Messages) -> tuple[Options, list[Check]]:
+    try:
+        options, checks = config.with_machine_settings(options, messages.warn), []
+    except Refusal as refusal:
+        options = config.with_machine_settings(options, lambda _: None, strict=False)
+        checks = [Check("settings", "failed", str(refusal))]
+    values = (
+        f"{name.replace('_', '-')} {_setting(name, options)} ({options.sources.get(name, 'default')})"
+        for name in config.NAMES
+    )
+    checks.append(Check("settings", "ok", plain("; ".join(values)) + "."))
+    if folder := options.usage_dir:
+        sticky = os.path.isdir(folder) and not ~os.stat(folder).st_mode & (stat.S_IRWXO | stat.S_ISVTX)
+        checks.append(
+            Check("usage", "ok", f"Everyone can record in {plain(folder)}.")
+            if sticky
+            else Check(
+                "usage",
+                "warning",
+                f"Not everyone can record usage. Run `install -d -m 1777 {plain(folder)}` as root.",
+            )
+        )
+    return options, checks
+
+
+def _setting(name: str, options: Options) -> str:
+    value = getattr(options, name)
+    if isinstance(value, dict):
+        return ", ".join(f"{gpu}: {why}" for gpu, why in value.items()) or "none"
+    if value is None:
+        return "none"
+    return size(value) if name == "busy_mem" else duration(value) if name in _TIMES else str(value)
+
+
 def _snakemake() -> Iterator[Check]:
     environment = {name: v for name, v in os.environ.items() if not name.startswith("SNAKEMAKE_")}
+    environment[config.VARIABLE] = os.devnull  # the file has a check of its own
     with tempfile.TemporaryDirectory(prefix="gpuslots-doctor-") as folder:
         Path(folder, "Snakefile").write_text(_SNAKEFILE)
         command = [sys.executable, "-m", "snakemake", "--executor", "gpuslots", "--cores", "1"]

@@ -3,7 +3,10 @@
 import os
 import time
 from argparse import Namespace
+from collections.abc import Callable
+from contextlib import closing
 from fractions import Fraction
+from functools import partial
 
 from ..broker.broker import Broker
 from ..broker.line import Line
@@ -12,17 +15,21 @@ from ..gpus.machine import CHOOSING_VARIABLES
 from ..gpus.monitor import Monitor
 from ..jobs import orphan
 from ..jobs.environment import for_containers_too, merged, variables_of
+from ..ledger.mailbox import Mailbox
 from ..model.errors import Refusal, about
 from ..model.gpu import in_words, labels
 from ..model.job import Job
+from ..model.lease import MAX_LABEL
 from ..model.options import Options
 from ..model.request import Request
+from ..model.steering import Answer
 from ..model.text import duration, plain
 from ..scheduling.queue import Task
 from . import STARTED, messages
 from .children import Children, cannot_start, command_in
 
 TIMED_OUT = 124  # as timeout(1)
+CANCELLED = 143  # as for TERM
 
 
 def main(arguments: Namespace, options: Options) -> int:
@@ -37,9 +44,20 @@ def main(arguments: Namespace, options: Options) -> int:
         return code
     with about(f"{job.label} cannot run"):
         job.request = broker.resolve(request)
-    _wait_for(broker, Task([job], seconds=seconds))
-    if job.lease is None:
-        return TIMED_OUT
+    with closing(Mailbox(broker.ledger.directory, broker.me.run)) as mailbox:
+        cancelled = partial(_obey, mailbox, job)
+        _wait_for(broker, Task([job], seconds=seconds), cancelled)
+        code = _run(command, extra, job, broker, cancelled) if job.lease else TIMED_OUT
+    if job.cancelled:
+        messages.error(f"{job.label} was cancelled.")
+    return CANCELLED if job.cancelled else code
+
+
+def _run(
+    command: list[str], extra: dict[str, str], job: Job, broker: Broker, cancelled: Callable[[], bool]
+) -> int:
+    assert job.lease
+    options = broker.options
     children, file = Children(), broker.files[job]
     try:
         messages.say(f"{job.label} starts on {'pretend ' * broker.machine.pretend}{in_words(job.gpus)}")
@@ -52,13 +70,13 @@ def main(arguments: Namespace, options: Options) -> int:
             lease=job.lease,
             locks=file.fds,
             deadline=options.time_limit and time.monotonic() + options.time_limit,
-            orphan=orphan.instructions(file.path),
+            orphan=orphan.instructions(file.path, broker.usage_dir(job), job.weight),
         )
         broker.started(job, child.pid)
         monitor = Monitor(messages)
-        monitor.watch(job, job.lease)
+        monitor.watch(job, job.lease, file.save)
         monitor.start(broker.machine)
-        code, _ = children.wait()
+        code, _ = children.wait(cancelled)
     finally:
         # After an error of ours the command lives on, and its supervisor keeps the lease.
         if not children.running:
@@ -69,6 +87,23 @@ def main(arguments: Namespace, options: Options) -> int:
     if child.lost:
         messages.error(f"the supervisor of {job.label} was killed, so we ended the job.")
     return children.exit_like(code)
+
+
+def _obey(mailbox: Mailbox, job: Job) -> bool:
+    """Whether the job has just been cancelled."""
+    before = job.cancelled
+    for order in mailbox.orders():
+        if order.command == "cancel" and plain(" ".join(order.words))[:MAX_LABEL] == job.label[:MAX_LABEL]:
+            job.cancelled = True
+            mailbox.answer(
+                order,
+                Answer([f"Ending {job.label}." if job.lease else f"Dropped {job.label}, which was waiting."]),
+            )
+        else:
+            mailbox.answer(
+                order, Answer(error=f"it is one command, and takes only `gpuslots cancel {job.label}`.")
+            )
+    return job.cancelled and not before
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -91,17 +126,18 @@ def _request(arguments: Namespace, broker: Broker) -> Request:
             f"--devices {labels(pool)} could mean one of these GPUs or all of them. "
             "Add --gpus 1 or --gpus all."
         )
-    most = sum(gpu.maker == pool[0].maker for gpu in pool)  # a job never gets a mix
+    working = [gpu for gpu in pool if gpu.uuid not in broker.unavailable] or pool
+    most = sum(gpu.maker == working[0].maker for gpu in working)  # a job never gets a mix
     gpus = "1" if gpus is None else str(most) if gpus.lower() == "all" else gpus
     count = parse_flag("--gpus", gpus, lambda text: parse_count(text, 1000))
     share = Fraction(0 if memory and not arguments.jobs_per_gpu else 1, options.jobs_per_gpu)
     return Request(count, (), share, memory, declared=memory and declared.strip())
 
 
-def _wait_for(broker: Broker, task: Task) -> None:
+def _wait_for(broker: Broker, task: Task, cancelled: Callable[[], bool]) -> None:
     line = Line(broker, task, STARTED)
     try:
-        while not line.step():
+        while not cancelled() and not line.step():
             for why in broker.waitlist.timed_out().values():
                 return messages.error(why)
             line.sleep()

@@ -1,6 +1,7 @@
 """`gpuslots status`: the GPUs, who holds them, and who waits."""
 
 import json
+import math
 import os
 import time
 from argparse import Namespace
@@ -23,12 +24,14 @@ from . import messages
 
 Json = dict[str, Any]
 
+_UNWATCHED_SECONDS = 10  # as after its owner was killed
+
 
 def main(arguments: Namespace, options: Options) -> int:
     machine = Machine(options, messages)
     if arguments.free:
         snapshot = Ledger(options, os.environ.get("GPUSLOTS_LEASE")).read(machine.gpus)
-        states = Survey(machine, options).states(snapshot, machine.read())
+        states = Survey(machine, options, messages).states(snapshot, machine.read())
         kept = _kept(snapshot, time.monotonic())
         idle = (
             gpu for gpu in machine.pool() if _condition(states[gpu.uuid]) == "idle" and gpu.uuid not in kept
@@ -52,7 +55,7 @@ def _status(machine: Machine, options: Options) -> Json:
         for u, why in run.suspects.items()
     }
     readings, now = machine.read(load=True), time.monotonic()
-    survey = Survey(machine, options)
+    survey = Survey(machine, options, messages)
     states = survey.states(snapshot, readings)
     gpus = machine.pool() if options.devices else machine.gpus
     kept = _kept(snapshot, now)
@@ -60,6 +63,7 @@ def _status(machine: Machine, options: Options) -> Json:
         {
             "user": ticket.user,
             "pid": ticket.pid,
+            "run": plain(ticket.run[:MAX_LABEL]),
             "label": plain(line.label),
             "reason": plain(line.reason),
             "jobs": line.jobs,
@@ -83,9 +87,10 @@ def _status(machine: Machine, options: Options) -> Json:
 
 def _run(run: Run, now: float) -> Json:
     return {
+        "id": plain(run.id),
         **{
             key: getattr(run, key)
-            for key in ("id", "user", "pid", "jobs_done", "jobs_running", "jobs_total", "limit")
+            for key in ("user", "pid", "jobs_done", "jobs_running", "jobs_total", "limit")
         },
         "name": plain(run.name[:MAX_LABEL]),
         "seconds_left": run.seconds_left(now),
@@ -118,6 +123,7 @@ def _gpu(state: GpuState, reading: Reading, survey: Survey, now: float) -> Json:
         "name": gpu.name,
         "state": _condition(state),
         "note": state.obstacle.text if state.obstacle else None,
+        "out_of_service": survey.out_of_service().get(gpu.uuid),
         "memory_total_mb": _mb(gpu.memory_mib),
         "memory_used_mb": _mb(reading.used_mib),
         "utilisation": reading.utilisation,
@@ -146,7 +152,7 @@ def _condition(state: GpuState) -> str:
 
 
 def _lease(lease: Lease, state: GpuState, now: float) -> Json:
-    part = lease.on(state.gpu.uuid)
+    part, watched = lease.on(state.gpu.uuid), now - (lease.sampled or -math.inf) < _UNWATCHED_SECONDS
     return {
         "id": lease.id,
         "user": lease.user,
@@ -156,6 +162,8 @@ def _lease(lease: Lease, state: GpuState, now: float) -> Json:
         "seconds": round(max(0, now - lease.since), 1) if lease.since else None,
         "seconds_left": round(lease.ends - now, 1) if lease.ends and lease.ends > now else None,
         "run": plain(lease.run[:MAX_LABEL]) or None,
+        "idle_seconds": round(max(0, now - lease.idle_since.get(part.uuid, now)), 1) if watched else None,
+        "port": lease.port,
         "slot": part.slot,
         "share": float(part.share),
         "memory_booked_mb": _mb(part.memory_mib),

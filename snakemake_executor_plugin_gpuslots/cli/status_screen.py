@@ -1,134 +1,150 @@
 """The status, laid out for a terminal."""
 
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ..model.text import duration, roughly
+from ..history.words import moment
+from ..model.run import SHORT_ID
+from ..model.text import counted, duration, roughly
 from .terminal import plain_console, table_of
 
 Json = dict[str, Any]
 
-_COLOURS = {"idle": "green", "leased": "cyan", "busy": "yellow", "lost": "red"}
+_COLUMNS = ("GPU", "Job", "PID", "Time", "Left", "Memory", "Share")
+_IDLE_SECONDS = 10  # most programs need a few before they touch their GPU
+_MAX_WAITING = 15
 
 
 def show(state: Callable[[], Json], watch: bool) -> None:
     console = plain_console()
     if not watch:
-        console.print(screen(state()))
+        console.print(screen(state(), console.width))
         return
     with suppress(KeyboardInterrupt), Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             footer = Text(f"\n{time.strftime('%H:%M:%S')}  Ctrl-C to leave", "dim")
-            live.update(Group(screen(state()), footer), refresh=True)
+            live.update(Group(screen(state(), console.width), footer), refresh=True)
             time.sleep(1)
 
 
-def screen(state: Json) -> RenderableType:
-    parts: list[RenderableType] = [_gpus(state["devices"]), *_holders(state["devices"])]
-    if state["runs"]:
-        runs = _table("Run", "User", "Done", "Running", "Left")
-        for run in state["runs"]:
-            done = f"{run['jobs_done']} of {run['jobs_total']}"
-            runs.add_row(Text(run["name"]), run["user"], done, str(run["jobs_running"]), _left(run))
-        parts += ["", runs]
+def screen(state: Json, width: int) -> RenderableType:
+    parts: list[RenderableType] = [_gpus(state["devices"]), *_holders(state, width)]
     if state["waiting"]:
-        waiting = _table("Waiting", "User", "For", "Why")
-        for waiter in state["waiting"]:
-            more = f" and {waiter['jobs'] - 1} more" if waiter["jobs"] > 1 else ""
-            waiting.add_row(
-                Text(waiter["label"] + more),
-                waiter["user"],
-                duration(waiter["seconds"]),
-                Text(waiter["reason"]),
-            )
-        parts += ["", waiting]
+        parts += ["", _waiting(state)]
+    if state["waiting"][_MAX_WAITING:]:
+        parts.append(f"and {sum(waiter['jobs'] for waiter in state['waiting'][_MAX_WAITING:])} more")
     if state["pretend"]:
         parts += ["", Text("This machine has no GPU: these GPUs are pretend.", "dim")]
     return Group(*parts)
 
 
 def _gpus(devices: list[Json]) -> Table:
-    table = _table("GPU", "Name", "Memory", "Load", "State")
+    table = table_of(("GPU", "Name", "Memory", "Load", "State"), ("Name", "State"), ("Memory", "Load"))
     for device in devices:
         load = "?" if device["utilisation"] is None else f"{device['utilisation']}%"
         memory = f"{_gib(device['memory_used_mb'])} / {_gib(device['memory_total_mb'])} GiB"
-        state = Text(device["state"], _COLOURS[device["state"]])
-        if device["state"] == "lost" or (device["state"] == "busy" and not device["unmanaged"]):
-            state.append(f": {device['note']}", "default")
-        if device["suspect"]:
-            state.append(f", suspect: {device['suspect']}", "red")
-        if kept := device["kept_for"]:
-            until = time.strftime(
-                "%a %H:%M", time.localtime(min(kept["expected_start"] or kept["until"], 2**35))
-            )
-            state.append(f", kept for {kept['label']} ({kept['user']}) until {until}", "default")
-        table.add_row(_index(device), device["name"], memory, load, state)
+        name = device["name"].removeprefix("NVIDIA ").removeprefix("GeForce ")
+        table.add_row(_index(device), name, memory, load, Text("; ").join(_state(device)))
     return table
 
 
-def _holders(devices: list[Json]) -> list[RenderableType]:
-    table = _table("GPU", "User", "Job", "PID", "Time", "Left", "Memory", "Share")
-    for device in devices:
+def _state(device: Json) -> Iterator[Text]:
+    if device["leases"]:
+        yield Text(f"runs {counted(len(device['leases']), 'job')}", "cyan")
+    if device["out_of_service"]:
+        yield Text(f"out of service: {device['out_of_service']}", "red")
+    elif device["state"] == "lost":
+        yield Text(f"lost: {device['note']}", "red")
+    elif device["state"] == "busy":
+        yield Text("outside process" if device["unmanaged"] else device["note"], "yellow")
+    elif device["state"] == "idle" and not device["kept_for"]:
+        yield Text("free", "green")
+    if device["suspect"]:
+        yield Text(f"suspect: {device['suspect']}", "red")
+    if kept := device["kept_for"]:
+        until = moment(kept["expected_start"] or kept["until"], "%a %H:%M")
+        yield Text(f"kept for {kept['label']} ({kept['user']}) until {until}")
+
+
+def _holders(state: Json, width: int) -> Iterator[RenderableType]:
+    """Under a heading for each run, which leaves the jobs' labels most of the width."""
+    headings = {(run["id"], run["user"]): _heading(run) for run in state["runs"]}
+    rows: defaultdict[str, list[tuple[str, ...]]] = defaultdict(
+        list, {text: [] for text in headings.values()}
+    )
+    for device in state["devices"]:
         for lease in device["leases"]:
+            idle = (
+                f"\n(idle for {roughly(lease['idle_seconds'])})"
+                if (lease["idle_seconds"] or 0) >= _IDLE_SECONDS
+                else ""
+            )
             age = "?" if lease["seconds"] is None else duration(lease["seconds"])
-            row = [
-                lease["user"],
-                Text(lease["label"]),
-                str(lease["pid"] or "?"),
-                age,
-                _left(lease),
-                _used(lease),
-                _share(lease),
-            ]
-            table.add_row(_index(device), *row)
+            left = "?" if lease["seconds_left"] is None else roughly(lease["seconds_left"])
+            row = lease["label"] + idle, str(lease["pid"] or "?"), age, left, _used(lease), _share(lease)
+            rows[headings.get((lease["run"], lease["user"]), lease["user"])].append((_index(device), *row))
         for process in device["unmanaged"]:
-            row = [
-                process["user"],
-                Text(process["name"] + (f", left by {process['left_by']}" if process["left_by"] else "")),
-                str(process["pid"]),
-                "",
-                "",
-                _used(process),
-                "no lease",
-            ]
-            table.add_row(_index(device), *row, style="yellow")
-    return ["", table] if table.rows else []
+            name = process["name"] + (f", left by {process['left_by']}" if process["left_by"] else "")
+            row = name, str(process["pid"]), "", "", _used(process), "-"
+            rows[f"{process['user']}, with no lease"].append((_index(device), *row))
+    cells = zip(_COLUMNS, *(row for own in rows.values() for row in own), strict=True)
+    widths = [max(cell_len(line) for cell in column for line in cell.split("\n")) for column in cells]
+    widths[1] = min(widths[1], max(10, width - sum(widths) + widths[1] - 2 * (len(widths) - 1)))
+
+    def aligned(*lines: tuple[str, ...]) -> Table:
+        table = Table.grid(padding=(0, 2, 0, 0))
+        for number, wide in enumerate(widths):
+            table.add_column(width=wide, overflow="fold", justify="right" if 1 < number < 6 else "left")
+        for line in lines:
+            table.add_row(*line)
+        return table
+
+    if rows:
+        yield from ("", aligned(_COLUMNS), "─" * min(width, sum(widths) + 2 * (len(widths) - 1)))
+    for heading, own in rows.items():
+        yield Text(heading, "bold")
+        yield from [aligned(*own)] * bool(own)
 
 
-def _table(*headers: str) -> Table:
-    wrapping = ("Name", "State", "Job", "Waiting", "Why")
-    return table_of(headers, wrapping, figures=("Memory", "Load", "PID", "Time", "Left", "For"))
+def _heading(run: Json) -> str:
+    left = "time left unknown"
+    if run["seconds_left"] is not None:
+        left = f"{'over' if run['untimed_rules'] else 'about'} {roughly(run['seconds_left'])} left"
+    limit = {None: "", 0: ", paused"}.get(run["limit"], f", limit {run['limit']}")
+    done = f"{run['jobs_done']} of {run['jobs_total']} done"
+    return f"{run['user']}, run {run['id'][:SHORT_ID]} ({run['name']}): {done}, {left}{limit}"
+
+
+def _waiting(state: Json) -> Table:
+    table = table_of(("Waiting", "User", "For", "Why"), ("Waiting", "Why"), ("For",))
+    workflows = {run["id"] for run in state["runs"]}
+    for waiter in state["waiting"][:_MAX_WAITING]:
+        more = f" and {waiter['jobs'] - 1} more" if waiter["jobs"] > 1 else ""
+        user = waiter["user"] + (f"\n{waiter['run'][:SHORT_ID]}" if waiter["run"] in workflows else "")
+        table.add_row(waiter["label"] + more, user, duration(waiter["seconds"]), waiter["reason"])
+    return table
 
 
 def _index(device: Json) -> str:
     return str(device["index"]) if device["mig"] is None else f"{device['index']}:{device['mig']}"
 
 
-def _left(of: Json) -> str:
-    return (
-        "unknown"
-        if of["seconds_left"] is None
-        else roughly(of["seconds_left"]) + "+" * bool(of.get("untimed_rules"))
-    )
-
-
 def _share(lease: Json) -> str:
     if lease["share"] == 1:
         return "whole"
-    booked = lease["memory_booked_mb"]
-    return (
-        lease["memory_declared"] or f"{_gib(booked)} GiB"
-        if booked
-        else str(Fraction(lease["share"]).limit_denominator(1000))
-    )
+    if booked := lease["memory_booked_mb"]:
+        return str(lease["memory_declared"] or f"{_gib(booked)} GiB")[:12]
+    return str(Fraction(lease["share"]).limit_denominator(1000))
 
 
 def _used(holder: Json) -> str:

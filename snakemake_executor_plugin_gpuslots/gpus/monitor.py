@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -11,12 +12,13 @@ from ..model.job import Job, Outcome
 from ..model.lease import Lease
 from ..model.messages import Messages
 from ..model.text import size
-from .backend import GpuProcess
+from .backend import GpuProcess, Reading
 from .machine import Machine
 from .owners import Usage, owner_among
 
 _FAST_SECONDS, _SLOW_SECONDS = 0.2, 1.0
 _REAL_MIB = 64  # merely to list the GPUs, a program that draws takes a few on each
+_SAVE_SECONDS = 2
 _YOUNG_SECONDS = 10  # short jobs need dense samples
 
 
@@ -24,7 +26,9 @@ _YOUNG_SECONDS = 10  # short jobs need dense samples
 class Watch:
     job: Job
     lease: Lease
+    save: Callable[[], None]  # the lease
     since: float = field(default_factory=time.monotonic)
+    saved: float = 0
     peak_mib: int | None = None
     shared: bool = False  # it had a neighbour at some time
     crowded: bool = False  # and that was our guess, not the user's wish
@@ -39,6 +43,15 @@ class Watch:
         outcome.peak_mib, outcome.utilisation, outcome.shared = self.peak_mib, self.utilisation, self.shared
         company = self.company + now * len(self.beside)
         outcome.neighbours = round(max(0, company) / max(now - self.since, 1e-3), 3) or None
+
+    def note_idle(self, uuids: list[str]) -> None:
+        """Only the time between two samples that both found a GPU idle counts."""
+        lease, now = self.lease, time.monotonic()
+        lease.idle_gpu_seconds += (now - (lease.sampled or now)) * len(lease.idle_since.keys() & uuids)
+        lease.idle_since, lease.sampled = {uuid: lease.idle_since.get(uuid, now) for uuid in uuids}, now
+        if now - self.saved >= _SAVE_SECONDS:
+            self.saved = now
+            self.save()
 
     @property
     def utilisation(self) -> float | None:
@@ -61,8 +74,8 @@ class Monitor:
             self._started = True
             threading.Thread(target=self._run, args=(machine,), daemon=True).start()
 
-    def watch(self, job: Job, lease: Lease) -> Watch:
-        watch = Watch(job, lease)
+    def watch(self, job: Job, lease: Lease, save: Callable[[], None]) -> Watch:
+        watch = Watch(job, lease, save)
         with self._lock:
             for other in self._watches.values():
                 if set(other.job.gpus) & set(job.gpus):
@@ -103,12 +116,15 @@ class Monitor:
     def _sample(self, machine: Machine, watches: dict[str, Watch], seconds: float) -> None:
         readings, leases = machine.read(load=True), [watch.lease for watch in watches.values()]
         loads: dict[Watch, list[int]] = {}
+        idle: dict[Watch, list[str]] = {watch: [] for watch in watches.values()}
         for gpu in (gpu for gpu in machine.gpus if gpu.uuid in readings):
             reading, here = readings[gpu.uuid], [watch for watch in watches.values() if gpu in watch.job.gpus]
             # Beside other runs' jobs, a process that we cannot see may as well be theirs.
             alone = [w.lease for w in here if w.job.share_mib is None or w.lease.guessed]
             usage = Usage(reading, leases, alone)
             self._name_strays(machine, gpu, usage, watches)
+            for watch in (watch for watch in here if _is_idle(watch.lease, reading, usage)):
+                idle[watch].append(gpu.uuid)
             for watch in (watch for watch in here if watch.lease.id in usage.processes):
                 processes = usage.processes[watch.lease.id]
                 if usage.guessed and any(
@@ -125,6 +141,8 @@ class Monitor:
         for watch, per_gpu in loads.items():
             watch.load += fmean(per_gpu) * seconds
             watch.load_seconds += seconds
+        for watch, uuids in idle.items():
+            watch.note_idle(uuids)
 
     def _name_strays(self, machine: Machine, gpu: Gpu, usage: Usage, watches: dict[str, Watch]) -> None:
         def is_real(process: GpuProcess) -> bool:
@@ -161,3 +179,14 @@ class Monitor:
                     f"{job.label} exceeds its share of {watch.lease.declared or size(job.share_mib)} on GPU "
                     f"{labels(job.gpus)}, so its neighbours may run out of memory. Raise its gpu_mem."
                 )
+
+
+def _is_idle(lease: Lease, reading: Reading, usage: Usage) -> bool:
+    """In doubt it is not."""
+    if reading.utilisation == 0:
+        return True
+    if own := usage.processes.get(lease.id):
+        return all(process.utilisation == 0 for process in own)
+    if usage.outsiders or usage.unlisted_mib > _REAL_MIB:  # that may be the job
+        return False
+    return bool(usage.processes) or reading.utilisation is None

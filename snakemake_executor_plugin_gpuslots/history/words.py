@@ -43,7 +43,7 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
     if not used + idle:
         return [*lines, "No job used a GPU."]
     share = f"{used / (used + idle):.0%} used"
-    lines.append(f"GPU-hours: {_hours(used)} used, {_hours(idle)} idle or with others ({share}).")
+    lines.append(f"GPU-hours: {hours(used)} used, {hours(idle)} idle or with others ({share}).")
     return lines + ["The GPUs were pretend, so memory and utilisation are unknown."] * run.begin.pretend
 
 
@@ -157,6 +157,6 @@ def _measured(gpus: int, value: float | None, form: str) -> str:
     return "-" if not gpus else "unknown" if value is None else form.format(value)
 
 
-def _hours(seconds: float) -> str:
-    hours = seconds / 3600
-    return f"{hours:.1f}" if hours >= 1 else f"{hours:.4f}" if hours < 0.01 else f"{hours:.2f}"
+def hours(seconds: float) -> str:
+    value = seconds / 3600
+    return f"{value:.1f}" if value >= 1 else f"{value:.4f}" if value < 0.01 else f"{value:.2f}"

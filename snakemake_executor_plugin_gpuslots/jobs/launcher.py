@@ -83,6 +83,7 @@ class JobProcesses:
     markers: list[unsupervised.Marker] = field(default_factory=list)
     _deadline: float | None = None
     _dismissed: bool = False
+    _ender: threading.Thread | None = None
 
     def popen(self, command: Any, **options: Any) -> Any:
         """Stands in for subprocess.Popen. The job stays in our process group, as under the local executor."""
@@ -104,6 +105,23 @@ class JobProcesses:
         self._dismissed = True
         self.pass_on_interrupts()
 
+    def cancel(self) -> None:
+        """Does not wait; `await_end` does."""
+        self.dismiss()
+        if not self.job.lease and not self._ender:
+            ender = threading.Thread(target=self._end_unsupervised, daemon=True)
+            ender.start()
+            self._ender = ender
+
+    def await_end(self) -> None:
+        if self._ender:
+            self._ender.join()
+
+    def _end_unsupervised(self) -> None:
+        with self.launcher.lock:  # it may be starting a command just now
+            roots = {self.last.pid} if self.last and self.last.returncode is None else set()
+        unsupervised.end_marked(roots, self.markers, hurry=lambda: self.launcher.interrupts > 1)
+
     def pass_on_interrupts(self) -> None:
         if isinstance(self.last, Supervised):
             if self.launcher.interrupts > 1:
@@ -114,7 +132,7 @@ class JobProcesses:
                 self.last.interrupt()
 
     def _refuse_if_stopping(self) -> None:
-        if self.launcher.interrupts or self._dismissed:
+        if self.launcher.interrupts or self._dismissed or self.job.cancelled:
             raise KeyboardInterrupt
 
     def _supervised(self, command: Any, environment: dict[str, str], options: dict[str, Any]) -> Supervised:

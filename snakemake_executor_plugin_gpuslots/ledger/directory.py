@@ -23,12 +23,27 @@ def new_id() -> str:
     return os.urandom(12).hex()
 
 
+def create_for_everyone(path: str) -> None:
+    """A directory. Under another name first, so that nobody ever sees it with our umask."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = f"{path}.{new_id()}"
+    os.mkdir(draft)
+    try:
+        os.chmod(draft, 0o1777)
+        os.rename(draft, path)
+    except OSError:
+        os.rmdir(draft)
+        if not os.path.isdir(path):
+            raise
+
+
 @dataclass(frozen=True)
 class LiveFile:
     name: str
     uid: int
     touched: float
     data: bytes
+    private: bool = False  # only its owner can have written it, and under this name
 
 
 class OwnFile:
@@ -100,10 +115,10 @@ class Directory:
             raise self._refusal(f"it holds over {MAX_FILES} files", "Remove those that are not in use")
         return names
 
-    def live(self, names: Iterable[str], suffixes: tuple[str, ...]) -> list[LiveFile]:
+    def live(self, names: Iterable[str], suffixes: tuple[str, ...], most: int = MAX_BYTES) -> list[LiveFile]:
         """Of these files, those that somebody holds. Our own dead ones are removed on the way."""
         with self.explaining():
-            found = (self._inspect(name) for name in names if name.endswith((*suffixes, _DRAFT)))
+            found = (self._inspect(name, most) for name in names if name.endswith((*suffixes, _DRAFT)))
             return [file for file in found if file]
 
     def await_unlock(self, name: str) -> None:
@@ -130,7 +145,7 @@ class Directory:
             os.close(self._fd)
             self._fd = None
 
-    def _inspect(self, name: str) -> LiveFile | None:
+    def _inspect(self, name: str, most: int) -> LiveFile | None:
         path = os.path.join(self.path, name)
         try:
             info = os.lstat(path)
@@ -154,8 +169,10 @@ class Directory:
                     with suppress(OSError):
                         os.unlink(path)
                 return None
-            data = os.read(fd, MAX_BYTES + 1) if stat.S_ISREG(os.fstat(fd).st_mode) else b""
-            return LiveFile(name, info.st_uid, info.st_mtime, data)
+            info = os.fstat(fd)  # the name may have changed hands meanwhile
+            data = os.read(fd, most + 1) if stat.S_ISREG(info.st_mode) else b""
+            private = info.st_nlink == 1 and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            return LiveFile(name, info.st_uid, info.st_mtime, data, private)
         finally:
             os.close(fd)
 
@@ -164,23 +181,10 @@ class Directory:
             self.close()
             self._refuse_link()
             if not os.path.lexists(self.path):
-                self._create()
+                create_for_everyone(self.path)
             self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         # systemd-tmpfiles spares a locked directory. If it is at work just now, the next call locks.
         try_lock(self._fd, fcntl.LOCK_SH)
-
-    def _create(self) -> None:
-        """Under another name first, so that nobody ever sees it with our umask."""
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        draft = f"{self.path}.{new_id()}"
-        os.mkdir(draft)
-        try:
-            os.chmod(draft, 0o1777)
-            os.rename(draft, self.path)
-        except OSError:
-            os.rmdir(draft)
-            if not os.path.isdir(self.path):
-                raise
 
     def _refuse_link(self) -> None:
         if os.path.islink(self.path):

@@ -102,10 +102,10 @@ class Ledger:
     def _in_line(self, names: Iterable[str]) -> Iterator[Ticket]:
         """Anyone can make a file of any name, so one counts only in its owner's line."""
         for name in names:
-            if (found := self._ticket_in(name)) and name.startswith(f"line-{found[1]}-"):
-                yield found[0]
+            if (ticket := self._ticket_in(name)) and name.startswith(f"line-{ticket.uid}-"):
+                yield ticket
 
-    def _ticket_in(self, name: str) -> tuple[Ticket, int] | None:
+    def _ticket_in(self, name: str) -> Ticket | None:
         for _ in range(2):  # it may be caught while it changes
             for file in self.directory.live([name], (".ticket",)):
                 if ticket := load_ticket(file.data):
@@ -114,7 +114,7 @@ class Ledger:
                         if ticket.looked is None
                         else time.monotonic() - ticket.looked
                     )
-                    return (_of_file(ticket, file), file.uid) if abs(age) < STALE_SECONDS else None
+                    return _of_file(ticket, file) if abs(age) < STALE_SECONDS else None
         return None
 
     def _tickets(self, names: list[str], whole_lines: bool) -> list[Ticket]:
@@ -122,7 +122,7 @@ class Ledger:
         lines: dict[str, list[str]] = {}
         for name in sorted(name for name in names if name.endswith(".ticket")):
             lines.setdefault(name.partition(".")[0] if name.startswith("line-") else "", []).append(name)
-        tickets = [found[0] for found in map(self._ticket_in, lines.pop("", ())) if found]
+        tickets = list(filter(None, map(self._ticket_in, lines.pop("", ()))))
         for line in lines.values():
             tickets += islice(self._in_line(line), None if whole_lines else LINE_FRONT)
         return tickets
@@ -189,4 +189,5 @@ def _in_our_names(part: Part, gpus: Collection[Gpu]) -> list[Part]:
 
 def _of_file(record: Record, file: LiveFile) -> Record:
     record.id, record.user = plain(file.name.rpartition(".")[0]), user_name(file.uid)
+    record.uid = file.uid
     return record

@@ -13,7 +13,7 @@ from ..model.stored import VERSION, fields_of, from_json, to_json
 from ..model.text import plain
 
 MAX_BYTES = 128 * 1024
-_NOT_STORED = ("id", "user", "stuck")
+_NOT_STORED = ("id", "uid", "user", "stuck")
 
 Record = TypeVar("Record", Lease, Ticket)
 

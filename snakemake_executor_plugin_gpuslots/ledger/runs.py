@@ -1,5 +1,8 @@
 """The file that each live Snakemake run keeps in the ledger."""
 
+import hashlib
+import os
+
 from ..model.run import Run
 from .directory import Directory, OwnFile
 from .ledger import user_name
@@ -18,7 +21,8 @@ class RunFile:
         if self._file and not is_at(self._file.fd, self._file.path):
             self.remove()
         if self._file is None:
-            live_runs(self._directory)  # which removes what our killed runs have left
+            # This removes what our killed runs and commands have left.
+            self._directory.live(self._directory.names(), (".run", ".order", ".answer"))
             self._file = self._directory.publish(self._name, data)
         elif data != self._written:
             with self._directory.explaining():
@@ -31,6 +35,15 @@ class RunFile:
             self._file = None
 
 
+def directory_key(path: str) -> str:
+    """Tells directories apart without showing colleagues their paths."""
+    try:
+        info = os.stat(path)
+    except OSError:
+        return ""
+    return hashlib.sha256(f"{info.st_dev}:{info.st_ino}".encode()).hexdigest()[:16]
+
+
 def live_runs(directory: Directory) -> list[Run]:
     runs = []
     for file in directory.live(sorted(directory.names()), (".run",)):
@@ -38,5 +51,6 @@ def live_runs(directory: Directory) -> list[Run]:
         again = (again.data for _ in range(2) for again in directory.live([file.name], (".run",)))
         if run := load_run(file.data) or next(filter(None, map(load_run, again)), None):
             run.id, run.user = file.name.removesuffix(".run"), user_name(file.uid)
+            run.uid = file.uid
             runs.append(run)
     return runs

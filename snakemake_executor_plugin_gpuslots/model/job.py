@@ -115,6 +115,8 @@ class Job:
     lease: Lease | None = None
     gpus: Sequence[Gpu] = ()
     share_mib: int | None = None  # on a shared GPU
+    weight: float = 0  # how many GPUs its lease stands for: a half for half of one
+    cancelled: bool = False
     handle: Any = None  # Snakemake's own job
 
     def __post_init__(self) -> None:

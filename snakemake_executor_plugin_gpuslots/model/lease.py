@@ -44,8 +44,12 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
     confirmed: bool = True
     job_pid: Whole | None = None
     ends: Real | None = None  # an estimate
+    sampled: Real | None = None  # when its owner last looked at what it does
+    idle_since: dict[str, Real] = {}  # by UUID, for the GPUs on which it does nothing
+    idle_gpu_seconds: Real = 0
     # These are not stored.
     id: str = ""
+    uid: int = -1
     user: str = ""  # the file's owner, since a record could name anyone
     stuck: bool = False  # nothing suggests that it will end, so nobody keeps GPUs idle for it
 
@@ -105,8 +109,10 @@ class Ticket(Struct, rename={"max_gpus": "max_cards", "old_wants": "wants", "wan
     wants: tuple[Want, ...] = ()  # in order
     looked: Real | None = None  # when it last read the ledger
     clock: Real | None = None
+    user_max_gpus: Whole | None = None  # for all of its user's runs together
     # These are not stored.
     id: str = ""
+    uid: int = -1
     user: str = ""
 
     @property

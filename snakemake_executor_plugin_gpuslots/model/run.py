@@ -3,6 +3,9 @@
 from msgspec import Struct
 
 from .stored import Real, Whole
+from .text import plain
+
+SHORT_ID = 6
 
 
 class Run(Struct):
@@ -15,9 +18,15 @@ class Run(Struct):
     ends: Real | None = None  # an estimate, on the monotonic clock
     untimed: list[str] = []  # the rules that `ends` leaves out, or for which it is unknown
     limit: Whole | None = None  # on the GPUs that it holds
+    directories: list[str] = []  # digests of the one that it works in and the one where it was started
     # These are not stored.
     id: str = ""
     user: str = ""
+    uid: int = -1
+
+    @property
+    def short_id(self) -> str:
+        return plain(self.id[:SHORT_ID])
 
     def seconds_left(self, now: float) -> float | None:
         return None if self.ends is None else round(max(0, self.ends - now), 1)

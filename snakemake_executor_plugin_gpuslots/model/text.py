@@ -1,6 +1,6 @@
 """Numbers and users' text, as we print them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 MIB = 2**20
 
@@ -19,6 +19,10 @@ def job_label(rule: str, wildcards: Mapping[str, str]) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def some_of(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def megabytes(mib: float) -> int:

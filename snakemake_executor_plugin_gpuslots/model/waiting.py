@@ -15,11 +15,12 @@ class Cause(StrEnum):
     OUTSIDE = "unmanaged"
     EARLIER_START = "twin"
     LOST = "lost"
+    OUT_OF_SERVICE = "out_of_service"
 
     @property
     def times_out(self) -> bool:
         """Whether something other than the run itself is to blame."""
-        return self in (Cause.OTHERS, Cause.OUTSIDE, Cause.EARLIER_START, Cause.LOST)
+        return self not in (Cause.CORES, Cause.OWN, Cause.LIMIT, Cause.STAGGER)
 
 
 SUMMARIES: dict[str, str] = {
@@ -31,6 +32,7 @@ SUMMARIES: dict[str, str] = {
     Cause.OUTSIDE: "outside processes or locks",
     Cause.EARLIER_START: "an earlier start of the same job",
     Cause.LOST: "a GPU that stopped answering",
+    Cause.OUT_OF_SERVICE: "a GPU that was out of service",
 }
 
 

@@ -1,11 +1,10 @@
 """Decides, in each of Snakemake's scheduling rounds, which ready jobs start."""
 
-import math
 import threading
 import time
 from collections.abc import Callable
 
-from ..broker.broker import POLL_SECONDS, Broker
+from ..broker.broker import Broker
 from ..jobs.supervised import room_for_jobs
 from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome
@@ -14,14 +13,12 @@ from ..scheduling.lessons import Lesson
 from ..scheduling.ordering import Rank
 from ..scheduling.queue import Task
 from . import internals
-from .bulletin import Bulletin
 from .failures import Failures
 from .internals import Handle, Scheduler
 from .journal import Journal
 from .progress import Progress
 from .workflow import Workflow, wildcards_of
 
-_BULLETIN_SECONDS = 0.5
 _MAX_REFUSALS = 10  # that one round prints
 _GPU_JOBS = "GPU jobs"  # how many may run at once, for the limit on open files
 
@@ -42,20 +39,18 @@ class Admission:
         self._workflow = Workflow(broker, messages)
         self.progress = Progress(dag, self._workflow, broker)
         self._forecast = self.progress.forecast
-        self._bulletin = Bulletin(broker, failures, journal, messages)
         self.admitted: dict[Handle, Job] = {}  # single jobs, until they are reported done
         self._waiting: dict[Handle, Task] = {}
         self._checkpoints: list[Handle] = []  # those that run: the DAG changes when one ends
         self._given_up: set[Handle] = set()
+        self._cancelled: set[str] = set()  # labels
         self._free: dict[str, int] = {}
         self._most_gpu_jobs = room_for_jobs(cores)
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
+        self.lock = threading.Lock()
         self._woken = False
-        self._lookout: threading.Thread | None = None
 
     def select(self, scheduler: Scheduler) -> list[Handle]:
-        with self._lock:
+        with self.lock:
             self._woken = False
             queue = self._broker.queue
             queue.running = {task for task in queue.running if scheduler.is_running(task.handle)}
@@ -74,13 +69,10 @@ class Admission:
             handles = [task.handle for task in tasks]
             scheduler.take(handles)
             self._free = self._free_now(scheduler)
-        if self._lookout is None and self._broker.pool_size:
-            self._lookout = threading.Thread(target=self._look_out, args=(scheduler,), daemon=True)
-            self._lookout.start()
         return handles
 
     def learn(self, job: Job, outcome: Outcome) -> None:
-        with self._lock:
+        with self.lock:
             self._forecast.estimates.learn(outcome, self._journal.run)
             self.progress.has_news = True
             if outcome.succeeded:
@@ -89,19 +81,44 @@ class Admission:
                 self.progress.hurry()
 
     def succeeded(self, handle: Handle) -> None:
-        with self._lock:
+        with self.lock:
             self.progress.succeeded(handle)
 
     def done(self, handle: Handle) -> list[Job]:
         return [job for member in internals.members(handle) if (job := self.admitted.pop(member, None))]
 
+    def cancel(self, jobs: list[Job], scheduler: Scheduler) -> tuple[list[Job], list[Job], list[Job]]:
+        """Returns those that run and must be ended, those that waited, and those that depend on either."""
+        jobs = self.progress.with_pipes(jobs)
+        named, gone = set(jobs), self._abandon(jobs, scheduler)
+        self._cancelled.update(job.label for job in jobs)
+        admitted = self.admitted.copy()
+        running = [admitted[job.handle] for job in jobs if job.handle in admitted]
+        waiting = [job for job in jobs if job.handle not in admitted]
+        skipped = [job for job in gone if job not in named and not job.runs_nothing]
+        self._journal.cancelled(running, waiting, skipped)
+        return running, waiting, skipped
+
+    def wake_if_due(self, scheduler: Scheduler) -> None:
+        """Wake the scheduler when a waiting job could start, and only then."""
+        if scheduler.stopping or not self._broker.queue.gpu_lanes:
+            self._broker.withdraw()
+        # While the scheduler has not answered, our ticket goes stale and holds nobody up.
+        elif not self._woken and self._broker.is_due():
+            try:
+                self._follow_failures()
+                self._woken = self._broker.review(self._free)
+            except Exception:
+                self._woken = True  # the next round meets it again, where it can be reported
+            if self._woken:
+                scheduler.wake()
+
+    def reconsider(self) -> None:
+        self._broker.queue.update(self._update, time.monotonic())
+
     def close(self) -> None:
         """Stop waiting for GPUs."""
-        self._closed.set()
-        if self._lookout:
-            self._lookout.join()
         self._broker.withdraw()
-        self._bulletin.close()
         left = [job for handle in list(self._waiting) for job in self._drop(handle)]
         self._journal.never_started([job for job in left if job.request])
 
@@ -118,6 +135,9 @@ class Admission:
         if changed or not all(map(progress.knows, new)):
             progress.lay_out(job for task in self._waiting.values() for job in task.jobs)
             self._given_up.clear()
+            if self._cancelled:
+                self._abandon(progress.labelled(self._cancelled), scheduler)
+                new &= scheduler.ready()
         for handle in new:
             try:
                 tasks.append(self._task(handle, scheduler))
@@ -127,7 +147,7 @@ class Admission:
         self._workflow.announce()
         progress.has_news |= bool(tasks)
         if progress.has_news and progress.can_afford_refresh():
-            self._refresh(scheduler)
+            self.refresh(scheduler)
         else:
             for job in (job for task in tasks for job in task.jobs):
                 self._forecast.estimate(job)
@@ -157,9 +177,11 @@ class Admission:
         return task
 
     def _update(self, task: Task) -> None:
+        if boost := max(self.progress.boosts.get(job.handle, 0) for job in task.jobs):
+            task.rank = task.rank._replace(priority=boost)
         task.requests = self._failures.adapt(task, self._forecast.appraise(task))
 
-    def _refresh(self, scheduler: Scheduler) -> None:
+    def refresh(self, scheduler: Scheduler) -> None:
         failed, now = scheduler.failed, time.monotonic()
         self.progress.give_up(failed - self._given_up)
         self._given_up = failed
@@ -178,8 +200,8 @@ class Admission:
         self.progress.refresh(running, apply)
 
     def _follow_failures(self) -> None:
-        if self._failures.have_news(now := time.monotonic()):
-            self._broker.queue.update(self._update, now)
+        if self._failures.have_news(time.monotonic()):
+            self.reconsider()
 
     def _refuse(self, reasons: dict[Handle, str], scheduler: Scheduler) -> None:
         distinct = list(dict.fromkeys(reasons.values()))
@@ -190,6 +212,13 @@ class Admission:
         for handle, reason in reasons.items():
             self._journal.never_started(self._drop(handle), Failure.ERROR, reason)
             scheduler.fail(handle)
+
+    def _abandon(self, jobs: list[Job], scheduler: Scheduler) -> list[Job]:
+        gone = self.progress.give_up(job.handle for job in jobs)
+        scheduler.cancel(job.handle for job in gone)
+        for handle in list(filter(scheduler.is_cancelled, self._waiting)):
+            self._drop(handle)
+        return gone
 
     def _drop(self, handle: Handle) -> list[Job]:
         if task := self._waiting.pop(handle, None):
@@ -207,31 +236,3 @@ class Admission:
                 if job.lease and (file := self._broker.files.get(job)):
                     job.lease.ends = job.lease.since + seconds
                     file.save()
-
-    def _publish(self, scheduler: Scheduler) -> None:
-        if self.progress.is_end_outdated():
-            self.progress.foretell(lambda: self._refresh(scheduler))
-        running = sum(not job.runs_nothing for job in list(self.admitted.values()))
-        self._bulletin.update(self.progress, running)
-
-    def _look_out(self, scheduler: Scheduler) -> None:
-        """Wake the scheduler when a waiting job could start, and only then."""
-        published = -math.inf
-        while not self._closed.wait(POLL_SECONDS):
-            with self._lock:
-                if time.monotonic() - published >= _BULLETIN_SECONDS:
-                    published = time.monotonic()
-                    self._publish(scheduler)
-                if scheduler.stopping or not self._broker.queue.gpu_lanes:
-                    self._broker.withdraw()
-                # While the scheduler has not answered, our ticket goes stale and holds nobody up.
-                elif not self._woken and self._broker.is_due():
-                    try:
-                        self._follow_failures()
-                        self._woken = self._broker.review(self._free)
-                    except Exception:
-                        self._woken = True  # the next round meets it again, where it can be reported
-                    if self._woken:
-                        scheduler.wake()
-            if not scheduler.stopping:
-                self._bulletin.tell_time_left()

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from ..broker.broker import Broker
 from ..history import words
-from ..ledger.runs import RunFile
+from ..ledger.runs import RunFile, directory_key
 from ..model.errors import Refusal
 from ..model.lease import MAX_LABEL
 from ..model.messages import Messages
 from ..model.run import Run
+from ..model.steering import Answer, Order
 from .failures import Failures
 from .journal import Journal
 from .progress import Progress
@@ -22,10 +23,13 @@ _MAX_RULES = 5
 
 
 class Bulletin:
-    def __init__(self, broker: Broker, failures: Failures, journal: Journal, messages: Messages) -> None:
+    def __init__(
+        self, broker: Broker, failures: Failures, journal: Journal, messages: Messages, started_in: str
+    ) -> None:
         self._broker, self._failures, self._journal, self._messages = broker, failures, journal, messages
         self._file = RunFile(broker.ledger.directory, broker.me.run)
         self._run = Run(os.getpid(), Path.cwd().name[:MAX_LABEL])
+        self._run.directories = list(filter(None, map(directory_key, (".", started_in))))
         self._troubles: dict[str, str] = {}
         self._began, self._said, self._said_end = time.monotonic(), -math.inf, math.inf
 
@@ -50,6 +54,12 @@ class Bulletin:
         if due:
             self._said, self._said_end = now, run.ends or math.inf
             self._messages.say(words.progress(run))
+
+    def tell_of(self, order: Order, answer: Answer) -> None:
+        if answer.done:
+            text = f"`gpuslots {order.command}` was used. {' '.join(answer.done)}"
+            self._journal.notice(text.removesuffix("."))
+            self._messages.say(text)
 
     def close(self) -> None:
         if self._broker.pool_size:

@@ -1,6 +1,8 @@
 """What Snakemake loads for every command, with any executor. So it imports nothing that can fail."""
 
 # No `from __future__ import annotations` here: Snakemake reads these types at run time.
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
@@ -49,15 +51,22 @@ class ExecutorSettings(ExecutorSettingsBase):
     def __post_init__(self) -> None:
         # Checked now, so that a dry run finds a typo too. And Snakemake is about to change directory.
         options = options_of(self)
-        self.lock_dir, self.lock_pattern = self.lock_dir and options.lock_dir, options.lock_pattern
+        self.lock_dir = self.lock_dir and options.lock_dir
+        self.lock_pattern = options.lock_pattern or self.lock_pattern
+
+
+@contextmanager
+def as_api_error() -> Iterator[None]:
+    """The one kind of error that Snakemake prints without lines of traceback."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise ApiError(f"gpuslots: {refusal}") from None
 
 
 def options_of(settings: Optional[ExecutorSettings]) -> Options:
-    try:
+    with as_api_error():
         return parse_options(vars(settings) if settings else {}, prefix="--gpuslots-")
-    except Refusal as refusal:
-        # The one kind of error that Snakemake prints without lines of traceback.
-        raise ApiError(f"gpuslots: {refusal}") from None
 
 
 def unsupported(what: str) -> ApiError:

@@ -11,15 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from snakemake_interface_common.exceptions import ApiError
-
 from ..broker.broker import Broker
+from ..broker.config import with_machine_settings
 from ..history.file import History
 from ..jobs.output import prepare_log_dir
-from ..model.errors import Refusal
 from ..model.messages import Messages
 from .admission import Admission
-from .entry import NEWEST, options_of
+from .bulletin import Bulletin
+from .entry import NEWEST, as_api_error, options_of
 from .failures import Failures
 from .internals import (
     Handle,
@@ -27,11 +26,13 @@ from .internals import (
     Launch,
     QuietFailure,
     Scheduler,
+    launch_directory,
     members,
     runs_nothing,
     untested_version,
 )
 from .journal import Journal
+from .lookout import Lookout
 from .runner import Runner
 
 
@@ -41,6 +42,9 @@ class GpuExecutor(HookedExecutor):
         self.attach()
         options = options_of(self.executor_settings)
         self._messages = messages = Messages(lambda level, line: getattr(self.logger, level)(line))
+        if not self.is_spawned:
+            with as_api_error():
+                options = with_machine_settings(options, messages.warn)
         self._broker = broker = Broker(options, messages)
         self._history = History(Path.cwd(), messages)
         self._journal = Journal(broker, self._history, messages)
@@ -51,17 +55,17 @@ class GpuExecutor(HookedExecutor):
         self._admission: Admission = Admission(
             self.dag, self.workers // 2, broker, self._failures, self._journal, self._runner.so_far, messages
         )
+        bulletin = Bulletin(broker, self._failures, self._journal, messages, launch_directory(self.dag))
+        self._lookout = Lookout(self._admission, broker, self._runner, bulletin)
         self._handlers: dict[int, Any] | None = None  # of the signals that we have taken over
         if self.is_spawned:
             return
         if version := untested_version():
             messages.warn(f"Snakemake {version} is newer than {NEWEST}, the last that we have tested.")
-        try:
+        with as_api_error():
             self._admission.progress.preflight()
             if options.log_dir:
                 prepare_log_dir(options.log_dir)
-        except Refusal as refusal:
-            raise ApiError(f"gpuslots: {refusal}") from None
 
     def select_jobs(self, scheduler: Scheduler) -> list[Handle]:
         if self._handlers is None:  # not before, so that a run with nothing to do reads nothing
@@ -78,6 +82,7 @@ class GpuExecutor(HookedExecutor):
         self._journal.begin()  # the first GPU job may have come just now, from a checkpoint
         if self._broker.pool_size:
             self._runner.monitor.start(self._broker.machine)
+            self._lookout.start(scheduler)
         return handles
 
     def needs_our_launch(self, job: Handle) -> bool:
@@ -106,7 +111,8 @@ class GpuExecutor(HookedExecutor):
         super().report_job_error(job_info, msg, **kwargs)
 
     def print_job_error(self, job_info: Any, msg: str | None = None, **kwargs: Any) -> None:
-        if self._failures.to_repeat.isdisjoint(members(job_info.job)):
+        cancelled = self.scheduler and self.scheduler.is_cancelled(job_info.job)
+        if not cancelled and self._failures.to_repeat.isdisjoint(members(job_info.job)):
             super().print_job_error(job_info, msg, **kwargs)
 
     def handle_job_success(self, job: Handle) -> None:
@@ -115,7 +121,9 @@ class GpuExecutor(HookedExecutor):
 
     def handle_job_error(self, job: Handle) -> None:
         self._runner.confirm(members(job), succeeded=False)
-        if self.scheduler and self._failures.to_repeat.intersection(members(job)):
+        if self.scheduler and self.scheduler.is_cancelled(job):
+            self.scheduler.never_retry(job)
+        elif self.scheduler and self._failures.to_repeat.intersection(members(job)):
             self._failures.to_repeat.difference_update(members(job))
             self.scheduler.retry_for_free(job)
 
@@ -131,6 +139,7 @@ class GpuExecutor(HookedExecutor):
         return self.shutdown()
 
     def shutdown(self) -> None:
+        self._lookout.close()
         self._admission.close()
         if self._runner.launcher.interrupts:
             self._runner.launcher.end_cpu_jobs()

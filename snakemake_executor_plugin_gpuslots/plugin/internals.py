@@ -129,14 +129,17 @@ class Scheduler:
 
     def __init__(self, scheduler: Any) -> None:
         _require(scheduler, "resources", "global_resources", "job_rate_limiter", "failed", "keepgoing")
-        _require(scheduler, "running", "_open_jobs", "_errors", "_user_kill")
+        _require(scheduler, "running", "_open_jobs", "_errors", "_user_kill", "_error_jobs", "_handle_error")
         if scheduler.job_rate_limiter:
             _require(scheduler.job_rate_limiter, "_jobs")
         self._scheduler, self._dag = scheduler, scheduler.workflow.dag
         self._starts_left = sys.maxsize  # as `free` last told
         self._timer: threading.Timer | None = None
         self._attempts: dict[Handle, int] = {}
+        self.cancelled: frozenset[Handle] = frozenset()  # single jobs, with all that depend on them
         scheduler._schedule_reevalutation = self._wake_later
+        self._handle_error, scheduler._handle_error = scheduler._handle_error, self._after_failure
+        self._error_jobs, scheduler._error_jobs = scheduler._error_jobs, self._before_round
 
     @property
     def limits(self) -> Mapping[str, int]:
@@ -153,6 +156,9 @@ class Scheduler:
             job, attempt = self._attempts.popitem()
             job.attempt = attempt
         ready: set[Handle] = self._dag.ready_jobs
+        if self.cancelled:
+            self._scheduler.failed |= (dropped := set(filter(self.is_cancelled, ready)))
+            ready -= dropped
         return ready
 
     @property
@@ -189,6 +195,14 @@ class Scheduler:
         self._scheduler._errors = True
         self.wake()
 
+    def cancel(self, jobs: Iterable[Handle]) -> None:
+        """From any thread. They will not start, or run again; and they stop nothing else."""
+        self.cancelled = self.cancelled.union(jobs)
+        self.wake()
+
+    def is_cancelled(self, job: Handle) -> bool:
+        return not self.cancelled.isdisjoint(job if job.is_group() else [job])
+
     def stop(self) -> None:
         """Let running jobs finish, and start no others, even under --keep-going."""
         self._scheduler._errors, self._scheduler.keepgoing = True, False
@@ -198,8 +212,27 @@ class Scheduler:
         self._attempts[job] = job.attempt
         job.attempt = 0
 
+    def never_retry(self, job: Handle) -> None:
+        job.attempt = job.restart_times + 1
+
     def wake(self) -> None:
         self._scheduler._open_jobs.release()
+
+    def _after_failure(self, job: Handle, **options: Any) -> None:
+        scheduler, errors = self._scheduler, self._scheduler._errors
+        self._handle_error(job, **options)
+        if self.is_cancelled(job):
+            scheduler._errors = errors
+
+    def _before_round(self) -> None:
+        """The run fails for what was cancelled only once nothing else is left. Else it would stop."""
+        scheduler = self._scheduler
+        self._error_jobs()
+        if self.cancelled and not (
+            self.ready() or scheduler.running or self._dag.has_unfinished_queue_input_jobs()
+        ):
+            scheduler.failed |= self.cancelled
+            scheduler._errors = True
 
     def _wake_later(self, delay: float) -> None:
         """Snakemake starts a timer in every round, and each firing starts a round: the chains pile up."""
@@ -222,6 +255,10 @@ def runs_nothing(job: Handle) -> bool:
     return bool(job.is_norun or job.is_template_engine)
 
 
+def runs_in_thread(job: Handle) -> bool:
+    return bool(job.is_run and job.dag.workflow.execution_settings.use_threads)
+
+
 def jobs_to_run(dag: Any) -> dict[Handle, list[Handle]]:
     """Each job that is still to run, with those of them that wait for it."""
     jobs = set(dag.needrun_jobs())
@@ -230,6 +267,10 @@ def jobs_to_run(dag: Any) -> dict[Handle, list[Handle]]:
 
 def groups_of(dag: Any, jobs: Iterable[Handle]) -> set[Handle]:
     return {dag.get_job_group(job) for job in jobs} - {None}
+
+
+def launch_directory(dag: Any) -> str:
+    return str(dag.workflow.workdir_init)
 
 
 def resources_of(job: Handle) -> dict[str, Any]:

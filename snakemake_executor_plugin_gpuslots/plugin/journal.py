@@ -12,7 +12,7 @@ from ..history.summary import gpu_time
 from ..history.words import tally
 from ..model.job import Failure, GpuInfo, Job, Notice, Outcome, RunStart
 from ..model.messages import Messages
-from ..model.text import counted, duration
+from ..model.text import counted, duration, some_of
 
 
 class Journal:
@@ -22,6 +22,8 @@ class Journal:
         self._open = False
         self._jobs: dict[tuple[str, float], Outcome] = {}  # on GPUs
         self._unstarted: list[Outcome] = []
+        self._cancelled: list[Job] = []
+        self._skipped: list[Job] = []
         self._failed, self._offset = False, time.time() - time.monotonic()
 
     def now(self) -> float:
@@ -41,7 +43,7 @@ class Journal:
                 os.getpid(),
                 psutil.Process().create_time(),
                 tuple(GpuInfo(gpu.label, gpu.name, gpu.memory_mib) for gpu in pool),
-                options.max_gpus,
+                broker.caps.most or None,
                 bool(pool) and broker.machine.pretend,
                 options.lock_dir,
             ),
@@ -53,7 +55,7 @@ class Journal:
                 if options.jobs_per_gpu
                 else "slots as jobs turn out to need"
             )
-            limit = f", at most {options.max_gpus} at a time" if options.max_gpus else ""
+            limit = f", at most {self.run.max_gpus} at a time" if self.run.max_gpus else ""
             self._messages.say(f"{broker.machine.describe(pool)}, {slots}{limit}")
 
     def record(self, outcome: Outcome) -> Line:
@@ -61,7 +63,7 @@ class Journal:
         self._history.append(line := Line(self._broker.me.run, job=outcome))
         if outcome.gpus:
             self._jobs[outcome.label, outcome.started] = outcome
-        self._failed |= outcome.cause not in (None, Failure.INTERRUPTED)
+        self._failed |= outcome.cause not in (None, Failure.INTERRUPTED, Failure.CANCELLED)
         return line
 
     def notice(self, text: str) -> None:
@@ -72,6 +74,12 @@ class Journal:
         self._history.append(*(Line(self._broker.me.run, unstarted=outcome) for outcome in outcomes))
         self._unstarted += outcomes
 
+    def cancelled(self, running: list[Job], waiting: list[Job], skipped: list[Job]) -> None:
+        self.never_started(waiting, Failure.CANCELLED)
+        self.never_started(skipped)
+        self._cancelled += running + waiting
+        self._skipped += skipped
+
     def end(self) -> None:
         if not self._open:
             return
@@ -80,13 +88,17 @@ class Journal:
         if self._jobs or self._unstarted:
             run = PastRun(self.run, list(self._jobs.values()), self._unstarted, now, "ended")
             seconds, used, idle = gpu_time(run)
+            gpus = min(len(self.run.gpus), self.run.max_gpus or len(self.run.gpus))
             busy = used / (used + idle or 1)
             self._messages.say(
                 f"{counted(len(run.last_attempts), 'GPU job')} in {duration(seconds)} held "
-                f"{counted(self._broker.pool_size, 'GPU')} {busy:.0%} of the time: {tally(run)}."
+                f"{counted(gpus, 'GPU')} {busy:.0%} of the time: {tally(run)}."
             )
             self._messages.say(
                 "run `gpuslots report --failed` here to see why jobs failed."
                 if self._failed
                 else "run `gpuslots report` here to see where the time went and what to declare."
             )
+        for what, jobs in (("cancelled", self._cancelled), ("skipped for that", self._skipped)):
+            if jobs:
+                self._messages.error(f"{what}: {some_of([job.label for job in jobs], 20)}.")

@@ -1,8 +1,9 @@
 """Follows Snakemake's DAG, and keeps the forecast of what is left up to date at a bounded cost."""
 
 import math
+import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -29,6 +30,8 @@ class Progress:
         self.ends: float | None = None
         self.untimed: list[str] = []  # the rules that `ends` leaves out, or for which it is unknown
         self.has_news = False
+        self.boosts: dict[Handle, int] = {}  # the priorities that `gpuslots prioritize` gave
+        self._prioritized: list[Collection[str]] = []
         self._checkpoints: set[Handle] = set()
         self._credit, self._counted = _BURST, time.monotonic()
         self._foretold, self._pause = -math.inf, 0.0
@@ -55,6 +58,23 @@ class Progress:
         self._foreseen, self._checkpoints = {}, {handle for handle in graph if handle.is_checkpoint}
         self.total = self.done + sum(not job.runs_nothing for job in jobs)
         self.has_news, self._credit = True, _BURST
+        for number, labels in enumerate(self._prioritized):
+            self._boost(labels, number)
+
+    def labelled(self, labels: Collection[str]) -> list[Job]:
+        """Labels outlast a checkpoint, after which Snakemake has new objects for some of its jobs."""
+        return [job for job in self.forecast.jobs.values() if job.label in labels]
+
+    def with_pipes(self, jobs: Collection[Job]) -> list[Job]:
+        """And the jobs that must run at the same time as these."""
+        groups = internals.groups_of(self._dag, (job.handle for job in jobs))
+        joined = (self.forecast.jobs.get(handle) for group in groups for handle in internals.members(group))
+        return list(dict.fromkeys([*jobs, *filter(None, joined)]))
+
+    def prioritize(self, labels: Collection[str]) -> list[Job]:
+        """Before all others, also those of earlier calls. Returns them with all that they need."""
+        self._prioritized.append(labels)
+        return self._boost(labels, len(self._prioritized) - 1)
 
     def succeeded(self, handle: Handle) -> None:
         for member in internals.members(handle):
@@ -64,15 +84,15 @@ class Progress:
 
     def give_up(self, handles: Iterable[Handle]) -> list[Job]:
         """Forget jobs that will not run, and all that wait for them. Returns them all."""
-        todo, jobs = [member for handle in handles for member in internals.members(handle)], []
-        for handle in todo:
-            if handle in self.forecast.jobs:
-                todo += self.forecast.followers(handle)
-                jobs.append(self.forecast.jobs[handle])
-                self.forecast.remove(handle)
-                self._checkpoints.discard(handle)
-                self.has_news = True
-        return jobs
+        known, gone = self.forecast.jobs, list[Job]()
+        todo = [member for handle in handles for member in internals.members(handle)]
+        while jobs := self.with_pipes([known[handle] for handle in todo if handle in known]):
+            todo = [follower for job in jobs for follower in self.forecast.graph[job.handle].followers]
+            for job in jobs:
+                self.forecast.remove(job.handle)
+                self._checkpoints.discard(job.handle)
+            gone, self.has_news = gone + jobs, True
+        return gone
 
     def hurry(self) -> None:
         """The next refresh must not be put off."""
@@ -102,6 +122,14 @@ class Progress:
         self._foretold, self._credit = time.monotonic(), credit
         self.ends = None if left is None else self._foretold + left
         self._pause = max(0.4, (time.thread_time() - began) / _PART * 4)
+
+    def _boost(self, labels: Collection[str], number: int) -> list[Job]:
+        needed = {job.handle for job in self.with_pipes(self.labelled(labels))}
+        for handle, node in self.forecast.graph.items():
+            if not needed.isdisjoint(node.followers):
+                needed.add(handle)
+        self.boosts |= dict.fromkeys(needed, sys.maxsize + 1 + number)  # above Snakemake's --prioritize
+        return [job for handle, job in self.forecast.jobs.items() if handle in needed]
 
     def _foresee(self, handle: Handle) -> Job:
         with suppress(Refusal):  # the job fails when its turn comes

@@ -78,6 +78,12 @@ class Runner:
             else:
                 self._broker.release(job)
 
+    def cancel(self, job: Job) -> None:
+        with self._lock:
+            job.cancelled = True
+            if processes := self._running.get(job):
+                processes.cancel()
+
     def confirm(self, handles: Iterable[Handle], succeeded: bool) -> None:
         """A job whose command succeeded can still fail, by a missing output or in a group."""
         for handle in handles:
@@ -110,8 +116,10 @@ class Runner:
         processes.log, processes.locks = self._open_log(job, outcome), file.fds
         processes.variables = variables_of(job, broker.machine, broker.options)
         opening = self._journal.record(outcome)
-        processes.orphan = orphan.instructions(file.path, opening, list(map(str, job.handle.log)))
-        watch = self._watches[job] = self.monitor.watch(job, lease)
+        processes.orphan = orphan.instructions(
+            file.path, broker.usage_dir(job), job.weight, opening, list(map(str, job.handle.log))
+        )
+        watch = self._watches[job] = self.monitor.watch(job, lease, file.save)
         try:
             self._execute(body, processes, outcome)
         finally:
@@ -140,10 +148,15 @@ class Runner:
         try:
             with self.launcher.running(processes):
                 body(processes.popen)
+                if processes.job.cancelled:  # a trap may have exited with 0
+                    raise QuietFailure
         except BaseException as raised:
             error = raised
+            if processes.job.cancelled:
+                raise QuietFailure from None
             raise
         finally:
+            processes.await_end()
             outcome.seconds, last = round(time.monotonic() - began, 3), processes.last
             supervised = last if isinstance(last, Supervised) else None
             if supervised and supervised.returncode is None:  # Snakemake gave up on it half way
@@ -154,12 +167,15 @@ class Runner:
             # TERM is how Snakemake ends a service.
             if (
                 handle.is_service
+                and not processes.job.cancelled
                 and outcome.exit_code == 128 + signal.SIGTERM
                 and not getattr(last, "timed_out", 0)
             ):
                 outcome.exit_code = 0
             if outcome.exit_code:
-                if not getattr(last, "returncode", None):  # no command failed, so Snakemake's error is all
+                if (
+                    not getattr(last, "returncode", None) and not processes.job.cancelled
+                ):  # no command failed, so Snakemake's error is all
                     tails = [str(error).encode(errors="replace")]
                 explain(outcome, tails, map(str, handle.log), self._known_cause(processes, outcome))
             else:
@@ -167,6 +183,8 @@ class Runner:
 
     def _known_cause(self, processes: JobProcesses, outcome: Outcome) -> Failure | None:
         last = processes.last
+        if processes.job.cancelled:
+            return Failure.CANCELLED
         if isinstance(last, Supervised) and last.timed_out:
             outcome.note = f"its limit was {duration(processes.job.time_limit or 0)}"
             return Failure.TIME_LIMIT

@@ -1,6 +1,6 @@
 """The machine during one round of planning: what is leased, and what is kept for whom."""
 
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -8,7 +8,7 @@ from ..model.lease import Keep, Lease, Ticket
 from ..model.request import Request
 from .occupancy import GpuState, States
 from .patience import probable_end
-from .placement import place
+from .placement import Limit, place
 
 Requests = tuple[Request, ...]  # one for each of the jobs that must start together
 Awaited = dict[str, list[Lease]]  # some GPUs, each with the leases that must end first
@@ -30,7 +30,7 @@ class Board:
         }
 
     def find(self, requests: Requests, run: Ticket, seconds: float | None = None) -> list[Lease] | None:
-        return place(requests, self.open_to(run, seconds), run, self.held(run))
+        return place(requests, self.open_to(run, seconds), run, self.limits(run))
 
     def take(self, leases: Sequence[Lease], opens: float = 0) -> None:
         for lease in leases:
@@ -72,7 +72,7 @@ class Board:
             for r in requests
         ]
         drained = {uuid: _drained(self.gpus[uuid], requests, lasting) for uuid in awaited}
-        leases = place(ordered, drained, run, self.held(run), in_order=True) or ()
+        leases = place(ordered, drained, run, self.limits(run), in_order=True) or ()
         return {part.uuid: awaited[part.uuid] for lease in leases for part in lease.parts}
 
     def has_room(self, uuids: Iterable[str]) -> bool:
@@ -87,14 +87,33 @@ class Board:
             return replace(request, gpus=tuple(state.gpu.uuid for state in usable), declared=None)
 
         wanted = tuple(map(narrowed, requests))
-        return wanted if all(request.count <= len(request.gpus) for request in wanted) else None
+        return (
+            wanted
+            if not self.exceeded(requests) and all(request.count <= len(request.gpus) for request in wanted)
+            else None
+        )
 
-    def held(self, run: Ticket) -> frozenset[str]:
-        """The GPUs that count against the run's limit, if it has one."""
-        if run.max_gpus is None:
-            return frozenset()
-        leased = (u for u, state in self.gpus.items() if any(lease.run == run.run for lease in state.leases))
-        return frozenset(leased).union(u for u, (_, keeper) in self.kept.items() if keeper is run)
+    def limits(self, run: Ticket) -> list[Limit]:
+        def held(counts: Callable[[Lease | Ticket], bool]) -> frozenset[str]:
+            leased = (uuid for uuid, state in self.gpus.items() if any(map(counts, state.own_leases)))
+            return frozenset(leased).union(u for u, (_, keeper) in self.kept.items() if counts(keeper))
+
+        limits = []
+        if run.max_gpus is not None:
+            limits.append(Limit(run.max_gpus, held(lambda holder: holder.run == run.run)))
+        if run.user_max_gpus is not None:
+            limits.append(
+                Limit(run.user_max_gpus, held(lambda holder: holder.user == run.user), per_user=True)
+            )
+        return limits
+
+    def exceeded(self, requests: Requests) -> Limit | None:
+        """A limit of ours that these would break even if we held nothing else."""
+        for limit in (own for own in self.limits(self.me) if own.most < sum(r.count for r in requests)):
+            empty = {uuid: GpuState(state.gpu) for uuid, state in self.gpus.items()}
+            if not place(requests, empty, self.me, [Limit(limit.most)], in_order=True):
+                return limit
+        return None
 
     def _in_the_way(
         self, state: GpuState, requests: Requests, run: Ticket, lasting: Container[Hashable]

@@ -25,7 +25,7 @@ class Forecast:
         self.estimates = estimates
         self.jobs: dict[Hashable, Job] = {}  # in the order in which they were listed
         self.host_parts: dict[str, float] = {}  # by rule
-        self._graph: dict[Hashable, Node] = {}
+        self.graph: dict[Hashable, Node] = {}
         self._sizes: dict[str, int | None] = {}  # of the GPUs
         self._usual_size: dict[str, float] = {}  # of each rule's inputs
         self._usual_seconds: dict[str, float] = {}
@@ -34,13 +34,10 @@ class Forecast:
 
     def lay_out(self, jobs: Iterable[Job], followers: Mapping[Hashable, Sequence[Hashable]]) -> None:
         self.jobs = {job.handle: job for job in jobs}
-        self._graph = {key: Node(followers[key]) for key in TopologicalSorter(followers).static_order()}
-
-    def followers(self, key: Hashable) -> Sequence[Hashable]:
-        return self._graph[key].followers
+        self.graph = {key: Node(followers[key]) for key in TopologicalSorter(followers).static_order()}
 
     def remove(self, key: Hashable) -> None:
-        self._graph.pop(key, None)
+        self.graph.pop(key, None)
         self._requests.pop(key, None)
         self.jobs.pop(key, None)
 
@@ -53,25 +50,25 @@ class Forecast:
             self._estimate(job, running.get(key))
             if job.input_bytes is not None:
                 sizes[job.rule].append(log_size(job) or 0)
-            if (node := self._graph[key]).seconds and not node.running:
+            if (node := self.graph[key]).seconds and not node.running:
                 seconds[job.rule].append(node.seconds)
         self._usual_size = {rule: fmean(own) for rule, own in sizes.items()}
         self._usual_seconds = {rule: median(own) for rule, own in seconds.items()}
         # With nothing known, a path is a count of jobs.
         self._typical = median(list(chain(*seconds.values())) or [1.0])
-        on_gpus = (self._graph[key].seconds or 0 for key, job in self.jobs.items() if job.request)
+        on_gpus = (self.graph[key].seconds or 0 for key, job in self.jobs.items() if job.request)
         self._unshared_work = sum(on_gpus) / max(gpus, 1)
         for job in self.jobs.values():
             self._choose_request(job)
             self._weigh(job)
-        self._gpu_work = sum(node.weight * node.gpus for node in self._graph.values()) / max(gpus, 1)
+        self._gpu_work = sum(node.weight * node.gpus for node in self.graph.values()) / max(gpus, 1)
         self._favour_new_settings()
-        look_ahead(self._graph)
+        look_ahead(self.graph)
 
     def add_ready(self, jobs: Sequence[Job], host_part: float) -> None:
         """Their inputs, and so their resources, are known only now. They start together."""
         for job in jobs:
-            self._graph.setdefault(job.handle, Node(()))
+            self.graph.setdefault(job.handle, Node(()))
             self.jobs[job.handle], self.host_parts[job.rule] = job, host_part / len(jobs)
 
     def estimate(self, job: Job) -> None:
@@ -82,7 +79,7 @@ class Forecast:
 
     def appraise(self, task: Task) -> tuple[Request, ...]:
         """Give a waiting task its rank and its estimate. Returns what it should ask for."""
-        nodes = [self._graph[job.handle] for job in task.jobs]
+        nodes = [self.graph[job.handle] for job in task.jobs]
         path, feeds = max(node.path for node in nodes), any(node.feeds for node in nodes)
         # Whatever keeps the GPUs going stands before all of their work, not just its own chain.
         urgency = max(path, self._gpu_work) if task.requests or feeds else path
@@ -100,7 +97,7 @@ class Forecast:
 
     def time_left(self, gpus: int) -> tuple[float | None, list[str]]:
         """With so many GPUs. Also the rules of unknown time: CPU rules among them are left out of the sum."""
-        pairs = [(job, self._graph[key]) for key, job in self.jobs.items() if not job.runs_nothing]
+        pairs = [(job, self.graph[key]) for key, job in self.jobs.items() if not job.runs_nothing]
         unknown = {job.rule: bool(job.request) for job, node in pairs if node.seconds is None}
         work = defaultdict[tuple[str, ...], float](float)  # by the GPUs that it can use
         for job, node in pairs:
@@ -108,10 +105,10 @@ class Forecast:
                 work[job.request.gpus] += (node.seconds or 0) * node.gpus
         if any(unknown.values()) or (unknown and not work) or (work and not gpus):
             return None, sorted(unknown)
-        return max([play_out(self._graph, gpus), *(s / len(own) for own, s in work.items())]), sorted(unknown)
+        return max([play_out(self.graph, gpus), *(s / len(own) for own, s in work.items())]), sorted(unknown)
 
     def _estimate(self, job: Job, running: Lesson | None) -> None:
-        node = self._graph[job.handle]
+        node = self.graph[job.handle]
         node.running, node.host = running is not None, self.host_parts.get(job.rule, 0)
         node.seconds = 0 if job.runs_nothing else self.estimates.seconds(job)
         if running and node.seconds:
@@ -121,7 +118,7 @@ class Forecast:
             )
 
     def _choose_request(self, job: Job) -> None:
-        node, request = self._graph[job.handle], job.request
+        node, request = self.graph[job.handle], job.request
         if request and node.running and job.lease:
             node.gpus = sum(self._part(p.uuid, float(p.share), p.memory_mib) for p in job.lease.parts)
         elif request:
@@ -139,7 +136,7 @@ class Forecast:
         return 1 / max(1, math.floor(1 / part + 1e-6))
 
     def _weigh(self, job: Job) -> None:
-        node = self._graph[job.handle]
+        node = self.graph[job.handle]
         node.weight = self._typical if node.seconds is None else node.seconds
         if job.input_bytes is not None and not self.estimates.knows_size(job.rule):
             size = log_size(job) or 0
@@ -150,14 +147,14 @@ class Forecast:
         waiting = [
             job
             for key, job in self.jobs.items()
-            if job.request and job.wildcards and not self._graph[key].running
+            if job.request and job.wildcards and not self.graph[key].running
         ]
         counts = Counter((job.rule, pair) for job in waiting for pair in job.wildcards.items())
-        for job in sorted(waiting, key=lambda job: -self._graph[job.handle].weight):
+        for job in sorted(waiting, key=lambda job: -self.graph[job.handle].weight):
             rule = self.estimates.of(job.rule)
             for pair in job.wildcards.items():
                 if (sharing := counts.pop((job.rule, pair), 0)) > 1 and pair not in rule.seen:
                     doubt = min(rule.times.doubt(pair[0]), 1) if rule.times else BETWEEN
-                    self._graph[job.handle].weight *= math.exp(
+                    self.graph[job.handle].weight *= math.exp(
                         _CURIOSITY * math.sqrt(doubt) * (1 - 1 / sharing)
                     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, combinations, islice
+from typing import NamedTuple
 
 from ..model.gpu import FAR, LINKED, size_ranks
 from ..model.lease import Lease, Ticket
@@ -12,13 +13,22 @@ from .occupancy import GpuState, States
 MAX_TRIES = 2000
 
 
-def place(
-    requests: Sequence[Request], gpus: States, run: Ticket, held: frozenset[str], in_order: bool = False
-) -> list[Lease] | None:
-    """Leases for all the requests at once, or None.
+class Limit(NamedTuple):
+    """On how many GPUs a run, or all the runs of its user, may hold."""
 
-    `held` already counts against the run's limit. `in_order` takes the first GPUs that fit, not the best.
-    """
+    most: int
+    held: frozenset[str] = frozenset()
+    per_user: bool = False
+
+
+def place(
+    requests: Sequence[Request],
+    gpus: States,
+    run: Ticket,
+    limits: Sequence[Limit] = (),
+    in_order: bool = False,
+) -> list[Lease] | None:
+    """Leases for all the requests at once, or None. `in_order` takes the first that fit, not the best."""
     # The most demanding goes first, so that the first try nearly always works.
     order = sorted(
         range(len(requests)),
@@ -26,25 +36,27 @@ def place(
     )
     tries = iter(range(MAX_TRIES))
 
-    def search(todo: list[int], gpus: States, held: frozenset[str]) -> dict[int, Lease] | None:
+    def search(todo: list[int], gpus: States, limits: Sequence[Limit]) -> dict[int, Lease] | None:
         request, rest = requests[todo[0]], todo[1:]
-        for chosen, _ in zip(_choices(request, gpus, run, held, in_order), tries, strict=False):
+        for chosen, _ in zip(_choices(request, gpus, run, limits, in_order), tries, strict=False):
             parts = tuple(gpus[uuid].part_for(request) for uuid in chosen)
             lease = Lease(parts, run.run, "", run.pid, 0, guessed=request.guessed, user=run.user)
             lease.declared, lease.company = request.declared, request.company
             if not rest:
                 return {todo[0]: lease}
             taken = {uuid: state.plus(lease) for uuid, state in gpus.items()}
-            if found := search(rest, taken, held.union(chosen)):
+            if found := search(
+                rest, taken, [limit._replace(held=limit.held.union(chosen)) for limit in limits]
+            ):
                 return {todo[0]: lease, **found}
         return None
 
-    found = search(order, gpus, held)
+    found = search(order, gpus, limits)
     return [found[i] for i in range(len(requests))] if found else None
 
 
 def _choices(
-    request: Request, gpus: States, run: Ticket, held: frozenset[str], in_order: bool
+    request: Request, gpus: States, run: Ticket, limits: Sequence[Limit], in_order: bool
 ) -> Iterator[tuple[str, ...]]:
     """Every set of GPUs that fits, best first."""
     fitting = [gpus[uuid] for uuid in request.gpus if uuid in gpus and gpus[uuid].fits(request, run.run)]
@@ -54,8 +66,8 @@ def _choices(
     if not in_order:
         fitting.sort(key=lambda state: (not state.idle, ranks.get(state.gpu.memory_mib, 0), state.load))
     # No more new GPUs than the limit leaves, or the bounded search below could miss every legal set.
-    if run.max_gpus is not None and run.max_gpus - len(held) < request.count:
-        fitting.sort(key=lambda state: state.gpu.uuid not in held)
+    if tight := [limit for limit in limits if limit.most - len(limit.held) < request.count]:
+        fitting.sort(key=lambda state: sum(state.gpu.uuid not in limit.held for limit in tight))
     sets: Iterable[tuple[GpuState, ...]]
     if request.count == 1:
         sets = zip(fitting if in_order else _sparing_pairs(fitting, gpus))
@@ -67,7 +79,7 @@ def _choices(
             sets = sorted(sets, key=lambda chosen: _demerits(chosen, ranks))
     for chosen in sets:
         uuids = tuple(state.gpu.uuid for state in chosen)
-        if run.max_gpus is None or len(held.union(uuids)) <= run.max_gpus:
+        if all(len(limit.held.union(uuids)) <= limit.most for limit in limits):
             yield uuids
 
 

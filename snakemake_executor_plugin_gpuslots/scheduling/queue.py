@@ -4,6 +4,7 @@ Jobs of one rule that ask for the same GPUs share a lane. If the first of a lane
 or shorter ones are tried, so a round costs about the same with ten jobs waiting as with ten thousand.
 """
 
+import heapq
 import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
@@ -137,6 +138,13 @@ class Queue:
     @property
     def gpu_lanes(self) -> list[Lane]:
         return [lane for lane in list(self.lanes.values()) if lane.gpus]
+
+    def in_order(self, most: int) -> list[Task]:
+        """The first few, as they would start if there were room for all."""
+        heads = {task for lane in self.lanes.values() for task in (lane.first, *lane.tasks[-most:])}
+        return heapq.nlargest(
+            most, heads, key=lambda task: (task.rank.priority, task is task.lane.front, task.rank)
+        )
 
     def add(self, task: Task, now: float) -> None:
         task.since = now

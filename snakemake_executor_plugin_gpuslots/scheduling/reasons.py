@@ -1,27 +1,28 @@
 """What is in the way of a job that must wait."""
 
 from collections import Counter
-from collections.abc import Callable
-
-from msgspec.structs import replace
+from collections.abc import Callable, Sequence
 
 from ..model.gpu import in_words
 from ..model.lease import Keep, Ticket
-from ..model.text import plain, size
+from ..model.text import counted, plain, size
 from ..model.waiting import Cause, Wait
 from .board import Board, Requests
 from .occupancy import GpuState, States
-from .placement import place
+from .placement import Limit, place
 from .queue import Task
 
-_NO_CORES = Wait(Cause.CORES, "this run's cores or other resources are all in use (see -j and --resources)")
+NO_CORES = Wait(Cause.CORES, "this run's cores or other resources are all in use (see -j and --resources)")
 _OURS = "this run"
 
 Clock = Callable[[float], str]  # a time as people read it
 
 
 def explain(task: Task, board: Board, clock: Clock) -> Wait:
-    me, requests = board.me, task.requests
+    me, requests, limits = board.me, task.requests, board.limits(board.me)
+    if limit := board.exceeded(requests):
+        paused = "this run is paused, until `gpuslots limit all`"
+        return Wait(Cause.LIMIT, f"it needs more, but {_in_words(limit)}" if limit.most else paused)
     wanted = {uuid: board.gpus[uuid] for request in requests for uuid in request.gpus}
     obstacles = {uuid: wait for uuid, state in wanted.items() if (wait := _obstacle(state, requests, me.run))}
     notes = list(dict.fromkeys(wait.text for wait in obstacles.values()))
@@ -35,30 +36,47 @@ def explain(task: Task, board: Board, clock: Clock) -> Wait:
     }
     unkept = {uuid: state for uuid, state in clear.items() if uuid not in closed}
 
-    def would_fit(gpus: States, run: Ticket = me, held: frozenset[str] = frozenset()) -> bool:
-        return place(requests, gpus, run, held, in_order=True) is not None
+    def would_fit(gpus: States, limits: Sequence[Limit] = ()) -> bool:
+        return place(requests, gpus, me, limits, in_order=True) is not None
 
-    if would_fit(unkept, replace(me, max_gpus=None)):
-        if not would_fit(unkept, held=board.held(me)):
-            return Wait(Cause.LIMIT, f"this run may hold only {me.max_gpus} of the GPUs at a time")
-        if would_fit({u: s for u, s in unkept.items() if s.opens <= board.now}, held=board.held(me)):
-            return _NO_CORES
-        return Wait(Cause.STAGGER, "starts on one GPU are staggered")
-    if obstacles and not would_fit(
-        {uuid: state.only(()) for uuid, state in clear.items()}, replace(me, max_gpus=None)
-    ):
+    def without_ours(limit: Limit) -> Limit:
+        ours = {u for u, state in board.gpus.items() if all(le.run == me.run for le in state.leases)}
+        return limit._replace(held=limit.held - ours if limit.per_user else frozenset())
+
+    if would_fit(unkept):
+        if would_fit(unkept, limits):
+            opened = {uuid: state for uuid, state in unkept.items() if state.opens <= board.now}
+            return (
+                NO_CORES
+                if would_fit(opened, limits)
+                else Wait(Cause.STAGGER, "starts on one GPU are staggered")
+            )
+        limit = next((limit for limit in limits if not would_fit(unkept, [limit])), limits[-1])
+        if would_fit(unkept, [without_ours(limit)]):
+            return Wait(Cause.LIMIT, _in_words(limit))
+        return Wait(Cause.OTHERS, f"{_in_words(limit)}, and other runs of user {me.user} hold them")
+    if obstacles and not would_fit({uuid: state.only(()) for uuid, state in clear.items()}):
         mildest = min(obstacles.values(), key=lambda wait: wait.cause is Cause.LOST)
         return Wait(mildest.cause, "; ".join(notes))
 
     # Only a wait that our own jobs' ends would not settle can time out.
     ours = {u: s for u, s in clear.items() if u not in closed or closed[u][1] is me}
-    own = would_fit({u: s.only(le for le in s.leases if le.run != me.run) for u, s in ours.items()})
+    own = would_fit(
+        {u: s.only(le for le in s.leases if le.run != me.run) for u, s in ours.items()},
+        list(map(without_ours, limits)),
+    )
     kept = {uuid: closed[uuid] for uuid in closed if any(clear[uuid].fits(r, me.run) for r in requests)}
     taken = {u: s for u, s in clear.items() if u not in kept and s.leases}
     blame: Counter[tuple[Cause, str]] = Counter((wait.cause, wait.text) for wait in obstacles.values())
     texts = [*_keeps(kept, board, clock, blame), *_holders(taken, me, blame), *notes]
     parts = tuple((cause, who, count / blame.total()) for (cause, who), count in blame.items())
     return Wait(Cause.OWN if own else Cause.OTHERS, "; ".join(texts), parts)
+
+
+def _in_words(limit: Limit) -> str:
+    if limit.per_user:
+        return f"each user may hold only {counted(limit.most, 'GPU')} (max-gpus-per-user)"
+    return f"this run may hold only {limit.most} of the GPUs at a time"
 
 
 def _keeps(

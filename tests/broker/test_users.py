@@ -2,30 +2,8 @@
 
 import os
 
-import pytest
-
-from ..lab import PACKAGE, require, until
-from ..users import ALICE, BOB, as_user, shared_python
-
-
-@pytest.fixture(scope="session")
-def python(public):
-    found = shared_python(public)
-    require(found, "root, and a Python of this version that other users can run")
-    return found
-
-
-@pytest.fixture
-def by(lab, python):
-    for path in (lab.root, lab.work, lab.events, lab.gpus.folder / "procs"):
-        path.chmod(0o1777)
-    (lab.events / "log").chmod(0o666)
-    lab.env |= python[1] | {"HOME": str(lab.work), "USER": "tester"}
-
-    def start(uid, *arguments, module=PACKAGE, **options):
-        return lab.start(python[0], "-m", module, *arguments, **as_user(uid), **options)
-
-    return start
+from ..lab import PACKAGE, until
+from ..users import ALICE, BOB
 
 
 def job(lab, name, *flags, arguments="hold"):

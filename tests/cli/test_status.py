@@ -2,6 +2,8 @@
 
 import getpass
 
+from ..lab import until
+
 
 def test_it_shows_holders_outside_processes_and_waiters(lab):
     lab.gpus.show(3)
@@ -39,3 +41,14 @@ def test_it_shows_holders_outside_processes_and_waiters(lab):
 def test_free_keeps_to_the_inherited_list_and_status_creates_nothing(lab):
     assert lab.stdout("status", "--free", env={"CUDA_VISIBLE_DEVICES": "1"}) == "1\n"
     assert not lab.ledger.exists()
+
+
+def test_a_full_machine_fits_80_columns(lab):
+    lab.gpus.show(8)
+    for name in ("language_model_sweep", "evaluate"):
+        lab.snakemake(cwd=lab.rules(name, **{name: (20, "gpu_mem='6GB'", "mib=5000 util=20 hold")}), jobs=15)
+    lab.started(count=30)
+    until(lambda: len(lab.status()["waiting"]) == 2)
+    lines = lab.stdout(env={"COLUMNS": "80"}).splitlines()
+    assert max(map(len, lines)) <= 80 and len(lines) < 60
+    assert sum("[i=" in line and "6GB" in line for line in lines) == 30

@@ -73,7 +73,7 @@ def test_nothing_is_overbooked_and_what_fits_is_placed(steps, limit):
             held = [entry for number, entry in enumerate(held) if number != step % len(held)]
             continue
         in_use = frozenset(uuid for _, uuids in held for uuid in uuids)
-        found = place(step, gpus_with(held), replace(ME, max_gpus=limit), in_use)
+        found = place(step, gpus_with(held), ME, [placement.Limit(limit, in_use)] * bool(limit))
         if found is None:
             every_way = product(*(combinations(request.gpus, request.count) for request in step))
             assert not any(all_sound([*held, *zip(step, way, strict=True)], limit) for way in every_way)
@@ -98,10 +98,8 @@ def test_n_jobs_always_fit_on_an_idle_gpu_and_no_more(n, total, driver, display)
 
 def test_idle_gpus_go_first_in_order_of_preference_then_the_least_loaded():
     quarter, held = Request(1, ("b", "a"), Fraction(1, 4)), [(Request(1, ("a",), Fraction(1, 2)), ("a",))]
-    assert place([quarter], EMPTY, ME, frozenset()) == (("b",),)
-    assert place(
-        [replace(quarter, gpus=("a", "b"))], gpus_with([*held, (quarter, ("b",))]), ME, frozenset()
-    ) == (("b",),)
+    assert place([quarter], EMPTY, ME) == (("b",),)
+    assert place([replace(quarter, gpus=("a", "b"))], gpus_with([*held, (quarter, ("b",))]), ME) == (("b",),)
 
 
 def test_a_gpu_sold_as_a_size_fits_that_size():

@@ -1,0 +1,53 @@
+"""How many GPUs a run may hold: by `max-gpus`, by `gpuslots limit` and by `max-gpus-per-user`."""
+
+from ..model.errors import Refusal
+from ..model.lease import Ticket
+from ..model.messages import Messages
+from ..model.options import Options
+from .config import Follower
+
+
+class Caps:
+    def __init__(self, options: Options, me: Ticket, messages: Messages) -> None:
+        self._options, self._me, self._follower = options, me, Follower(options, messages.warn)
+        self.limit: int | None = None  # it takes the place of max-gpus
+        self.apply()
+        self._at_start = self._in_force()
+
+    @property
+    def most(self) -> int | None:
+        return min(self._in_force().values(), default=None)
+
+    @property
+    def ceilings(self) -> dict[str, int]:
+        """Above these a job is refused. A cap that was lowered in mid-run only makes it wait."""
+        now = self._in_force()
+        return {name: max(most, now[name]) for name, most in self._at_start.items() if name in now}
+
+    def require(self, count: int) -> None:
+        for name, most in self.ceilings.items():
+            if count > most:
+                fix = (
+                    f"or set {self._options.prefix}max-gpus higher"
+                    if name == "max_gpus"
+                    else "or ask to have it raised"
+                )
+                raise Refusal(
+                    f"it asks for {count} GPUs, and {self._options.origin(name)} allows {most}. "
+                    f"Ask for fewer, {fix}."
+                )
+
+    def follow(self) -> None:
+        """Take in what has changed in the machine's file."""
+        self._follower.update()
+        self.apply()
+
+    def apply(self) -> None:
+        options, me = self._options, self._me
+        me.max_gpus = options.max_gpus if self.limit is None else self.limit
+        # The GPUs of an enclosing lease have been counted already.
+        me.user_max_gpus = None if me.parents else options.max_gpus_per_user
+
+    def _in_force(self) -> dict[str, int]:
+        caps = {"max_gpus_per_user": self._me.user_max_gpus, "max_gpus": self._me.max_gpus}
+        return {name: most for name, most in caps.items() if most is not None}

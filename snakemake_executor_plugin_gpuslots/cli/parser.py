@@ -1,0 +1,169 @@
+"""The commands, their options and their help."""
+
+import argparse
+
+from ..broker.settings import SETTINGS
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # too slow to import for every command
+
+        print(f"gpuslots {version('snakemake-executor-plugin-gpuslots')}")
+        parser.exit()
+
+
+def build_parser() -> argparse.ArgumentParser:
+    # No abbreviations: a script that used one would break when a similar flag is added.
+    parser = argparse.ArgumentParser(
+        prog="gpuslots",
+        description="Share this machine's GPUs. For workflows, use `snakemake --executor gpuslots -j 8`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, details: str, usage: str | None = None) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {details}"
+        return commands.add_parser(
+            name, help=summary, description=description, usage=usage, allow_abbrev=False
+        )
+
+    status = command(
+        "status",
+        "show the GPUs, who holds them, and who waits and why",
+        "It changes nothing. Plain `gpuslots` does the same.",
+    )
+    form = status.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+    form.add_argument("--watch", action="store_true", help="Keep the screen up to date, until Ctrl-C.")
+    form.add_argument("--free", action="store_true", help="Print the idle GPUs that you may use, like 0,2.")
+    _add_settings(status, "devices", "busy_mem", "lock_dir", "lock_pattern", "fallback_gpus")
+
+    run = command(
+        "run",
+        "wait for GPUs, and run a command on them",
+        "Exits as the command does; with 124 after --timeout or --time-limit; with 2 for a refusal.",
+        "gpuslots run [options] -- COMMAND [ARGUMENT ...]",
+    )
+    run.add_argument("--gpus", metavar="N|all", help="How many GPUs. Default: 1.")
+    run.add_argument(
+        "--gpu-mem", metavar="SIZE", help="Book this much of each GPU (like 8GB), and share the rest."
+    )
+    run.add_argument(
+        "--jobs-per-gpu",
+        metavar="N",
+        help="Take 1/N of each GPU, and share the rest. Default: 1, the whole GPU.",
+    )
+    run.add_argument(
+        "--env",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="Set a variable for the command. Repeatable.",
+    )
+    run.add_argument(
+        "--runtime",
+        metavar="TIME",
+        help="How long you expect it to take (like 2h), so that it and others can fill gaps. It never ends "
+        "the command.",
+    )
+    run.add_argument(
+        "--label", metavar="TEXT", help="What `status` calls the job. Default: the program's name."
+    )
+    _add_settings(
+        run,
+        "devices",
+        "max_gpus",
+        "timeout",
+        "time_limit",
+        "keep_for",
+        "stagger",
+        "busy_mem",
+        "ignore_busy",
+        "lock_dir",
+        "lock_pattern",
+        "fallback_gpus",
+    )
+    run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    launch = command(
+        "launch",
+        "start one process for each visible GPU",
+        "Each gets RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and {rank}, "
+        "{world_size} and {group} are replaced in its arguments. If one fails, the rest are ended. It leases "
+        "nothing: use it in a GPU rule, or under `gpuslots run`.",
+        "gpuslots launch [options] -- COMMAND [ARGUMENT ...]",
+    )
+    launch.add_argument(
+        "--all-output",
+        action="store_true",
+        help="Show every rank's output, not just rank 0's and the others' errors.",
+    )
+    _add_settings(launch, "fallback_gpus")
+    launch.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    which = "It acts on the run of this directory, or else on your only run."
+    queue = command("queue", "list what your live run has running, and what it will start next", which)
+    queue.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+    cancel = command(
+        "cancel",
+        "end or drop jobs of your live run, or a `gpuslots run`",
+        f"They are not retried, what depends on them is skipped, and all else goes on. {which}",
+    )
+    prioritize = command("prioritize", "move jobs, and what they need, to the front of your live run", which)
+    for steering in (cancel, prioritize):
+        steering.add_argument(
+            "job",
+            metavar="JOB",
+            nargs="+",
+            help="A rule and any wildcards, like `train seed=3`, or a label as printed.",
+        )
+    limit = command("limit", "change how many GPUs your live run may hold", f"Running jobs finish. {which}")
+    limit.add_argument("gpus", metavar="N|all", help="0 pauses its GPU work, and all lifts the limit.")
+    for steering in (queue, cancel, prioritize, limit):
+        steering.add_argument(
+            "--run", metavar="ID", help="The run's id as `gpuslots status` shows it, or its PID."
+        )
+        _add_settings(steering, "lock_dir")
+
+    report = command(
+        "report",
+        "show where the last run's time went, and what to declare",
+        "Run it in the workflow's working directory. It needs no GPU.",
+    )
+    form = report.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+    form.add_argument("--html", metavar="FILE", help="Write one self-contained page with a timeline.")
+    form.add_argument("--csv", action="store_true", help="Print a row for each job, for a spreadsheet.")
+    report.add_argument("--failed", action="store_true", help="Show why jobs failed, with their last lines.")
+    report.add_argument("--by", metavar="WILDCARD", help="Show the figures for each value of this wildcard.")
+    report.add_argument("--runs", action="store_true", help="List the runs in this directory.")
+    report.add_argument("--run", metavar="N", help="Show that run of the list. Default: the last.")
+
+    usage = command("usage", "sum GPU-hours by user", "It needs usage-dir in the machine's settings file.")
+    usage.add_argument(
+        "--since",
+        metavar="TIME",
+        default="30d",
+        help="A time (like 7d), a date (2026-01-31) or all. Default: 30d.",
+    )
+    usage.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+
+    doctor = command(
+        "doctor",
+        "check that gpuslots works on this machine",
+        "It tries each idle GPU for a moment, and exits with 1 if a check fails.",
+    )
+    doctor.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+    _add_settings(doctor, "devices", "busy_mem", "lock_dir", "lock_pattern", "fallback_gpus")
+    return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        flag, (metavar, _, text) = f"--{name.replace('_', '-')}", SETTINGS[name]
+        if metavar:
+            parser.add_argument(flag, metavar=metavar, help=text)
+        else:
+            parser.add_argument(flag, action="store_true", help=text)

@@ -1,0 +1,13 @@
+"""`gpuslots prioritize`: move jobs to the front of their own run."""
+
+from argparse import Namespace
+
+from ..model.options import Options
+from ..model.steering import Order
+from .steer import Runs, show
+
+
+def main(arguments: Namespace, options: Options) -> int:
+    runs = Runs(options)
+    run = runs.choose(arguments.run)
+    return show(run, runs.ask(run, Order("prioritize", arguments.job)))
