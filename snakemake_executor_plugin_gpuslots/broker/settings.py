@@ -11,9 +11,9 @@ from ..model.options import DEFAULT_LOCK_DIR, LOCK_DIR_VARIABLE, MAX_GPUS, MAX_J
 from ..model.text import MIB, plain
 
 
-def parse_count(text: str, most: int) -> int:
-    if not re.fullmatch(r"[0-9]{1,6}", text) or not 1 <= int(text) <= most:
-        raise Refusal(f"give a whole number from 1 to {most}.")
+def parse_count(text: str, most: int, least: int = 1) -> int:
+    if not re.fullmatch(r"[0-9]{1,6}", text) or not least <= int(text) <= most:
+        raise Refusal(f"give a whole number from {least} to {most}.")
     return int(text)
 
 

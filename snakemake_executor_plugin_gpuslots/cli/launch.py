@@ -1,12 +1,12 @@
 """`gpuslots launch`: one process for each visible GPU."""
 
 import os
-import re
 from argparse import Namespace
 
 from ..gpus.cuda import plainly_listed
 from ..gpus.machine import Machine
 from ..jobs.environment import for_containers_too, free_port, merged
+from ..jobs.ranks import filled, threads_for_each
 from ..ledger.directory import new_id
 from ..model.options import Options
 from . import messages
@@ -21,9 +21,10 @@ def main(arguments: Namespace, options: Options) -> int:
         "MASTER_PORT": os.environ.get("MASTER_PORT") or str(free_port()),
         "WORLD_SIZE": str(world_size),
         "LOCAL_WORLD_SIZE": str(world_size),
+        **threads_for_each(world_size),
     }
     group = new_id()[:12]
-    commands = [_filled(command, rank=rank, world_size=world_size, group=group) for rank in range(world_size)]
+    commands = [filled(command, rank=rank, world_size=world_size, group=group) for rank in range(world_size)]
     if code := cannot_start(commands[0][0], os.environ):
         return code
     children, ranks = Children(), []
@@ -39,8 +40,3 @@ def main(arguments: Namespace, options: Options) -> int:
             f"rank {ranks.index(culprit)} of {world_size} ended with exit code {code}, which ends the launch."
         )
     return children.exit_like(code)
-
-
-def _filled(command: list[str], **values: object) -> list[str]:
-    """Other braces, as in JSON, are left as they are."""
-    return [re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), word) for word in command]

@@ -12,7 +12,7 @@ from ..broker.settings import parse_options
 from ..model.errors import Refusal
 from ..model.text import plain
 from . import messages
-from .parser import build_parser
+from .parser import parse
 
 # A broken settings file must not hide the machine, or keep anyone from steering a live run.
 _NEED_SOUND_SETTINGS = ("run", "batch", "usage")
@@ -21,9 +21,7 @@ _READ_NO_SETTINGS = ("launch", "recipe", "doctor")
 
 def main(argv: Sequence[str] | None = None) -> int:
     _fill_closed_streams()
-    arguments, unknown = build_parser().parse_known_args(
-        (sys.argv[1:] if argv is None else argv) or ["status"]
-    )
+    arguments, unknown = parse(list(sys.argv[1:] if argv is None else argv))
     try:
         if unknown:
             raise _not_an_option(unknown[0], arguments)
@@ -54,7 +52,12 @@ def _fill_closed_streams() -> None:
 
 def _not_an_option(word: str, arguments: argparse.Namespace) -> Refusal:
     command, typed = f"gpuslots {arguments.subcommand}", word.partition("=")[0]
-    flags = [f"--{name.replace('_', '-')}" for name in vars(arguments).keys() - {"subcommand", "command"}]
+    if arguments.subcommand == "batch" and not word.startswith("-"):
+        return Refusal(f"give one file, and put -- before a command: {command} runs.csv -- python train.py")
+    flags = [
+        f"--{name.replace('_', '-')}"
+        for name in vars(arguments).keys() - {"subcommand", "command", "file", "job", "name"}
+    ]
     close = difflib.get_close_matches(typed.replace("gpuslots-", ""), flags, n=1, cutoff=0.75)
     fix = f"Did you mean {close[0]}?" if close else f"See `{command} --help`."
     return Refusal(f"`{command}` has no option '{plain(typed)}'. {fix}")

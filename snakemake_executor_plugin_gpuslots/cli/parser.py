@@ -13,6 +13,16 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Also returns the words that are no option."""
+    # A batch's options may follow its file, so argparse cannot tell where its command begins.
+    end = words.index("--") if words[:1] == ["batch"] and "--" in words else len(words)
+    arguments, unknown = build_parser().parse_known_args(words[:end] or ["status"])
+    if arguments.subcommand == "batch":
+        arguments.command = words[end + 1 :]
+    return arguments, unknown
+
+
 def build_parser() -> argparse.ArgumentParser:
     # No abbreviations: a script that used one would break when a similar flag is added.
     parser = argparse.ArgumentParser(
@@ -87,11 +97,45 @@ def build_parser() -> argparse.ArgumentParser:
     )
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
+    batch = command(
+        "batch",
+        "run a file of commands, a table or a job list, each job on a GPU",
+        "FILE has one shell command a line. With COMMAND, it is a table whose rows become options, or a JSON "
+        "object of argument lists. A second call runs only what is new or failed. It exits with 1 "
+        "if a job failed.",
+        "gpuslots batch FILE [options] [-- COMMAND [ARGUMENT ...]]",
+    )
+    batch.add_argument("file", metavar="FILE", help=argparse.SUPPRESS)
+    for flags, metavar, text in (
+        (["--gpus"], "N|all", "GPUs for each job. Default: 1."),
+        (["--gpu-mem"], "SIZE", "Book this much of each GPU (like 8GB), and share the rest."),
+        (["--threads"], "N", "Cores for each job, which also sets OMP_NUM_THREADS. Default: 1."),
+        (
+            ["-j", "--cores"],
+            "N",
+            "Cores for all jobs together. Default: the machine's with --threads, else at least 64.",
+        ),
+        (["--retries"], "N", "Try a failed job again, up to N times. Default: 0."),
+        (["--outdir"], "DIR", "Where logs, results and the record of what is done go. Default: in batches/."),
+        (["--log-dir"], "DIR", "Where the logs go instead."),
+        (["--prologue"], "LINES", "Shell lines to run before each job, like 'source venv/bin/activate'."),
+        (["--columns"], "A,B", "The names of a table's columns, if it has no header."),
+        (["--flags"], "A,B", "A table's columns of 1 and 0, or yes and no, that stand for a flag."),
+    ):
+        batch.add_argument(*flags, metavar=metavar, help=text)
+    batch.add_argument("-n", "--dry-run", action="store_true", help="List what would run, and run nothing.")
+    batch.add_argument("--force", action="store_true", help="Run the jobs that are done too.")
+    _add_settings(batch, *(name for name in SETTINGS if name not in ("log_dir", "hide_gpus")))
+
+    recipe = command("recipe", "list the shipped Snakefiles, or print one", "Save it with > Snakefile.")
+    recipe.add_argument("name", metavar="NAME", nargs="?", help="The recipe to print.")
+
     launch = command(
         "launch",
         "start one process for each visible GPU",
         "Each gets RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and {rank}, "
-        "{world_size} and {group} are replaced in its arguments. If one fails, the rest are ended. It leases "
+        "{world_size} and {group} are replaced in its arguments. They split the job's threads. "
+        "If one fails, the rest are ended. It leases "
         "nothing: use it in a GPU rule, or under `gpuslots run`.",
         "gpuslots launch [options] -- COMMAND [ARGUMENT ...]",
     )

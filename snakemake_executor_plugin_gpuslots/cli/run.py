@@ -115,21 +115,26 @@ def _assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
+def gpu_count(text: str, broker: Broker) -> int:
+    """For --gpus."""
+    if text.lower() != "all":
+        return int(parse_flag("--gpus", text, lambda text: parse_count(text, 1000)))
+    working = [gpu for gpu in broker.pool if gpu.uuid not in broker.unavailable] or broker.pool
+    return sum(gpu.maker == working[0].maker for gpu in working)  # a job never gets a mix
+
+
 def _request(arguments: Namespace, broker: Broker) -> Request:
     options, declared = broker.options, arguments.gpu_mem
     if options.jobs_per_gpu is None:
         raise Refusal("--jobs-per-gpu auto learns from a workflow's jobs. Here, give a number or --gpu-mem.")
     memory = None if declared is None else parse_flag("--gpu-mem", declared, parse_mib) or None
-    pool, gpus = broker.pool, arguments.gpus
-    if gpus is None and options.devices and len(pool) > 1:
+    pool = broker.pool
+    if arguments.gpus is None and options.devices and len(pool) > 1:
         raise Refusal(
             f"--devices {labels(pool)} could mean one of these GPUs or all of them. "
             "Add --gpus 1 or --gpus all."
         )
-    working = [gpu for gpu in pool if gpu.uuid not in broker.unavailable] or pool
-    most = sum(gpu.maker == working[0].maker for gpu in working)  # a job never gets a mix
-    gpus = "1" if gpus is None else str(most) if gpus.lower() == "all" else gpus
-    count = parse_flag("--gpus", gpus, lambda text: parse_count(text, 1000))
+    count = gpu_count("1" if arguments.gpus is None else arguments.gpus, broker)
     share = Fraction(0 if memory and not arguments.jobs_per_gpu else 1, options.jobs_per_gpu)
     return Request(count, (), share, memory, declared=memory and declared.strip())
 

@@ -10,15 +10,18 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from ..model.errors import Refusal
+from ..model.messages import Messages
 from ..model.text import plain
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_JOBS = 100_000
 MAX_COMMAND_BYTES = 100_000
 
-_COMMON = ("command", "outdir", "prologue", "gpus", "threads")
+_COMMON = ("command", "outdir", "logdir", "prologue", "gpus", "threads")
 
 T = TypeVar("T")
+
+messages = Messages(lambda _, line: print(line, file=sys.stderr))
 
 
 class Config:

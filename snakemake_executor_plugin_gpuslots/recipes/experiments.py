@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from ..model.errors import Refusal
 from ..model.text import plain
 from . import table
-from .commands import Recipe
-from .config import Config, refusing_plainly, require_passable
+from .config import Config, messages, refusing_plainly, require_passable
+from .recipe import Recipe
 
 _WORDS = {"true": True, "false": False}
 _SWITCHES = _WORDS | {
@@ -38,6 +38,11 @@ def experiments(values: Mapping[str, object]) -> Recipe:
 def parse(path: str, text: str, columns: list[str], flags: list[str]) -> dict[str, list[str]]:
     """Each row's arguments, under a name that depends on that row alone."""
     columns, rows = table.read(path, text, columns)
+    for line, cell in table.odd_rows(rows):
+        messages.warn(
+            f"{path}, line {line} runs as an experiment, but '{plain(cell[:40])}' looks like a unit "
+            "or a total. If it is one, remove the row."
+        )
     named = {flag.lstrip("-").lower() for flag in flags}
     if unknown := named - {column.lstrip("-").lower() for column in columns}:
         raise Refusal(

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from ..model.errors import Refusal
 from ..model.text import plain
-from .commands import Recipe
 from .config import Config, refusing_plainly, require_few, require_passable
+from .recipe import Recipe
 
 _MAX_NAME_BYTES = 200
 _SHAPE = 'Write it like {"small": ["--size", "1"], "large": ["--size", "8"]}.'

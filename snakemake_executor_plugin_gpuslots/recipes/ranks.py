@@ -5,10 +5,12 @@ import sys
 from collections.abc import Mapping
 
 from ..jobs.environment import free_port
+from ..jobs.ranks import splitting_threads
+from ..ledger.directory import new_id
 from ..model.errors import Refusal
 from ..model.text import plain
-from .commands import Recipe
 from .config import Config, refusing_plainly
+from .recipe import Recipe
 
 
 @refusing_plainly
@@ -16,17 +18,27 @@ def multi_gpu(values: Mapping[str, object]) -> Recipe:
     config = Config(values, "launcher")
     recipe = Recipe(config, gpus=config.number("gpus", None))
     name = config.text("launcher").lower() or "launch"
+    recipe.threads = config.number("threads", recipe.gpus)
     if name == "launch":
         # By module, since a prologue may put another environment on the PATH.
-        launcher = [sys.executable, "-m", __name__.partition(".")[0], "launch", "--"]
+        recipe.add("multi_gpu", launcher=[sys.executable, "-m", __name__.partition(".")[0], "launch", "--"])
     elif name == "torchrun":
         first = config.words("command")[0]
+        if "{rank}" in first:
+            raise Refusal(
+                "torchrun can put {rank} into arguments, but not into the program. Use launcher=launch."
+            )
         own_python = [] if first.endswith(".py") or first == "-m" else ["--no-python"]
-        launcher = ["torchrun", "--nnodes=1", f"--nproc-per-node={recipe.gpus}", *own_python]
+        recipe.add(
+            "multi_gpu",
+            launcher=["torchrun", "--nnodes=1", f"--nproc-per-node={recipe.gpus}", *own_python],
+            setup=splitting_threads(recipe.gpus),
+            rank="${local_rank}",  # which torchrun replaces
+            world_size=recipe.gpus,
+            group=new_id()[:12],
+        )
     else:
         raise Refusal(f"launcher '{plain(name)}' is unknown. Choose launch or torchrun.")
-    recipe.threads = config.number("threads", recipe.gpus)
-    recipe.add("multi_gpu", launcher=launcher)
     return recipe
 
 
@@ -39,11 +51,22 @@ def mpi(values: Mapping[str, object]) -> Recipe:
     recipe, ranks = Recipe(config, gpus), gpus or config.number("n_procs", None)
     recipe.threads = config.number("threads", ranks)
     # Unbound, or jobs that run at once would all sit on the first cores.
-    launcher = ["mpirun", "-np", str(ranks), "--bind-to", "none", "--oversubscribe"]
+    launcher = [
+        "mpirun",
+        "-np",
+        str(ranks),
+        "--bind-to",
+        "none",
+        "--oversubscribe",
+        "--host",
+        f"localhost:{ranks}",
+    ]
     if os.geteuid() == 0:
         launcher.append("--allow-run-as-root")
     # A job on CPUs has no lease to bring it a port.
     port = f'"${{MASTER_PORT:-{free_port()}}}"'
     setup = f"export MASTER_ADDR=127.0.0.1 MAIN_ADDR=127.0.0.1 MASTER_PORT={port} MAIN_PORT={port}\n"
-    recipe.add("mpi", launcher=launcher, setup=setup)
+    # Inside an allocation, it would otherwise spread the ranks over that one's machines.
+    setup += "export {OMPI,PRTE}_MCA_ras=^slurm,tm,pbs,lsf,gridengine\n"
+    recipe.add("mpi", launcher=launcher, setup=setup + splitting_threads(ranks))
     return recipe

@@ -14,6 +14,9 @@ from .config import MAX_JOBS, require_few
 
 _SEPARATORS = ",;\t|"
 _PREVIEW_ROWS = 30
+_MAX_ODD = 10
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _OPTION = re.compile(r"-{0,2}[^\W\d][\w.:/+@-]*")
 
 
@@ -61,6 +64,19 @@ def read(path: str, text: str, columns: list[str]) -> tuple[list[str], list[Row]
                 "with a point. If it is meant as it stands, save the file with commas between cells."
             )
     return columns, rows
+
+
+def odd_rows(rows: list[Row]) -> list[tuple[int, str]]:
+    """The lines that look like units or a total, each with the cell that gives it away."""
+    firsts = ((row.line, next(filter(None, row.cells))) for row in rows)
+    odd = {line: cell for line, cell in firsts if _TOTAL.fullmatch(cell)}
+    for column in range(len(rows[0].cells)):
+        filled = [(line, cells[column]) for line, cells in rows if cells[column] and line not in odd]
+        texts = [(line, cell) for line, cell in filled if not _NUMBER.fullmatch(cell)]
+        at_both_ends = len(filled) > 3 and texts == [filled[0], filled[-1]]
+        if len(texts) == 1 < len(filled) or at_both_ends:
+            odd |= texts
+    return sorted(odd.items())[:_MAX_ODD]
 
 
 class _Broken(Exception):

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from .commands import Recipe
 from .config import Config, refusing_plainly, require_few
+from .recipe import Recipe
 
 
 @refusing_plainly

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
+from ..jobs.ranks import filled
 from ..model.errors import Refusal
 from ..model.text import plain
 from .config import Config
@@ -21,15 +22,12 @@ class _Untracked:
 
 
 class Recipe:
-    def __init__(self, config: Config, gpus: int | None = None) -> None:
-        self._program = config.words("command", "python train.py")
+    def __init__(self, config: Config, gpus: int | None = None, program: list[str] | None = None) -> None:
+        self._program = program or config.words("command", "python train.py")
         self._prologue = config.text("prologue")
-        self._jobs: dict[str, tuple[list[str], str]] = {}
-        self.outdir = os.path.normpath(os.path.expanduser(config.text("outdir") or "results"))
-        if {"{", "}"} & set(self.outdir):
-            raise Refusal(
-                f"outdir '{plain(self.outdir)}' has a brace, which Snakemake reads as a wildcard. Rename it."
-            )
+        self._jobs: dict[str, tuple[list[str], str, str]] = {}
+        self.outdir = _folder(config, "outdir", "results")
+        self._logdir = _folder(config, "logdir", f"{self.outdir}/logs")
         self.gpus = config.number("gpus", 1, least=0) if gpus is None else gpus
         self.threads = config.number("threads", 1)
         self.extra: list[str] = []  # arguments that follow each job's own
@@ -51,11 +49,11 @@ class Recipe:
 
     @property
     def log(self) -> str:
-        return self.path("logs/{name}.log")
+        return os.path.normpath(f"{self._logdir}/{{name}}.log")
 
     def command(self, wildcards: Any) -> object:
-        words, setup = self._jobs[wildcards.name]
-        log = self.paths("logs/{name}.log", [wildcards.name])[0]
+        words, setup, _ = self._jobs[wildcards.name]
+        log = self.log.replace("{name}", wildcards.name)
         # Scripts such as conda's `activate` read unset variables.
         prologue = f"set +u\n{self._prologue}\n" if self._prologue else ""
         return _Untracked(f"exec > {shlex.quote(log)} 2>&1\n{setup}{prologue}{shlex.join(words)}")
@@ -64,7 +62,30 @@ class Recipe:
         """A rule lists this among its params, to run its jobs again when the command changes."""
         return shlex.join([*self._program, *self.extra])
 
+    def shown(self, name: str) -> str:
+        """The job as its user would know it."""
+        words, _, shown = self._jobs[name]
+        return shown or shlex.join(words)
+
     def add(
-        self, name: str, arguments: Iterable[str] = (), launcher: Iterable[str] = (), setup: str = ""
+        self,
+        name: str,
+        arguments: Iterable[str] = (),
+        launcher: Iterable[str] = (),
+        setup: str = "",
+        shown: str = "",
+        **fields: object,
     ) -> None:
-        self._jobs[name] = [*launcher, *self._program, *arguments, *self.extra], setup
+        """`fields` replace their names in braces in the program."""
+        self._jobs[name] = (
+            [*launcher, *filled(self._program, **fields), *arguments, *self.extra],
+            setup,
+            shown,
+        )
+
+
+def _folder(config: Config, key: str, default: str) -> str:
+    path = os.path.normpath(os.path.expanduser(config.text(key) or default))
+    if {"{", "}"} & set(path):
+        raise Refusal(f"{key} '{plain(path)}' has a brace, which Snakemake reads as a wildcard. Rename it.")
+    return path

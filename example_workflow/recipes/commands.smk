@@ -1,0 +1,1 @@
+../../snakemake_executor_plugin_gpuslots/recipes/snakefiles/commands.smk

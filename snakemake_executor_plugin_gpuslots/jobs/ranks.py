@@ -1,0 +1,36 @@
+"""What each of a job's ranks gets, whichever launcher starts them."""
+
+import os
+import re
+from statistics import mode
+
+# Snakemake sets each of these to a job's `threads`.
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "GOTO_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
+
+def threads_for_each(ranks: int) -> dict[str, str]:
+    """The job's threads, split. A variable that the user has set by hand is left as it is."""
+    values = {name: os.environ.get(name, "") for name in THREAD_VARIABLES}
+    if (threads := mode(values.values())).isdecimal():
+        return {name: str(max(1, int(threads) // ranks)) for name, own in values.items() if own == threads}
+    if values["OMP_NUM_THREADS"] or ranks == 1:
+        return {}
+    return {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks))}
+
+
+def splitting_threads(ranks: int) -> str:
+    """The same as a shell line, for a job's start: -j may have cut its threads down."""
+    share = f"$((OMP_NUM_THREADS < {ranks} ? 1 : OMP_NUM_THREADS / {ranks}))"
+    return f"export {' '.join(f'{name}={share}' for name in THREAD_VARIABLES)}\n"
+
+
+def filled(command: list[str], **values: object) -> list[str]:
+    """Other braces, as in JSON, are left as they are."""
+    return [re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), word) for word in command]
