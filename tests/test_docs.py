@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -14,14 +15,34 @@ from snakemake_executor_plugin_gpuslots.plugin.resources import NAMES
 from .lab import PACKAGE, REPO, require
 from .made_up import write_history
 
-PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted(REPO.glob("docs/*.md"))]
+PAGES = [*sorted(REPO.glob("*.md")), *sorted(REPO.glob("docs/*.md"))]
 FILES = {
     "snakefile": "Snakefile",
     "yaml": "profiles/default/config.yaml",
     "json": "jobs.json",
     "csv": "runs.csv",
+    "txt": "cmds.txt",
+    "toml": "../gpuslots.toml",
 }
 REFERENCE = (REPO / "docs/reference.md").read_text()
+
+# It stands in for vLLM, and is not ready at once.
+SERVER = """
+import http.server, sys
+option = lambda name: sys.argv[sys.argv.index(name) + 1]
+class Handler(http.server.BaseHTTPRequestHandler):
+    asked = 0
+    def do_GET(self):
+        Handler.asked += 1
+        self.send_response(200 if Handler.asked > 3 else 503)
+        self.end_headers()
+    def do_POST(self):
+        question = self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET()
+        self.wfile.write(f"{option('--gpu-memory-utilization')} ".encode() + question)
+http.server.ThreadingHTTPServer.request_queue_size = 100
+http.server.ThreadingHTTPServer(("127.0.0.1", int(option("--port"))), Handler).serve_forever()
+"""
 
 
 def blocks(page):
@@ -33,21 +54,25 @@ def blocks(page):
 )
 def test_snippets_run(lab, page):
     """A block of a file's kind is saved, and an `sh` block is run. `bash` blocks only install."""
-    if "mpi.smk" in page.read_text():
-        require(shutil.which("mpirun"), "Open MPI")
+    for text, program in (("recipe mpi", "mpirun"), ("curl ", "curl")):
+        require(text not in page.read_text() or shutil.which(program), program)
+    lab.write("bin/vllm", f"#!{sys.executable}\n{SERVER}").chmod(0o755)
+    lab.env["PATH"] = f"{lab.work}/bin:{lab.env['PATH']}"
     lab.write("train.py", 'import sys\nif "--out" in sys.argv: open(sys.argv[-1], "w").write("{}")')
     write_history(lab.work, 10)
     for kind, text in blocks(page):
         if kind in FILES:
-            lab.write(FILES[kind], text)
+            lab.write(FILES[kind], text.replace("/var/lib", str(lab.root)))
         elif kind == "sh":
-            env = {"RECIPES": str(REPO / "example_workflow/recipes")}
-            assert "Nothing to be done" not in lab.start("bash", "-ec", text, env=env).succeeds()
+            assert "othing to " not in lab.start("bash", "-ec", text).succeeds()
+    if "vllm serve" in page.read_text():
+        answers = {path.read_text() for path in lab.work.glob("answers/*")}
+        assert len(answers) == 50 and all(answer.startswith("0.5 ") for answer in answers)
 
 
 def test_the_reference_lists_every_setting_resource_and_option():
     commands = build_parser()._subparsers._group_actions[0].choices
-    flags = {flag for name in ("run", "launch", "status") for flag in commands[name]._option_string_actions}
+    flags = {flag for command in commands.values() for flag in command._option_string_actions}
     settings = {f"--{name.replace('_', '-')}" for name in SETTINGS}
     expected = [*(f"--gpuslots{flag[1:]}" for flag in settings), *(flags - settings - {"-h", "--help"})]
     assert [flag for flag in expected if flag not in REFERENCE] == []
@@ -66,12 +91,12 @@ def test_the_reference_lists_every_variable_and_json_key(lab):
     names = [*added, *status, *status["devices"][0], *status["devices"][0]["leases"][0]]
     assert len(added) > 8 and [name for name in names if f"`{name}" not in REFERENCE] == []
     write_history(lab.work, 3)
-    report, page = lab.report(), (REPO / "docs/report.md").read_text()
-    assert [key for key in [*report, *report["rules"][0]] if f"`{key}`" not in page] == []
+    report = lab.report()
+    assert [key for key in [*report, *report["rules"][0]] if f"`{key}`" not in REFERENCE] == []
 
 
 def test_the_documented_lease_record_is_what_we_read_and_write():
-    text = dict(blocks(REPO / "docs/sharing.md"))["json"]
+    text = dict(blocks(REPO / "docs/internals.md"))["json"]
     assert json.loads(records.dump(records.load_lease(text.encode()))) == json.loads(text)
 
 
@@ -79,6 +104,9 @@ def test_the_documented_lease_record_is_what_we_read_and_write():
 def test_links_and_source_files_exist(page):
     text = page.read_text()
     paths = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     paths += [
         REPO / PACKAGE / name
         for name in re.findall(

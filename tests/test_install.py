@@ -44,3 +44,8 @@ def test_installed_outside_the_checkout_it_runs_the_example(lab, source):
     assert (lab.work / "results/accuracy.png").read_bytes().startswith(b"\x89PNG")
     assert "Nothing to be done" in lab.start(*example).succeeds()
     lab.start(venv / "bin/gpuslots", "report", "--html", "report.html").succeeds()
+
+    lab.write("cmds.txt", "touch one")
+    lab.start(venv / "bin/gpuslots", "batch", "cmds.txt", "--fallback-gpus", 1).succeeds()
+    assert (lab.work / "one").exists()
+    assert "rule chunk" in lab.start(venv / "bin/gpuslots", "recipe", "task_array").succeeds()

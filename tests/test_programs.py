@@ -16,7 +16,7 @@ import os, subprocess, sys
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 total = torch.tensor([int(sys.argv[1]) * (dist.get_rank() + 1)])
-subprocess.run([os.environ["JOB"], "rank", "hold"])
+subprocess.run([os.environ["JOB"], "rank" + sys.argv[2], "hold"])
 dist.all_reduce(total)
 os.write(1, f"sum {total.item()}\\n".encode())
 dist.destroy_process_group()
@@ -42,14 +42,21 @@ def test_two_gloo_all_reduce_jobs_run_at_once(lab, launcher, command):
         REPO / "example_workflow/recipes/multi_gpu.smk",
         "--config",
         "gpus=2",
+        "threads=4",
         f"launcher={launcher}",
     )
-    runs = [lab.snakemake(*recipe, f"command={command} reduce.py {n}", f"outdir=out{n}") for n in (1, 10)]
+    runs = [
+        lab.snakemake(*recipe, f"command={command} reduce.py {n} {{rank}}/{{world_size}}", f"outdir=out{n}")
+        for n in (1, 10)
+    ]
     lab.started(count=4)
     lab.release()
     for run, n in zip(runs, (1, 10), strict=True):
         run.succeeds()
         assert f"sum {3 * n}" in (lab.work / f"out{n}/logs/multi_gpu.log").read_text()
+    assert all(
+        job.name == f"rank{job.env['RANK']}/2" and job.env["OMP_NUM_THREADS"] == "2" for job in lab.jobs()
+    )
     assert len({(job.gpus, job.env["MASTER_PORT"]) for job in lab.jobs()}) == 2
     assert len({job.env["MASTER_PORT"] for job in lab.jobs()}) == 2
     assert all(job.env["MASTER_PORT"] == job.env["PET_MASTER_PORT"] for job in lab.jobs())

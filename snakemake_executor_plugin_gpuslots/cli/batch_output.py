@@ -98,7 +98,7 @@ class BatchOutput(io.TextIOBase):
             for line in self._others:
                 messages.error(plain(line))
         if run:
-            messages.say("the same command again runs only what is not done.")
+            messages.say("a second call without --force runs only what is not done.")
         for job in jobs:
             log = f" Its log is {plain(job.log)}" if job.log else ""
             messages.error(f"`{self._shown.get(job.label, job.label)}` {words.what_happened(job)}.{log}")

@@ -1,4 +1,4 @@
-"""The history file: JSON Lines, appended to by any number of runs. docs/report.md describes it."""
+"""The history file: JSON Lines, appended to by any number of runs. docs/internals.md describes it."""
 
 import os
 import threading

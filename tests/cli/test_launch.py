@@ -45,3 +45,12 @@ def test_a_failing_rank_ends_the_rest_and_gives_its_code(lab):
 
 def test_no_visible_gpu_is_refused(lab):
     lab.gpuslots("launch", "--", "true", env={"CUDA_VISIBLE_DEVICES": ""}).refuses("allows no GPU")
+
+
+def test_ranks_split_the_jobs_threads_unless_the_user_says_otherwise(lab):
+    shell = "MKL_NUM_THREADS=5 gpuslots launch -- $JOB rank"
+    lab.write("Snakefile", f'rule a:\n  threads: 7\n  resources: gpu=2\n  shell: "{shell}"')
+    lab.snakemake().succeeds()
+    lab.gpuslots("launch", "--", lab.job_script, "rank", env={"OMP_NUM_THREADS": "4"}).succeeds()
+    seen = [[job.env.get(f"{name}_NUM_THREADS") for name in ("OMP", "OPENBLAS", "MKL")] for job in lab.jobs()]
+    assert seen == [["3", "3", "5"]] * 2 + [["4", None, None]] * 2

@@ -47,7 +47,7 @@ def test_bad_input_is_refused(lab, arguments, code, text):
 
 
 def test_it_names_its_commands_and_its_version(lab):
-    lab.gpuslots().refuses("status|run|launch|report")
+    lab.gpuslots("stat").refuses("status", "batch")
     version = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["version"]
     assert lab.stdout("--version") == f"gpuslots {version}\n"
 
@@ -190,7 +190,7 @@ def test_it_imports_neither_snakemake_nor_rich(lab):
 def test_watch_redraws_the_screen_until_ctrl_c(lab):
     lab.env["TERM"] = "xterm"
     terminal = Terminal(lab, "gpuslots", "status", "--watch")
-    terminal.expect("idle")
+    terminal.expect("free")
     lab.hold("newcomer")
     terminal.expect("newcomer")
     terminal.type("\x03")

@@ -110,7 +110,7 @@ def test_status_the_run_and_the_report_tell_the_time_left_or_that_it_is_unknown(
     run.says(" left (until ")
     assert until(lambda: (listed := lab.status()["runs"][0])["jobs_done"] == 1 and listed["seconds_left"] > 0)
     assert "1 of 6 jobs done; about" in lab.stdout("report") and lab.report()["seconds_left"] > 0
-    assert re.search(r"work +\S+ +1 of 6 +2 +\d+ s", lab.stdout("status"))
+    assert re.search(r"\(work\): 1 of 6 done, about \d+ s left", lab.stdout("status"))
     lab.release()
     assert run.succeeds().count(" left (until ") == 1 and not lab.status()["runs"]
 

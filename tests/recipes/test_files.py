@@ -140,3 +140,17 @@ def test_a_bad_table_is_refused_with_its_line_and_cause(read, text, config, expe
 def test_a_bad_job_list_is_refused(read, text, expected):
     with pytest.raises(SystemExit, match=expected):
         read(text, recipes.job_list)
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("model,lr\n,1/s\na,0.1\nb,1e-3", [2]),
+        ("model,hours\n-,h\na,1\nb,2\nTOTAL,3", [2, 5]),
+        ("model,hours\n,h\na,1\nb,2\nall,three", [2, 5]),
+        ("model,pool,size\na,sum,1\nb,mean,\nc,max,2", []),
+        ("size\n1\nsmall\nlarge\n2", []),
+    ],
+)
+def test_rows_that_look_like_units_or_a_total_are_found(text, lines):
+    assert [line for line, _ in table.odd_rows(table.read("file", text, [])[1])] == lines

@@ -118,10 +118,16 @@ def test_multi_gpu_starts_a_rank_for_each_gpu_from_a_configfile(lab):
 @pytest.mark.parametrize(("config", "ranks", "gpus"), [({"gpus": 2}, 2, "0,1"), ({"n_procs": 3}, 3, "")])
 def test_mpi_ranks_get_the_leases_variables(lab, cook, config, ranks, gpus):
     require(shutil.which("mpirun"), "Open MPI")
-    cook("mpi", **config).succeeds()
+    # As in an allocation of two machines, where `srun` and `ssh` would reach the other.
+    for program in ("srun", "ssh"):
+        lab.write(f"bin/{program}", "#!/bin/sh\nexit 1").chmod(0o755)
+    lab.env["PATH"] = f"{lab.work}/bin:{lab.env['PATH']}"
+    lab.env |= {"SLURM_JOBID": "1", "SLURM_NODELIST": "a.invalid,b.invalid", "SLURM_TASKS_PER_NODE": "1(x2)"}
+    cook("mpi", threads=6, **config).succeeds()
     envs = [env for _, env in calls(lab)]
     assert sorted(int(env["OMPI_COMM_WORLD_RANK"]) for env in envs) == list(range(ranks))
     for env in envs:
+        assert env["OMP_NUM_THREADS"] == env["MKL_NUM_THREADS"] == str(6 // ranks)
         assert env["CUDA_VISIBLE_DEVICES"] == gpus and env["MAIN_ADDR"] == env["MASTER_ADDR"] == "127.0.0.1"
         assert env["MAIN_PORT"] == env["MASTER_PORT"] == envs[0].get("PET_MASTER_PORT", envs[0]["MAIN_PORT"])
 
