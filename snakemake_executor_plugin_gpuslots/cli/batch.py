@@ -91,6 +91,7 @@ def _config(arguments: Namespace, options: Options, kind: _Kind, scratch: str) -
     elif not os.path.isfile(path):
         raise Refusal(f"there is no file '{plain(path)}'. Check the path.")
     given = {
+        "batch": True,
         kind.key: path,
         "command": shlex.join(arguments.command),
         "outdir": arguments.outdir or _outdir(arguments),

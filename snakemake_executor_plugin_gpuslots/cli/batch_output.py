@@ -34,6 +34,7 @@ class BatchOutput(io.TextIOBase):
         self._shown: dict[str, str] = {}  # each job as its user wrote it, by label
         self._listed: set[str] = set()  # the names of the jobs that Snakemake has shown
         self._others: deque[str] = deque(maxlen=15)  # its lines since our last, in case it fails
+        self._told = "", 0.0  # the last count of jobs that we gave, and when
         self._interrupted, self._ended = False, threading.Event()
 
     def write(self, text: str) -> int:
@@ -41,7 +42,9 @@ class BatchOutput(io.TextIOBase):
             if line.startswith("    wildcards: name="):
                 self._listed.add(line.partition("=")[2])
             self._interrupted |= line.startswith("Terminating processes on user request")
-            if ours := re.match(r"(?:\w*Error:)?\s*gpuslots: (.*)", line):
+            if re.match(r"gpuslots: [0-9]+ of [0-9]+ jobs? done; ", line):
+                self._say_progress(line.removeprefix("gpuslots: "))
+            elif ours := re.match(r"(?:\w*Error:)?\s*gpuslots: (.*)", line):
                 shown = self._shown.get(ours[1].partition(" starts on ")[0])
                 messages.say(plain(in_our_flags(ours[1])) + (f": {shown}" if shown else ""))
                 self._others.clear()
@@ -51,7 +54,9 @@ class BatchOutput(io.TextIOBase):
 
     def run(self, recipe: Recipe, rule: str, flags: list[str]) -> int:
         """In this very process, so that signals and the terminal reach it as they reach any Snakemake."""
-        self._shown = {job_label(rule, {"name": name}): _cut(recipe.shown(name)) for name in recipe.names}
+        self._shown = {
+            job_label(rule, recipe.wildcards(name)): _cut(recipe.shown(name)) for name in recipe.names
+        }
         began, failed, sys.argv = time.time(), False, ["snakemake", *flags]
         progress = threading.Thread(target=self._tell_progress, daemon=True)
         progress.start()
@@ -90,7 +95,14 @@ class BatchOutput(io.TextIOBase):
                 for run in (run for run in live_runs(directory) if run.pid == os.getpid()):
                     if run.jobs_done != told and run.ends and run.jobs_running:
                         told = run.jobs_done
-                        messages.say(words.progress(run))
+                        self._say_progress(words.progress(run))
+
+    def _say_progress(self, text: str) -> None:
+        """The run says the same now and then."""
+        done, now = text.partition(";")[0], time.monotonic()
+        if done != self._told[0] or now > self._told[1] + 30:
+            self._told = done, now
+            messages.say(text)
 
     def _explain(self, run: PastRun | None) -> int:
         jobs = [job for job in words.failures(run)[0] if job.failure != Failure.INTERRUPTED] if run else []

@@ -108,6 +108,7 @@ class Job:
     command: str = ""  # enough of it to tell what kind of container it starts
     input_bytes: int | None = None  # known once it is ready
     runs_nothing: bool = False  # as `rule all`
+    in_order: bool = False  # its user expects jobs to start as they are listed
     label: str = field(init=False)
     # From its start on:
     waits: dict[str, float] | None = None

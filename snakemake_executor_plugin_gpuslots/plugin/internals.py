@@ -273,6 +273,11 @@ def launch_directory(dag: Any) -> str:
     return str(dag.workflow.workdir_init)
 
 
+def variable_of(job: Handle, name: str) -> object:
+    """A global of its Snakefile."""
+    return job.rule.workflow.globals.get(name)
+
+
 def resources_of(job: Handle) -> dict[str, Any]:
     """Without those that depend on files which don't exist yet."""
     return {name: value for name, value in job.resources.items() if value != "<TBD>"}

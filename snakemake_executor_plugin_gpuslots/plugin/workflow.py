@@ -15,6 +15,7 @@ from ..model.job import Job
 from ..model.messages import Messages
 from ..model.request import WHOLE, Request, largest
 from ..model.text import counted, size
+from ..recipes import Recipe
 from . import dialects, internals
 from .internals import Handle
 from .resources import NAMES, NO_GPU, SHARING, BadSize, request_of, time_limit_of
@@ -23,7 +24,13 @@ _READ = NAMES | {"runtime"}
 
 
 def wildcards_of(handle: Handle) -> dict[str, str]:
-    return {name: str(value) for name, value in (handle.wildcards_dict or {}).items()}
+    wildcards = {name: str(value) for name, value in (handle.wildcards_dict or {}).items()}
+    return batch.wildcards(wildcards["name"]) if wildcards and (batch := _batch_of(handle)) else wildcards
+
+
+def _batch_of(handle: Handle) -> Recipe | None:
+    recipe = internals.variable_of(handle, "recipe")
+    return recipe if isinstance(recipe, Recipe) and recipe.is_batch else None
 
 
 class Workflow:
@@ -38,7 +45,7 @@ class Workflow:
         name = handle.rule.name
         wildcards = wildcards_of(handle)
         if not (job := self._of_rule.get(name)):
-            job = Job(name, wildcards)
+            job = Job(name, wildcards, in_order=bool(_batch_of(handle)))
             with about(f"rule {job.label} cannot run"):
                 self._read(handle, job)
             if not internals.has_callable(handle.rule, _READ):

@@ -11,6 +11,9 @@ from . import table
 from .config import Config, messages, refusing_plainly, require_passable
 from .recipe import Recipe
 
+_Job = tuple[list[str], dict[str, str]]
+
+_FEW_COLUMNS = 4  # with more, labels leave out those that are the same in every row
 _WORDS = {"true": True, "false": False}
 _SWITCHES = _WORDS | {
     "1": True,
@@ -30,13 +33,16 @@ def experiments(values: Mapping[str, object]) -> Recipe:
     recipe = Recipe(config)
     recipe.extra = config.words("extra")
     path, text = config.file("experiments", "experiments.csv")
-    for name, arguments in parse(path, text, config.names("columns"), config.names("flags")).items():
+    for name, (arguments, settings) in parse(
+        path, text, config.names("columns"), config.names("flags")
+    ).items():
         recipe.add(name, arguments)
+        recipe.settings[name] = settings
     return recipe
 
 
-def parse(path: str, text: str, columns: list[str], flags: list[str]) -> dict[str, list[str]]:
-    """Each row's arguments, under a name that depends on that row alone."""
+def parse(path: str, text: str, columns: list[str], flags: list[str]) -> dict[str, _Job]:
+    """Each row's arguments and settings, under a name that depends on that row alone."""
     columns, rows = table.read(path, text, columns)
     for line, cell in table.odd_rows(rows):
         messages.warn(
@@ -52,7 +58,12 @@ def parse(path: str, text: str, columns: list[str], flags: list[str]) -> dict[st
         column.lstrip("-").lower() in named or all(row.cells[i].lower() in ("", *_WORDS) for row in rows)
         for i, column in enumerate(columns)
     ]
-    jobs: dict[str, list[str]] = {}
+    telling = [
+        i
+        for i in range(len(columns))
+        if len(columns) <= _FEW_COLUMNS or len({row.cells[i] for row in rows}) > 1
+    ]
+    jobs: dict[str, _Job] = {}
     lines: dict[str, int] = {}
     for line, cells in rows:
         where, arguments = f"{path}, line {line}", []
@@ -68,8 +79,13 @@ def parse(path: str, text: str, columns: list[str], flags: list[str]) -> dict[st
         name = _name(columns, cells)
         if name in jobs:
             raise Refusal(f"{where} repeats line {lines[name]}. Remove it, or add a column such as a seed.")
-        jobs[name], lines[name] = arguments, line
+        settings = {columns[i].lstrip("-"): _short(cells[i]) for i in telling if cells[i]}
+        jobs[name], lines[name] = (arguments, settings), line
     return jobs
+
+
+def _short(cell: str) -> str:
+    return cell if len(cell) <= 40 else f"{cell[:24]}...{hashlib.sha256(cell.encode()).hexdigest()[:10]}"
 
 
 def _name(columns: list[str], cells: list[str]) -> str:

@@ -17,7 +17,8 @@ _ONLY_SETS_UP = re.compile(r"(cd|export|source|\.|set|module|(conda|mamba) activ
 _CLOSES_BLOCK = re.compile(r"(do|done|then|fi|esac)(\s|;|$)")
 _SCRIPT = re.compile(r"[\w-]+\.(py|sh|R|jl)", re.ASCII)
 _NUMERIC_OPTION = re.compile(
-    r"\s-{0,2}([A-Za-z][\w.-]{0,19})[= ](-?[0-9]{1,4}(?:\.[0-9]{1,6})?(?:e-?[0-9])?)(?!\S)", re.ASCII
+    r"\s(?:--?|(?=[\w.]+=))([A-Za-z][\w.-]{0,19})[= ](-?[0-9]{1,4}(?:\.[0-9]{1,6})?(?:e-?[0-9])?)(?!\S)",
+    re.ASCII,
 )
 
 
@@ -30,7 +31,11 @@ def command_lines(values: Mapping[str, object]) -> Recipe:
         require_few(count, path)
         _check(line, f"{path}, line {number}")
         seen[line] += 1
-        name = _name(line) + (f"-{seen[line]}" if seen[line] > 1 else "")
+        program, options = _harmless(line)
+        key = hashlib.sha256(line.encode()).hexdigest()[:10] + (f"-{seen[line]}" if seen[line] > 1 else "")
+        # It depends on this line alone.
+        name = f"{','.join([program, *map('='.join, options.items())])[:50]}-{key}"
+        recipe.settings[name] = {"program": program} | options | {"id": key}
         recipe.add(name, [line], setup="exec < /dev/null\n", shown=line)
     if not seen:
         raise Refusal(f"{path} holds no command. Write one on each line, like: python train.py --seed 1")
@@ -74,9 +79,9 @@ def _check(line: str, where: str) -> None:
         )
 
 
-def _name(line: str) -> str:
-    """It depends on this line alone. Colleagues see it, so it keeps no argument but small numbers."""
+def _harmless(line: str) -> tuple[str, dict[str, str]]:
+    """The program, and the options that are small numbers. Colleagues see these, and others may be secret."""
     words = [os.path.basename(word) for word in line[:1000].split() if "=" not in word]
     program = next(filter(_SCRIPT.fullmatch, words), re.sub(r"[^A-Za-z0-9_]", "", next(iter(words), "")))
-    options = (f"{name}={value}" for name, value in _NUMERIC_OPTION.findall(line[:1000]))
-    return f"{','.join([program or 'job', *options])[:50]}-{hashlib.sha256(line.encode()).hexdigest()[:10]}"
+    options = [pair for pair in _NUMERIC_OPTION.findall(line[:1000]) if pair[0] not in ("program", "id")]
+    return program[:30] or "job", dict(options[:6])

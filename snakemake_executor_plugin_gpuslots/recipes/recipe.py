@@ -26,6 +26,8 @@ class Recipe:
         self._program = program or config.words("command", "python train.py")
         self._prologue = config.text("prologue")
         self._jobs: dict[str, tuple[list[str], str, str]] = {}
+        self.settings: dict[str, dict[str, str]] = {}  # by name
+        self.is_batch = config.has("batch")
         self.outdir = _folder(config, "outdir", "results")
         self._logdir = _folder(config, "logdir", f"{self.outdir}/logs")
         self.gpus = config.number("gpus", 1, least=0) if gpus is None else gpus
@@ -61,6 +63,10 @@ class Recipe:
     def signature(self, wildcards: Any) -> str:
         """A rule lists this among its params, to run its jobs again when the command changes."""
         return shlex.join([*self._program, *self.extra])
+
+    def wildcards(self, name: str) -> dict[str, str]:
+        """What a batch calls a job, so that gpuslots can learn, and its user steer, by each setting."""
+        return self.settings.get(name, {"name": name})
 
     def shown(self, name: str) -> str:
         """The job as its user would know it."""

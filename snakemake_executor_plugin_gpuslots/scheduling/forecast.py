@@ -17,6 +17,7 @@ from .ordering import Node, look_ahead, play_out
 from .queue import Task
 from .times import seconds_of
 
+_CLEARLY, _SMALL_SECONDS = 1.5, 5
 _CURIOSITY = 3  # how many deviations longer a job counts if it is the first with its setting
 
 
@@ -138,6 +139,11 @@ class Forecast:
     def _weigh(self, job: Job) -> None:
         node = self.graph[job.handle]
         node.weight = self._typical if node.seconds is None else node.seconds
+        if job.in_order and not node.running:  # only a clear difference counts
+            usual = self._usual_seconds.get(job.rule, node.weight) + _SMALL_SECONDS
+            node.weight = usual * _CLEARLY ** round(
+                math.log((node.weight + _SMALL_SECONDS) / usual, _CLEARLY)
+            )
         if job.input_bytes is not None and not self.estimates.knows_size(job.rule):
             size = log_size(job) or 0
             node.weight *= math.exp(size - self._usual_size.setdefault(job.rule, size))
@@ -147,7 +153,7 @@ class Forecast:
         waiting = [
             job
             for key, job in self.jobs.items()
-            if job.request and job.wildcards and not self.graph[key].running
+            if job.request and job.wildcards and not (job.in_order or self.graph[key].running)
         ]
         counts = Counter((job.rule, pair) for job in waiting for pair in job.wildcards.items())
         for job in sorted(waiting, key=lambda job: -self.graph[job.handle].weight):

@@ -64,10 +64,8 @@ def test_a_table_and_a_job_list_run_at_once_and_can_be_steered(lab):
     until(lambda: len(lab.status()["runs"]) == 2)
     assert "line 2 runs as an experiment, but '1/s' looks like a unit" in table.output
     lab.gpuslots("batch", "runs.csv", "--", "sh", script).refuses("a batch is running")
-    running = json.loads(lab.stdout("queue", "--json", "--run", table.pid))["running"]
-    lab.stdout(
-        "cancel", next(job["label"] for job in running if "model=name" in job["label"]), "--run", table.pid
-    )
+    assert "experiment[model=vit, lr=0.1]" in lab.stdout("queue", "--run", table.pid)
+    lab.stdout("cancel", "model=name", "--run", table.pid)
     lab.release()
     listed.succeeds()
     assert table.wait() == 1 and "--model name --lr 1/s` was cancelled" in table.output
@@ -126,3 +124,23 @@ def test_recipes_are_listed_and_printed_from_one_copy(lab):
         assert name in listed and path.samefile(REPO / f"example_workflow/recipes/{name}.smk")
     assert lab.stdout("recipe", "Task-Array") == SNAKEFILES["task_array"].read_text()
     lab.gpuslots("recipe", "../cli").refuses("task_array")
+
+
+def test_auto_and_the_report_know_a_tables_columns(lab):
+    lab.gpus.show(1)
+    lab.write("runs.csv", "\n".join(["mib,seed", "20000,1", *(f"2000,{seed}" for seed in range(1, 7))]))
+    script = lab.write("program", "exec $JOB $2 mib=$2 util=10 sleep=1.5")
+    lab.gpuslots("batch", "runs.csv", "--jobs-per-gpu", "auto", "--", "sh", script).succeeds()
+    assert lab.most_on_a_gpu("2000") > 1
+    assert [(row["value"], row["jobs_done"]) for row in lab.report("--by", "mib")["by"]] == [
+        ("2000", 6),
+        ("20000", 1),
+    ]
+
+
+def test_rows_of_like_length_start_in_the_files_order(lab):
+    lab.gpus.show(1)
+    rows = [(model, seed) for model in "cab" for seed in "312"]
+    lab.write("runs.csv", "\n".join(["model,seed", *map(",".join, rows)]))
+    lab.gpuslots("batch", "runs.csv", "--", "sh", lab.write("program", "$JOB $2$4 sleep=0.0$4")).succeeds()
+    assert names(lab) == list(map("".join, rows))
