@@ -59,7 +59,7 @@ def measure(name, jobs):
 
 
 def plot(results, path):
-    figure = Figure(figsize=(7, 4.4), layout="constrained")
+    figure = Figure(figsize=(7, 0.5 + 1.15 * len(results)), layout="constrained")
     heights = [len(ratios) for ratios in results.values()]
     panels = figure.subplots(len(results), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, ratios) in zip(panels, results.items(), strict=True):

@@ -72,7 +72,10 @@ class Journal:
     def never_started(self, jobs: list[Job], cause: Failure | None = None, note: str | None = None) -> None:
         outcomes = [replace(job.outcome(self.now()), cause=cause, note=note) for job in jobs]
         self._history.append(*(Line(self._broker.me.run, unstarted=outcome) for outcome in outcomes))
-        self._unstarted += outcomes
+        # A job that was refused has no request yet.
+        self._unstarted += (
+            own for own, job in zip(outcomes, jobs, strict=True) if job.request or cause is Failure.ERROR
+        )
 
     def cancelled(self, running: list[Job], waiting: list[Job], skipped: list[Job]) -> None:
         self.never_started(waiting, Failure.CANCELLED)

@@ -36,7 +36,8 @@ class Steering:
             )
             text = f"no job that runs or waits matches '{plain(' '.join(order.words))[:MAX_LABEL]}'."
             return Answer(
-                error=f"{text} The rules with jobs left: {rules or 'none'}. See `gpuslots queue`.",
+                error=f"{text} Write RULE NAME=VALUE, or see `gpuslots queue`. "
+                f"Rules with jobs left: {rules or 'none'}.",
                 matched=False,
             )
         return self._cancel(jobs) if order.command == "cancel" else self._prioritize(jobs)
