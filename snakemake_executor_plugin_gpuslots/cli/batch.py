@@ -27,6 +27,9 @@ from .children import cannot_start
 from .run import gpu_count
 
 _LEAST_CORES = 64  # unless threads are declared, GPUs should be what limits a batch
+# Snakemake's own lock would outlive a kill, and a profile is meant for another workflow.
+_ALWAYS = """--executor gpuslots --keep-going --rerun-incomplete --rerun-triggers mtime params
+    --nolock --profile none --workflow-profile none"""
 
 
 class _Kind(NamedTuple):
@@ -42,7 +45,8 @@ _JOB_LIST = _Kind("jobs_json", recipes.job_list, "jobs", "job")
 
 
 def main(arguments: Namespace, options: Options) -> int:
-    kind, flags = _kind(arguments), _snakemake_flags(arguments)
+    kind = _kind(arguments)
+    flags = _snakemake_flags(arguments, kind)
     with tempfile.TemporaryDirectory(prefix="gpuslots-batch-") as scratch:
         config = _config(arguments, options, kind, scratch)
         output = BatchOutput(options, arguments.dry_run)
@@ -51,24 +55,12 @@ def main(arguments: Namespace, options: Options) -> int:
                 recipe = kind.read(config)
         except SystemExit as refusal:
             raise Refusal(in_our_flags(str(refusal).removeprefix("gpuslots: "))) from None
-        if (
-            arguments.command
-            and not arguments.prologue
-            and (code := cannot_start(arguments.command[0], os.environ))
-        ):
+        program = arguments.command and not arguments.prologue and arguments.command[0]
+        if program and (code := cannot_start(program, os.environ)):
             return code
         Path(scratch, "config.json").write_text(json.dumps(config))
-        flags += [
-            "--snakefile",
-            str(recipes.SNAKEFILES[kind.recipe]),
-            "--configfile",
-            f"{scratch}/config.json",
-        ]
-        if arguments.gpu_mem is not None:
-            parse_flag("--gpu-mem", arguments.gpu_mem, parse_mib)
-            flags += ["--set-resources", f"{kind.rule}:gpu_mem='{arguments.gpu_mem.strip()}'"]
         with nullcontext() if arguments.dry_run else _alone_in(recipe.outdir):
-            return output.run(recipe, kind.rule, flags)
+            return output.run(recipe, kind.rule, [*flags, "--configfile", f"{scratch}/config.json"])
 
 
 def _kind(arguments: Namespace) -> _Kind:
@@ -114,34 +106,21 @@ def _outdir(arguments: Namespace) -> str:
     return os.path.join("batches", name)
 
 
-def _snakemake_flags(arguments: Namespace) -> list[str]:
-    def count(name: str) -> int | None:
+def _snakemake_flags(arguments: Namespace, kind: _Kind) -> list[str]:
+    def count(name: str, least: int = 1) -> int:
         text = getattr(arguments, name)
         return (
-            None
-            if text is None
-            else parse_flag(
-                f"--{name}", text, lambda text: parse_count(text, 10_000, least=int(name != "retries"))
-            )
+            0 if text is None else int(parse_flag(f"--{name}", text, lambda t: parse_count(t, 10_000, least)))
         )
 
-    cores = count("cores") or max(len(os.sched_getaffinity(0)), count("threads") or _LEAST_CORES)
-    flags = [
-        "--executor",
-        "gpuslots",
-        "--cores",
-        str(cores),
-        "--retries",
-        str(count("retries") or 0),
-        "--keep-going",
-    ]
-    # Snakemake's own lock would outlive a kill, and a profile is meant for another workflow.
-    flags += ["--nolock", "--rerun-incomplete", "--profile", "none", "--workflow-profile", "none"]
-    flags += (
-        ["--rerun-triggers", "mtime", "params"]
-        + ["--forceall"] * arguments.force
-        + ["--dry-run"] * arguments.dry_run
-    )
+    threads = count("threads")
+    cores = count("cores") or max(len(os.sched_getaffinity(0)), threads or _LEAST_CORES)
+    flags = [f"--snakefile={recipes.SNAKEFILES[kind.recipe]}", f"--cores={cores}", *_ALWAYS.split()]
+    flags += [f"--retries={count('retries', least=0)}", *["--forceall"] * arguments.force]
+    flags += ["--dry-run"] * arguments.dry_run
+    if arguments.gpu_mem is not None:
+        parse_flag("--gpu-mem", arguments.gpu_mem, parse_mib)
+        flags += ["--set-resources", f"{kind.rule}:gpu_mem='{arguments.gpu_mem.strip()}'"]
     for name, setting in SETTINGS.items():
         if (value := getattr(arguments, name, None)) not in (None, False) and name != "log_dir":
             flags.append(f"--gpuslots-{name.replace('_', '-')}" + (f"={value}" if setting.metavar else ""))

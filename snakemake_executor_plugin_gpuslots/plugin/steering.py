@@ -59,11 +59,11 @@ class Steering:
         )
         for job in running:
             self._runner.cancel(job)
-        answer.done += [f"Ending {counted(len(running), 'running job')}: {_named(running)}."] * bool(running)
-        answer.done += [f"Dropped {counted(len(waiting), 'waiting job')}: {_named(waiting)}."] * bool(waiting)
-        answer.done += [
-            f"Skipping {counted(len(skipped), 'job')} that would need the results: {_named(skipped)}."
-        ] * bool(skipped)
+        answer.done = [
+            *_sentence("Ending", running, "running job"),
+            *_sentence("Dropped", waiting, "waiting job"),
+            *_sentence("Skipping", skipped, "job", " that would need the results"),
+        ]
         return answer
 
     def _prioritize(self, jobs: list[Job]) -> Answer:
@@ -75,11 +75,8 @@ class Steering:
         needed = [
             job for job in moved if job not in named and job.handle not in admitted and not job.runs_nothing
         ]
-        done = [f"Moved {counted(len(waiting), 'job')} to the front of this run: {_named(waiting)}."]
-        return Answer(
-            done
-            + [f"Also {counted(len(needed), 'job')} that must run first: {_named(needed)}."] * bool(needed)
-        )
+        done = _sentence("Moved", waiting, "job", " to the front of this run")
+        return Answer(done + _sentence("Also", needed, "job", " that must run first"))
 
     def _limit(self, limit: int | None) -> Answer:
         broker = self._broker
@@ -104,15 +101,13 @@ class Steering:
     def _queue(self) -> Answer:
         admitted, queue, now = self._admission.admitted, self._broker.queue, time.monotonic()
         running = [
-            self._listed(
-                job, now - task.since, task.ends - now if task.ends and task.ends > now else None, None
-            )
+            _listed(job, now - task.since, task.ends - now if task.ends and task.ends > now else None, None)
             for task in sorted(queue.running, key=lambda task: task.since)
             for job in task.jobs
             if admitted.get(job.handle) is job and not job.runs_nothing
         ]
         ready = [
-            self._listed(job, now - task.since, task.seconds, self._reason(task))
+            _listed(job, now - task.since, task.seconds, self._reason(task))
             for task in queue.in_order(MAX_LISTED)
             for job in task.jobs
             if not job.runs_nothing
@@ -123,13 +118,14 @@ class Steering:
         first = heapq.nlargest(
             MAX_LISTED, later, key=lambda job: (boosts.get(job.handle, 0), nodes[job.handle].path)
         )
-        unready = (
-            self._listed(job, None, nodes[job.handle].seconds, "its inputs are not ready") for job in first
-        )
+        unready = (_listed(job, None, nodes[job.handle].seconds, "its inputs are not ready") for job in first)
         waiting = [*ready, *unready][:MAX_LISTED]
         count = sum(not job.runs_nothing for task in queue for job in task.jobs) + len(later)
         return Answer(
-            [], None, True, running[:MAX_LISTED], waiting, len(running[MAX_LISTED:]), count - len(waiting)
+            running=running[:MAX_LISTED],
+            waiting=waiting,
+            more_running=len(running[MAX_LISTED:]),
+            more_waiting=count - len(waiting),
         )
 
     def _reason(self, task: Task) -> str:
@@ -137,17 +133,14 @@ class Steering:
             return "the run is stopping"
         return self._broker.waitlist.reason(task)
 
-    def _listed(self, job: Job, seconds: float | None, left: float | None, reason: str | None) -> Listed:
-        figures = (value and round(max(0, value), 1) for value in (seconds, left))
-        return Listed(
-            job.label,
-            job.rule,
-            job.wildcards,
-            [gpu.label for gpu in job.gpus],
-            next(figures),
-            next(figures),
-            reason,
-        )
+
+def _listed(job: Job, seconds: float | None, left: float | None, reason: str | None) -> Listed:
+    seconds, left = (value and round(max(0, value), 1) for value in (seconds, left))
+    return Listed(job.label, job.rule, job.wildcards, [gpu.label for gpu in job.gpus], seconds, left, reason)
+
+
+def _sentence(verb: str, jobs: Sequence[Job], noun: str, more: str = "") -> list[str]:
+    return [f"{verb} {counted(len(jobs), noun)}{more}: {_named(jobs)}."] if jobs else []
 
 
 def _named(jobs: Sequence[Job]) -> str:

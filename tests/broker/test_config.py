@@ -5,6 +5,7 @@ import json
 import pytest
 
 from ..lab import until
+from ..users import BOB
 
 
 def most_at_once(jobs):
@@ -101,3 +102,26 @@ def test_a_job_that_can_use_only_a_gpu_that_is_out_of_service_waits_for_it(lab):
     run.succeeds()
     assert [job.gpus for job in lab.jobs()] == ["0", "1"]
     until(lambda: lab.free() == "0,1")
+
+
+def test_at_the_cap_a_users_larger_job_gets_its_turn_and_a_colleague_is_not_held_up(lab, by):
+    lab.gpus.show(4)
+    lab.configure("max-gpus-per-user = 2")
+    lab.rules(stream=(300, "gpu=1", "sleep=0.$((RANDOM % 5 + 3))"))
+    lab.snakemake()
+    lab.started(count=3)
+    lab.hold("pair", "--gpus", "2")
+    by(BOB, "run", "--gpus", "2", "--", "true").succeeds()
+    pair = lab.started("pair")
+    assert len(lab.jobs("stream")) < 200 and not any(job.overlaps(pair) for job in lab.jobs("stream"))
+
+
+def test_a_live_run_leaves_a_gpu_that_is_taken_out_of_service(lab):
+    lab.rules(train=(4, "gpu=1", "hold"))
+    run = lab.snakemake()
+    lab.started(count=2)
+    lab.configure('[out-of-service]\n0 = "fan"')
+    run.says("GPU 0 is out of service: fan")
+    lab.release()
+    run.succeeds()
+    assert [job.gpus for job in lab.jobs()[2:]] == ["1", "1"]
