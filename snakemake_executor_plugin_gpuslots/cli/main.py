@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ _READ_NO_SETTINGS = ("launch", "recipe", "doctor")
 
 def main(argv: Sequence[str] | None = None) -> int:
     _fill_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # labels may not fit the locale
     arguments, unknown = parse(list(sys.argv[1:] if argv is None else argv))
     try:
         if unknown:
