@@ -143,6 +143,7 @@ class GpuExecutor(HookedExecutor):
         self._admission.close()
         if self._runner.launcher.interrupts:
             self._runner.launcher.end_cpu_jobs()
+        self._runner.await_jobs()
         super().shutdown()
         for job in list(self._broker.files):
             self._runner.dismiss(job)

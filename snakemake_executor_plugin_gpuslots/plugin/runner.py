@@ -84,6 +84,11 @@ class Runner:
             if processes := self._running.get(job):
                 processes.cancel()
 
+    def await_jobs(self) -> None:
+        """In short sleeps. Linux may hand Ctrl-C to another thread, and it is handled only when we wake."""
+        while self._running:
+            time.sleep(0.05)
+
     def confirm(self, handles: Iterable[Handle], succeeded: bool) -> None:
         """A job whose command succeeded can still fail, by a missing output or in a group."""
         for handle in handles:

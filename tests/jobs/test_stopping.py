@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from ..lab import PATIENCE, alive, stopped, until
@@ -97,7 +98,8 @@ def test_a_job_that_ignores_term_keeps_its_gpu_until_it_is_killed(lab):
     run.fails()
 
 
-def test_a_second_ctrl_c_kills_at_once(lab):
+@pytest.mark.parametrize("thread", ["main", "another"])
+def test_a_second_ctrl_c_kills_at_once(lab, thread):
     # Its trap would get to the second file well within the 10 s of grace.
     trap = "trap 'touch termed; sleep 7; touch survived' TERM"
     lab.rules(train=(1, "gpu=1", f"; (trap '' TERM; $JOB stubborn hold) & {trap}; wait"))
@@ -105,7 +107,8 @@ def test_a_second_ctrl_c_kills_at_once(lab):
     stubborn = lab.started("stubborn")
     run.send_signal(signal.SIGINT)
     until((lab.work / "termed").exists)
-    run.send_signal(signal.SIGINT)
+    # Linux may hand a signal to any thread, and prefers the one whose id was given.
+    os.kill(run.pid if thread == "main" else psutil.Process(run.pid).threads()[-1].id, signal.SIGINT)
     assert "Traceback" not in run.fails() and not alive(stubborn.pid)
     assert not (lab.work / "survived").exists()
 
