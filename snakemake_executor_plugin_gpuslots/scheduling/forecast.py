@@ -156,11 +156,15 @@ class Forecast:
             if job.request and job.wildcards and not (job.in_order or self.graph[key].running)
         ]
         counts = Counter((job.rule, pair) for job in waiting for pair in job.wildcards.items())
-        for job in sorted(waiting, key=lambda job: -self.graph[job.handle].weight):
-            rule = self.estimates.of(job.rule)
-            for pair in job.wildcards.items():
-                if (sharing := counts.pop((job.rule, pair), 0)) > 1 and pair not in rule.seen:
-                    doubt = min(rule.times.doubt(pair[0]), 1) if rule.times else BETWEEN
+        new = {key: n for key, n in counts.items() if n > 1 and key[1] not in self.estimates.of(key[0]).seen}
+        waiting.sort(key=lambda job: -self.graph[job.handle].weight)
+        # Jobs with several new values choose first, so that one wave tries as many values as it can.
+        for at_least in (2, 1) if new else ():
+            for job in waiting:
+                own = [pair for pair in job.wildcards.items() if (job.rule, pair) in new]
+                for pair in own if len(own) >= at_least else ():
+                    times, sharing = self.estimates.of(job.rule).times, new.pop((job.rule, pair))
+                    doubt = min(times.doubt(pair[0]), 1) if times else BETWEEN
                     self.graph[job.handle].weight *= math.exp(
                         _CURIOSITY * math.sqrt(doubt) * (1 - 1 / sharing)
                     )

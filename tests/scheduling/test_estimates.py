@@ -153,6 +153,12 @@ def test_a_first_run_with_nothing_declared_comes_close_to_the_bound(name):
     assert fmean(simulated(steps).makespan / lower_bound(steps) for steps in cases) < 1.05
 
 
+def test_the_first_wave_tries_a_different_model_on_each_gpu():
+    run = simulated(make(SCENARIOS["settings"], 1))
+    first = [step.wildcards for step, work in run.works.items() if work.started == 0]
+    assert len({job["model"] for job in first}) == 4 and len({job["seed"] for job in first}) == 3
+
+
 def test_the_time_left_is_close_a_third_of_the_way_through():
     assert median(abs(simulated(make(SCENARIOS["samples"], seed)).error) for seed in range(10)) < 0.15
 
