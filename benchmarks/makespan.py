@@ -85,7 +85,7 @@ def main():
                 ratios[label].append(took / lower_bound(jobs))
         for label, values in ratios.items():
             print(
-                f"{name:10}{label:30}{fmean(values):.3f}  ({min(values):.3f} to {max(values):.3f})",
+                f"{name:13}{label:30}{fmean(values):.3f}  ({min(values):.3f} to {max(values):.3f})",
                 flush=True,
             )
     if args.plot:
