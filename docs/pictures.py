@@ -36,7 +36,7 @@ def main():
             page.read_text()
             + "<style>#s, #s code { font: 15px/1.25 'DejaVu Sans Mono', monospace !important }</style>"
         )
-        chromium(page, 760, 450, f"--screenshot={DOCS / 'status.png'}")
+        chromium(page, 760, 30 + 19 * len(screen.splitlines()), f"--screenshot={DOCS / 'status.png'}")
 
         lab.gpuslots("report", "--html", "report.html").succeeds()
         chromium(lab.work / "report.html", 900, 535, f"--screenshot={DOCS / 'timeline.png'}")
