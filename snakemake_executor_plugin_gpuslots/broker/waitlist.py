@@ -23,7 +23,7 @@ class Waitlist:
     def __init__(self, queue: Queue, options: Options, messages: Messages) -> None:
         self._queue, self._options, self._say = queue, options, messages.say
         self._held_back: dict[Task, Wait] = {}
-        self._said: dict[str, tuple[object, float]] = {}  # by rule: the gist, and when
+        self._said: dict[str, tuple[object, dict[object, float]]] = {}  # by rule: last gist, kinds' times
         self._short_of_cores: set[str] = set()
 
     def behind_earlier_starts(self, snapshot: Snapshot, run: str) -> Collection[Task]:
@@ -55,10 +55,10 @@ class Waitlist:
                     self._say(_sentence(lane, wait))
             elif rule not in current:
                 current.add(rule)
-                gist, when = self._said.get(rule, (None, -math.inf))
-                # Among several users, who holds what changes with every job.
-                if wait.gist != gist and not (_only_holders(wait.gist, gist) and now - when < _QUIET_SECONDS):
-                    self._said[rule] = wait.gist, now
+                gist, times = self._said.get(rule, (None, {}))
+                if wait.gist != gist and now - times.get(_kind(wait), -math.inf) >= _QUIET_SECONDS:
+                    recent = {kind: when for kind, when in times.items() if now - when < _QUIET_SECONDS}
+                    self._said[rule] = wait.gist, recent | {_kind(wait): now}
                     self._say(_sentence(lane, wait))
         waiting = {lane.rule for lane in self._queue.lanes.values()}
         self._said = {rule: said for rule, said in self._said.items() if rule in waiting}
@@ -91,9 +91,12 @@ class Waitlist:
         return {task: f"{task.label}: {why}" for task, why in late.items()}
 
 
-def _only_holders(*gists: object) -> bool:
-    words = ("held by", "promised to")
-    return all(isinstance(gist, frozenset) and all(who.startswith(words) for who in gist) for gist in gists)
+def _kind(wait: Wait) -> object:
+    """Its gist without who holds or keeps what, which among several users changes with every job."""
+    rest = [who for _, who, _ in wait.blame if not who.startswith(("held by", "promised to"))]
+    return (
+        frozenset("kept" if who.startswith("kept for") else who for who in rest) if wait.blame else wait.text
+    )
 
 
 def _sentence(lane: Lane, wait: Wait) -> str:
