@@ -153,8 +153,9 @@ class Supervised:
 
 def _start(fd: int, size: int, lease: Lease | None, fds: list[int], streams: Any) -> "subprocess.Popen[Any]":
     """People clean up with `pkill -f snakemake`, so its command line has no path and no readable label."""
-    boot = f"import marshal;c,s=marshal.loads(open({fd},'rb',closefd=False).read({size}));exec(c)"
-    boot += f";Supervisor({fd},s).run();posix._exit(0)"
+    boot = f"import marshal,posix;d=open({fd},'rb',closefd=False).read({size})"
+    boot += f";len(d)<{size} and posix._exit(1)"  # we were killed before we could send it
+    boot += f";c,s=marshal.loads(d);exec(c);Supervisor({fd},s).run();posix._exit(0)"
     about = [lease.id, lease.label.encode(errors="replace").hex()] if lease else ["", ""]
     environment = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
     environment["PYTHONHOME"] = f"{sys.base_prefix}:{sys.base_exec_prefix}"  # which it would get from a path

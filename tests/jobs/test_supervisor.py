@@ -55,6 +55,14 @@ def test_a_job_whose_supervisor_is_killed_is_ended_before_its_gpu_is_freed(lab, 
     assert not any(alive(job.pid) for job in jobs) and "supervisor" in run.fails()
 
 
+def test_an_owner_that_is_killed_as_it_starts_the_supervisor_leaves_no_traceback(lab):
+    when, action = "frame.f_code.co_qualname == 'Supervised._say'", "os.kill(os.getpid(), signal.SIGKILL)"
+    owner = lab.interrupted(when, action, "run", "--", lab.job_script, "a")
+    assert owner.wait() == -signal.SIGKILL
+    until(lambda: lab.free() == "0,1")
+    assert "Traceback" not in owner.output and not lab.jobs()
+
+
 def test_a_job_keeps_its_gpu_when_its_owner_and_its_supervisor_are_both_killed(lab):
     run = lab.hold("a")
     supervisor = supervisor_of(lab.started())
