@@ -36,9 +36,10 @@ class Times:
         return self._of_finished.guess(self._traits(lesson), self._size(lesson.job))
 
     def left(self, running: Lesson) -> float:
+        """It goes by the other running jobs too: if one runs late, so will the others with its setting."""
         so_far = running.job.seconds or 0
-        usual, bound = self.usual(running), math.log(max(so_far, _LEAST_SECONDS))
-        return max(0, seconds_of(_beyond(usual, bound)) - so_far)
+        guess = self._fit.guess(self._traits(running), self._size(running.job))
+        return max(0, seconds_of(_beyond(guess, math.log(max(so_far, _LEAST_SECONDS)))) - so_far)
 
     def doubt(self, wildcard: str) -> float:
         return self._fit.doubt(wildcard)

@@ -159,6 +159,13 @@ def test_the_first_wave_tries_a_different_model_on_each_gpu():
     assert len({job["model"] for job in first}) == 4 and len({job["seed"] for job in first}) == 3
 
 
+def test_a_job_that_runs_late_lengthens_the_running_jobs_with_its_setting():
+    done = [past(seconds, model=m, seed=n) for m, seconds in (("a", 80), ("b", 120)) for n in range(3)]
+    young = past(10, model="c", seed=1)
+    times = taught(done, running=[past(600, model="c", seed=0), young]).of("r").times
+    assert times.left(Lesson.of(young, RunStart(0, 1, gpus=GPUS))) > 500
+
+
 def test_the_time_left_is_close_a_third_of_the_way_through():
     assert median(abs(simulated(make(SCENARIOS["samples"], seed)).error) for seed in range(10)) < 0.15
 
