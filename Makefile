@@ -8,7 +8,7 @@ example: .venv/.example
 	cd example_workflow && ../.venv/bin/snakemake --executor gpuslots -j 8
 
 test: .venv/.dev
-	.venv/bin/pytest -n 4 -m "not slow"
+	.venv/bin/pytest -n 4 --dist worksteal -m "not slow"
 
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest -n 3 -m core

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from . import standin
-from .lab import PACKAGE, Lab, require
+from .lab import PACKAGE, QUICK_START, Lab, require
 from .users import as_user, shared_python
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -37,6 +37,7 @@ def library(public):
 @pytest.fixture
 def lab(public, library):
     lab = Lab(Path(tempfile.mkdtemp(dir=public)), library)
+    lab.env["PYTHONPATH"] = str(QUICK_START)
     yield lab
     lab.close()
     # pytest shows this only for a test that has failed.

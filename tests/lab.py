@@ -20,6 +20,7 @@ from .standin import StandIn
 REPO = Path(__file__).parent.parent
 PACKAGE = "snakemake_executor_plugin_gpuslots"
 PATIENCE = 150
+QUICK_START = Path(__file__).with_name("quick_start")
 
 
 def until(condition, seconds=PATIENCE):

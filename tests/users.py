@@ -7,7 +7,7 @@ import subprocess
 import sys
 import sysconfig
 
-from .lab import PACKAGE, REPO
+from .lab import PACKAGE, QUICK_START, REPO
 
 # They need no account: the kernel knows only numbers.
 ALICE, BOB = 61001, 61002
@@ -28,6 +28,7 @@ def shared_python(folder):
     )
     for source, target in ((sysconfig.get_path("purelib"), site), (REPO / PACKAGE, site / PACKAGE)):
         shutil.copytree(source, target, ignore=skip, dirs_exist_ok=True, copy_function=_link_or_copy)
+    shutil.copy(QUICK_START / "sitecustomize.py", site)
     env = {"PYTHONPATH": str(site), "PATH": "/usr/bin:/bin"}
     same_version = f"import sys, psutil; assert sys.version_info[:2] == {sys.version_info[:2]}"
     for python in (sys.executable, "/usr/bin/python3"):

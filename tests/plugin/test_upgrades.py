@@ -16,7 +16,7 @@ SUPPORTED = "We support Snakemake 8.30 to 9."
 @pytest.fixture
 def alter(lab):
     copy = shutil.copytree(Path(snakemake.__file__).parent, lab.root / "site/snakemake")
-    lab.env["PYTHONPATH"] = str(copy.parent)
+    lab.env["PYTHONPATH"] += f":{copy.parent}"
     lab.rules(train=(4, "gpu=1", ""))
 
     def alter(files, old, new):
@@ -98,7 +98,7 @@ def test_a_newer_snakemake_draws_one_warning(lab, alter):
     [("", "pip uninstall pynvml"), ("import a_missing_module", "pip install --force-reinstall nvidia-ml-py")],
 )
 def test_the_wrong_pynvml_costs_only_gpu_jobs(lab, source, fix):
-    lab.env["PYTHONPATH"] = str(lab.write("site/pynvml/__init__.py", source).parent.parent)
+    lab.env["PYTHONPATH"] += f":{lab.write('site/pynvml/__init__.py', source).parent.parent}"
     lab.rules(train=(1, "gpu=1", ""), other=(1, "", ""))
     lab.snakemake().refuses(fix)
     lab.gpuslots("status").refuses(fix)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ..lab import REPO
+from ..lab import QUICK_START, REPO
 
 COMMIT = "3b92be9"
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -23,4 +23,5 @@ def install(folder):
     subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, source], check=True, capture_output=True)
+    shutil.copy(QUICK_START / "sitecustomize.py", site)
     return {"PYTHONPATH": str(site)}
