@@ -29,7 +29,7 @@ def test_nothing_is_overbooked_wasted_or_starved(seed):
 
 @pytest.mark.parametrize(("gpus", "users"), [(1, 2), (1, 5), (4, 2), (4, 3), (2, 3)])
 def test_users_get_equal_time_however_many_runs_they_start(gpus, users):
-    checks.fairness(gpus, users, turns=30)
+    checks.fairness(gpus, users)
 
 
 def test_safety_fails_if_leases_memory_is_not_counted(monkeypatch):
