@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from statistics import fmean
+from statistics import fmean, median
 
 from snakemake_executor_plugin_gpuslots.ledger.directory import Directory
 from snakemake_executor_plugin_gpuslots.ledger.runs import live_runs
@@ -38,10 +38,10 @@ def sharing(seeds):
 def time_left(seeds):
     """What `gpuslots status` would say a third of the way through a first run."""
     scenarios = {"like-jobs": SHARING["like-jobs"]} | {
-        name: SCENARIOS[name] for name in ("samples", "shuffled", "sweep")
+        name: SCENARIOS[name] for name in ("samples", "settings", "shuffled", "wrong-sizes", "sweep")
     }
     for name, scenario in scenarios.items():
-        errors = []
+        errors, unknown = [], 0
         for jobs in (make(scenario, seed) for seed in seeds):
             with machine() as lab:
                 prepare(lab, jobs)
@@ -52,9 +52,16 @@ def time_left(seeds):
                     ]
                     time.sleep(0.05)
             began, ended = said[0][0], said[-1][0]
-            now, ends = next(pair for pair in said if pair[0] >= began + (ended - began) / 3 and pair[1])
-            errors.append(abs(ends - ended) / (ended - now))
-        print(f"{name:12}the time left is off by {spread(errors, '.0%')}", flush=True)
+            later = [pair for pair in said if pair[0] >= began + (ended - began) / 3]
+            unknown += later[0][1] is None  # no job has ended yet, so the first estimate counts
+            now, ends = next(pair for pair in later if pair[1])
+            errors.append((ends - ended) / (ended - now))
+        sizes = [abs(error) for error in errors]
+        print(
+            f"{name:12}the time left is off by {spread(sizes, '.1%')}, median {median(sizes):.1%}, "
+            f"bias {fmean(errors):+.1%}; unknown at first in {unknown} runs",
+            flush=True,
+        )
 
 
 PARTS = {part.__name__: part for part in (sharing, time_left)}

@@ -29,9 +29,11 @@ class Guess(NamedTuple):
 
 
 class _Effects:
-    """Of one trait."""
+    """Of one trait. If we are `wary`, only what lies beyond two standard errors counts."""
 
-    def __init__(self, values: Sequence[Hashable], rest: Sequence[float], weights: Sequence[float]) -> None:
+    def __init__(
+        self, values: Sequence[Hashable], rest: Sequence[float], weights: Sequence[float], wary: bool = False
+    ) -> None:
         groups: defaultdict[Hashable, list[float]] = defaultdict(lambda: [0, 0, 0, 0])
         for value, figure, weight in zip(values, rest, weights, strict=True):
             sums = groups[value]
@@ -45,10 +47,14 @@ class _Effects:
         self.within = _pooled(scatter, sum(count - 1 for _, count in means.values()), _WITHIN)
         spread = sum(mean**2 - self.within / count for mean, count in means.values())
         self.between = _pooled(spread, len(means) - 1, BETWEEN)
+        shown = self.between
+        if wary:
+            clear = sum(mean**2 - 4 * self.within / count for mean, count in means.values())
+            shown = max(0, clear) / (len(means) - 1)
         self.of: dict[Hashable, Guess] = {}
         for value, (mean, count) in means.items():
-            trust = self.between / (self.between + self.within / count)
-            self.of[value] = Guess(trust * mean, (1 - trust) * self.between)
+            trust = shown / (shown + self.within / count)
+            self.of[value] = Guess(trust * mean, (1 - trust) * shown)
 
 
 class Fit:
@@ -71,6 +77,9 @@ class Fit:
         columns = {name: [point.traits.get(name) for point in points] for name in names}
         counts = {name: len(set(column)) for name, column in columns.items()}
         repeated = [name for name in names if 1 < counts[name] < len(points)]
+        single = [name for name in names if 1 < counts[name] == len(points) and name not in conditions]
+        # While each model has run only once, a seed must not get the blame for what sets them apart.
+        self._wary_of = set(repeated).difference(conditions) if single and not noisy else set()
         even, weights = [1.0] * len(points), [point.weight for point in points]
         for sweep in range(_SWEEPS if len(repeated) + any(offsets) > 1 else 1):
             self._fit_slope(offsets)
@@ -82,7 +91,6 @@ class Fit:
         for name in (name for name in repeated if name not in conditions and weights != even):
             self._fit_trait(name, columns[name], weights)
         # Values that were each seen once could all be the cause, so they share what is left.
-        single = [name for name in names if 1 < counts[name] == len(points) and name not in conditions]
         for done, name in enumerate(() if noisy else single):
             self._fit_trait(name, columns[name], even, 1 / (len(single) - done))
         self._constant = {n: columns[n][0] for n in names if counts[n] == 1 and n not in conditions}
@@ -123,8 +131,9 @@ class Fit:
         change = sum(offset * figure for offset, figure in pairs) / spread
         scatter = sum((figure - change * offset) ** 2 for offset, figure in pairs)
         seen, error = self._slope + change, _pooled(scatter, len(pairs) - 2, BETWEEN / 2) / spread
-        usual = 1 if seen > 0.5 - 2 * error else 0
-        doubt = max(_SLOPE_DOUBT, (seen - usual) ** 2 - 4 * error)
+        # We look again after every job, so we ask for odds of 50 to 1, and for three standard errors.
+        usual = 1 if seen > 0.5 - 4 * error else 0
+        doubt = max(_SLOPE_DOUBT, (seen - usual) ** 2 - 9 * error)
         slope = min(2, max(-1, usual + (seen - usual) * doubt / (doubt + error)))
         self._add([(self._slope - slope) * offset for offset in offsets])
         self._slope = slope
@@ -135,7 +144,7 @@ class Fit:
         if before := self._effects.get(name):
             self._add([before.of[value].mean for value in values])
         rest = self._rest if part == 1 else [part * figure for figure in self._rest]
-        self._effects[name] = effects = _Effects(values, rest, weights)
+        self._effects[name] = effects = _Effects(values, rest, weights, name in self._wary_of)
         self._add([-effects.of[value].mean for value in values])
 
 

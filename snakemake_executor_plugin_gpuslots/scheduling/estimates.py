@@ -97,8 +97,7 @@ class Estimates:
     def seconds(self, job: Described) -> float | None:
         """What to expect on average. Until a job of its rule has ended, that is `runtime`, to scale."""
         if times := self.of(job.rule).times:
-            mean, variance = times.guess(job)
-            return seconds_of(mean + min(variance, 1) / 2)
+            return times.seconds(job)
         return job.runtime and seconds_of(math.log(job.runtime * self._scale or 1e-3))
 
     def knows_size(self, rule: str) -> bool:

@@ -10,6 +10,7 @@ from .lessons import Described, Lesson, log_size, weights_by_run
 # No wildcard can have these names.
 _JOB, _RUN, _GPU, _STEP = "the job", "its run", "its GPU", "its neighbours"
 _LEAST_SECONDS, _MOST_SECONDS = 0.01, 1e9
+_REFITS = 4  # at most, for the jobs that run late
 
 
 class Times:
@@ -18,18 +19,21 @@ class Times:
         self._by_runtime, weights = by_runtime, weights_by_run([*lessons, *running])
         points = [self._point(lesson, weights[lesson.run]) for lesson in lessons]
         self._of_finished = self._fit = Fit(points, (_RUN, _GPU, _STEP), _JOB)
-        self.has_sizes, late = any(point.size is not None for point in points), []
-        for lesson in running:
-            point, guess = self._point(lesson, 1), self.usual(lesson)
-            if point.figure > guess.mean - math.sqrt(guess.variance) / 2:  # else it tells us nothing yet
-                late.append(point._replace(figure=_beyond(guess, point.figure)))
-        if late:
-            self._fit = Fit(points + late, (_RUN, _GPU, _STEP), _JOB)
+        self.has_sizes, self._finished = any(point.size is not None for point in points), len(points)
+        # The job that is most overdue goes first, since it may explain why the others run late.
+        late, at_once = [self._point(lesson, 1) for lesson in running], math.ceil(len(running) / _REFITS)
+        while late := sorted((point for point in late if self._overdue(point) > 0), key=self._overdue):
+            for point in late[-at_once:]:
+                guess = self._fit.guess(point.traits, point.size)
+                points.append(point._replace(figure=_beyond(guess, point.figure).mean))
+            self._fit, late = Fit(points, (_RUN, _GPU, _STEP), _JOB), late[:-at_once]
 
-    def guess(self, job: Described) -> Guess:
-        """Of the logarithm of the seconds, on an average GPU and with as many neighbours as of late."""
+    def seconds(self, job: Described) -> float:
+        """On average, on an average GPU and with as many neighbours as of late."""
         traits = {**job.wildcards, _JOB: job.label, _RUN: None, _STEP: -1}
-        return self._fit.guess(traits, self._size(job))
+        mean, variance = self._fit.guess(traits, self._size(job))
+        # Scatter raises the average. After a single job, we have only assumed that there is any.
+        return seconds_of(mean + min(variance, 1) / 2 * (1 - 1 / self._finished))
 
     def usual(self, lesson: Lesson) -> Guess:
         """What the jobs that have ended suggest for this one, where it runs."""
@@ -39,10 +43,15 @@ class Times:
         """It goes by the other running jobs too: if one runs late, so will the others with its setting."""
         so_far = running.job.seconds or 0
         guess = self._fit.guess(self._traits(running), self._size(running.job))
-        return max(0, seconds_of(_beyond(guess, math.log(max(so_far, _LEAST_SECONDS)))) - so_far)
+        mean, variance = _beyond(guess, math.log(max(so_far, _LEAST_SECONDS)))
+        return max(0, seconds_of(mean + variance / 2) - so_far)
 
     def doubt(self, wildcard: str) -> float:
         return self._fit.doubt(wildcard)
+
+    def _overdue(self, point: Point) -> float:
+        mean, variance = self._fit.guess(point.traits, point.size)
+        return (point.figure - mean) / math.sqrt(variance)
 
     def _point(self, lesson: Lesson, weight: float) -> Point:
         figure = math.log(max(lesson.job.seconds or 0, _LEAST_SECONDS))
@@ -62,11 +71,11 @@ def seconds_of(logarithm: float) -> float:
     return math.exp(min(logarithm, math.log(_MOST_SECONDS)))
 
 
-def _beyond(guess: Guess, bound: float) -> float:
-    """The logarithm of the time to expect of a job that has already run for exp(`bound`)."""
+def _beyond(guess: Guess, bound: float) -> Guess:
+    """What becomes of a guess once the job has run for exp(`bound`)."""
     deviation = min(1, math.sqrt(guess.variance))
     z = (bound - guess.mean) / deviation
     if z > 2.5:  # the guess was wrong, so allow for more
-        return bound + max(deviation / 3, min(0.3, (bound - guess.mean) / 2))
-    above = NormalDist().cdf
-    return guess.mean + deviation**2 / 2 + math.log(above(deviation - z) / above(-z))
+        return Guess(bound + max(deviation / 3, min(0.3, (bound - guess.mean) / 2)), 0)
+    shift = NormalDist().pdf(z) / NormalDist().cdf(-z)  # of a normal distribution that is cut off at z
+    return Guess(guess.mean + deviation * shift, deviation**2 * (1 - shift * (shift - z)))

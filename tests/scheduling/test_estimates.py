@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import fmean
 
 import pytest
 from hypothesis import given
@@ -166,8 +166,35 @@ def test_a_job_that_runs_late_lengthens_the_running_jobs_with_its_setting():
     assert times.left(Lesson.of(young, RunStart(0, 1, gpus=GPUS))) > 500
 
 
-def test_the_time_left_is_close_a_third_of_the_way_through():
-    assert median(abs(simulated(make(SCENARIOS["samples"], seed)).error) for seed in range(10)) < 0.15
+def test_jobs_with_one_setting_that_all_run_late_are_expected_to_take_equally_long():
+    done = [past(seconds, model=m, seed=n) for m, seconds in (("a", 80), ("b", 120)) for n in range(3)]
+    running = [past(seconds, model="c", seed=n) for n, seconds in enumerate((600, 400, 250))]
+    times = taught(done, running=running).of("r").times
+    totals = [own.seconds + times.left(Lesson.of(own, RunStart(0, 1, gpus=GPUS))) for own in running]
+    assert totals == [near(totals[0])] * 3
+
+
+def test_a_seed_gets_no_blame_while_each_model_has_run_only_once():
+    times = {"a": 63, "b": 63, "c": 74, "d": 82, "e": 101, "f": 170}
+    jobs = [past(times[model], model=model, seed=seed) for model, seed in zip(times, "012002", strict=True)]
+    estimates = taught(jobs)
+    assert estimates.seconds(job(model="f", seed=1)) == near(170)
+    assert estimates.seconds(job(model="a", seed=2)) == near(63)
+
+
+def test_a_few_jobs_of_much_the_same_size_cannot_show_that_size_says_nothing():
+    sizes = {19: 248, 22: 287, 23: 258, 15: 238, 16: 267}
+    jobs = [past(seconds, size=size * GB, i=size) for size, seconds in sizes.items()]
+    assert taught(jobs).seconds(job(4 * GB, i=4)) < 100
+
+
+def test_one_job_is_taken_at_its_word():
+    assert taught([past(100, size=GB, i=0)]).seconds(job(2 * GB, i=1)) == near(200, 0.01)
+
+
+@pytest.mark.parametrize("name", ["samples", "settings", "shuffled", "wrong-sizes"])
+def test_the_time_left_is_close_a_third_of_the_way_through(name):
+    assert fmean(abs(simulated(make(SCENARIOS[name], seed)).error) for seed in range(20)) < 0.15
 
 
 @pytest.mark.parametrize(("name", "first", "second"), [("models", 0.8, 0.5), ("contending", 1.2, 1.05)])
