@@ -146,8 +146,9 @@ class Admission:
         self._refuse(refused, scheduler)
         self._workflow.announce()
         progress.has_news |= bool(tasks)
-        if progress.has_news and progress.can_afford_refresh():
-            self.refresh(scheduler)
+        if progress.has_news and progress.for_ordering.is_left():
+            with progress.for_ordering.spending():
+                self.refresh(scheduler)
         else:
             for job in (job for task in tasks for job in task.jobs):
                 self._forecast.estimate(job)
@@ -191,13 +192,10 @@ class Admission:
             for job in task.jobs
             if job.handle in self._forecast.jobs and self.admitted.get(job.handle) is job
         }
-
-        def apply() -> None:
-            self._broker.queue.update(self._update, now)
-            for task in self._broker.queue.running:
-                self._update_end(task, [running[job.handle] for job in task.jobs if job.handle in running])
-
-        self.progress.refresh(running, apply)
+        self.progress.refresh(running)
+        self._broker.queue.update(self._update, now)
+        for task in self._broker.queue.running:
+            self._update_end(task, [running[job.handle] for job in task.jobs if job.handle in running])
 
     def _follow_failures(self) -> None:
         if self._failures.have_news(time.monotonic()):

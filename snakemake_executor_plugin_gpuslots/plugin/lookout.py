@@ -12,7 +12,7 @@ from .internals import Scheduler
 from .runner import Runner
 from .steering import Steering
 
-_BULLETIN_SECONDS = 0.5
+_BULLETIN_SECONDS = 0.2
 
 
 class Lookout:
@@ -60,8 +60,10 @@ class Lookout:
         admission, progress = self._admission, self._admission.progress
         self._published = time.monotonic()
         self._broker.caps.follow()
-        if changed or progress.is_end_outdated():
-            progress.foretell(lambda: admission.refresh(scheduler))
+        if changed or progress.for_time_left.is_left():  # time alone changes it too, as jobs run late
+            with progress.for_time_left.spending():
+                admission.refresh(scheduler)
+                progress.foretell()
         self._bulletin.update(
             progress, sum(not job.runs_nothing for job in list(admission.admitted.values()))
         )

@@ -1,9 +1,8 @@
 """Follows Snakemake's DAG, and keeps the forecast of what is left up to date at a bounded cost."""
 
-import math
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,11 +13,9 @@ from ..scheduling.estimates import Estimates
 from ..scheduling.forecast import Forecast
 from ..scheduling.lessons import Lesson
 from . import internals
+from .allowance import Allowance
 from .internals import Handle
 from .workflow import Workflow, wildcards_of
-
-# Going over all the jobs that are left may take this part of the time, and so many seconds in a burst.
-_PART, _BURST = 0.02, 0.2
 
 
 class Progress:
@@ -33,8 +30,8 @@ class Progress:
         self.boosts: dict[Handle, int] = {}  # the priorities that `gpuslots prioritize` gave
         self._prioritized: list[Collection[str]] = []
         self._checkpoints: set[Handle] = set()
-        self._credit, self._counted = _BURST, time.monotonic()
-        self._foretold, self._pause = -math.inf, 0.0
+        # Both go over all the jobs that are left. Only the first helps them to end sooner.
+        self.for_ordering, self.for_time_left = Allowance(part=0.02), Allowance(part=0.005)
 
     def preflight(self) -> None:
         """Refuse what can never run, before anything does."""
@@ -57,7 +54,7 @@ class Progress:
         self.forecast.lay_out(jobs, graph)
         self._foreseen, self._checkpoints = {}, {handle for handle in graph if handle.is_checkpoint}
         self.total = self.done + sum(not job.runs_nothing for job in jobs)
-        self.has_news, self._credit = True, _BURST
+        self.hurry()
         for number, labels in enumerate(self._prioritized):
             self._boost(labels, number)
 
@@ -96,32 +93,20 @@ class Progress:
 
     def hurry(self) -> None:
         """The next refresh must not be put off."""
-        self.has_news, self._credit = True, _BURST
+        self.has_news = True
+        self.for_ordering.refill()
 
-    def can_afford_refresh(self) -> bool:
-        now = time.monotonic()
-        self._credit, self._counted = min(_BURST, self._credit + _PART * (now - self._counted)), now
-        return self._credit > 0
-
-    def refresh(self, running: Mapping[Handle, Lesson], apply: Callable[[], None]) -> None:
-        began, broker = time.thread_time(), self._broker
+    def refresh(self, running: Mapping[Handle, Lesson]) -> None:
+        broker = self._broker
         self.forecast.refresh(running, broker.pool if broker.pool_size else [], broker.pool_size)
-        apply()
-        self.has_news, self._credit = False, self._credit - (time.thread_time() - began)
+        self.has_news = False
 
-    def is_end_outdated(self) -> bool:
-        """Time alone changes it too, as jobs run late."""
-        return time.monotonic() - self._foretold > self._pause
-
-    def foretell(self, refresh: Callable[[], None]) -> None:
-        began, credit = time.thread_time(), self._credit
-        refresh()
+    def foretell(self) -> None:
+        """After a `refresh`."""
         left, self.untimed = self.forecast.time_left(self._broker.gpus_open_to_us)
         if self._checkpoints:  # nobody knows what they will add
             left, self.untimed = None, sorted({*self.untimed, *(h.rule.name for h in self._checkpoints)})
-        self._foretold, self._credit = time.monotonic(), credit
-        self.ends = None if left is None else self._foretold + left
-        self._pause = max(0.4, (time.thread_time() - began) / _PART * 4)
+        self.ends = None if left is None else time.monotonic() + left
 
     def _boost(self, labels: Collection[str], number: int) -> list[Job]:
         needed = {job.handle for job in self.with_pipes(self.labelled(labels))}
