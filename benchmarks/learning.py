@@ -37,9 +37,8 @@ def sharing(seeds):
 
 def time_left(seeds):
     """What `gpuslots status` would say a third of the way through a first run."""
-    scenarios = {"like-jobs": SHARING["like-jobs"]} | {
-        name: SCENARIOS[name] for name in ("samples", "settings", "shuffled", "wrong-sizes", "sweep")
-    }
+    names = "samples", "settings", "shuffled", "wrong-sizes", "idle-sizes", "sweep"
+    scenarios = {"like-jobs": SHARING["like-jobs"]} | {name: SCENARIOS[name] for name in names}
     for name, scenario in scenarios.items():
         errors, unknown = [], 0
         for jobs in (make(scenario, seed) for seed in seeds):
