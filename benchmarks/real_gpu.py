@@ -4,9 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from tests.lab import clean_environment
-
-from .bench import OURS, machine
+from .bench import machine
+from .learning import AUTO
 from .makespan import CLOCK, first_start_to_last_end
 
 JOB = Path(__file__).with_name("torch_job.py")
@@ -24,15 +23,14 @@ rule train:
 def measure(name, jobs, steps):
     """The peer is the local executor with one job at a time."""
     with machine() as lab:
-        lab.env["LD_LIBRARY_PATH"] = clean_environment().get("LD_LIBRARY_PATH", "")
-        lab.env |= {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        lab.use_real_gpu()
         command = f"{sys.executable} {JOB} {name}"
         lab.start(*command.split(), 1).succeeds()  # so that no run pays for reading PyTorch from the disk
         lab.write("Snakefile", SNAKEFILE.format(jobs=jobs, clock=CLOCK, command=f"{command} {steps}"))
         apart = first_start_to_last_end(lab, "snakemake", "--resources", "gpu=1", "-j", 16)
         print(f"{name}: {jobs} jobs take {apart:.1f} s without sharing", flush=True)
         for run in ("first", "second"):
-            took = first_start_to_last_end(lab, *OURS, "--gpuslots-jobs-per-gpu", "auto", "-F", "-j", 16)
+            took = first_start_to_last_end(lab, *AUTO)
             print(f"{name}: auto's {run} run takes {took:.1f} s, or {took / apart:.2f} of that")
             print(lab.stdout("report"), lab.stdout("report", "--csv"), sep="\n", flush=True)
 

@@ -158,6 +158,11 @@ class Lab:
         draft.write_text(textwrap.dedent(text))
         draft.replace(self.config)
 
+    def use_real_gpu(self):
+        """The machine's first GPU, in the place of the stand-in."""
+        self.env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
+        self.env |= {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
     def preload(self, source):
         """The variable that puts C functions in the place of libc's."""
         library = self.root / "preload.so"

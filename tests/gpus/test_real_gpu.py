@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ..lab import clean_environment, until
+from ..lab import until
 
 pytestmark = pytest.mark.gpu
 
@@ -51,9 +51,7 @@ def has_gpu():
 
 @pytest.fixture
 def real(has_gpu, lab):
-    lab.env["LD_LIBRARY_PATH"] = clean_environment().get("LD_LIBRARY_PATH", "")
-    lab.env["CUDA_VISIBLE_DEVICES"] = "0"
-    lab.env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    lab.use_real_gpu()
     lab.write("cuda_job.py", CUDA)
     until(lambda: lab.free() == "0")
     return lab
