@@ -1,5 +1,6 @@
 """What a run learns of each job: its place in the order, its memory, its neighbours and the time left."""
 
+import json
 import os
 import re
 
@@ -30,6 +31,19 @@ def test_larger_inputs_start_first_unless_priority_says_otherwise(lab):
     )
     lab.snakemake().succeeds()
     assert [job.name for job in lab.jobs()][:3] == ["urgent0", "train1", "train3"]
+
+
+def test_folders_have_no_size_and_a_sample_stands_for_many_files(lab):
+    for number in range(100):
+        os.truncate(lab.write(f"parts/{number}", ""), 1000)
+    lab.rules(
+        whole=(1, "gpu=1", "", 'input: "parts"'),
+        many=(1, "gpu=1", "", 'input: expand("parts/{n}", n=range(100))'),
+    )
+    lab.snakemake().succeeds()
+    (history,) = (lab.work / ".snakemake/gpuslots").glob("*.jsonl")
+    jobs = [line["job"] for line in map(json.loads, history.read_text().splitlines()) if line.get("job")]
+    assert {job["rule"]: job.get("input_bytes") for job in jobs} == {"whole": None, "many": 100_000}
 
 
 def test_each_setting_starts_before_any_is_repeated(lab):
