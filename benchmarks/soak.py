@@ -278,7 +278,7 @@ def main():
     parser.add_argument("--without-locks", action="store_true", help="show that the soak can fail")
     args = parser.parse_args()
     with machine(GPUS) as lab:
-        python, release = shared_python(lab.root), released.install(lab.root / "release")
+        python, release = shared_python(lab.root), released.install(lab.root / "release", "0.2")
         if not python or not release:
             sys.exit("The soak needs root, a full clone, and a Python that other users can run.")
         if args.without_locks:

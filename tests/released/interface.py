@@ -20,13 +20,29 @@ def flags(text):
     return set(re.findall(r"^  (?:-h, )?(--[\w-]+)", text, re.MULTILINE))
 
 
-def observe(lab):
+def json_keys(lab, *arguments):
+    return keys(json.loads(lab.stdout(*arguments, "--json")))
+
+
+def added_variables(lab, job):
+    return job.env.keys() - lab.env.keys() - {"_", "SHLVL", "PWD", "LC_CTYPE"}
+
+
+def observe(lab, version):
+    """What that release had, as the installed gpuslots has it."""
+    seen = _since_0_1(lab)
+    if version != "0.1":
+        seen |= _since_0_2(lab)
+    return {kind: sorted(names) for kind, names in seen.items()}
+
+
+def _since_0_1(lab):
     lab.gpus.show(2)
     lab.outside(1, 9000)
     lab.rules(train=(4, 'gpu_mem="8GB"', "hold mib=4000 util=10 sleep=0.6"))
     run = lab.snakemake("--gpuslots-log-dir", "logs")
     job = lab.started(count=3)
-    status = until(lambda: (found := lab.status())["waiting"] and found)
+    status = until(lambda: _if_measured(lab.status()))
     lab.release()
     run.succeeds()
     log = (lab.work / "logs/train.i=0.log").read_text()
@@ -34,19 +50,55 @@ def observe(lab):
     lab.gpuslots("run", "--", "gpuslots", "launch", "--", lab.job_script, "rank").succeeds()
     code = f"import json, {PACKAGE}.recipes as r; print(json.dumps([r.__all__, dir(r.Recipe)]))"
     exports, methods = json.loads(lab.start(sys.executable, "-c", code).succeeds())
-    seen = {
+    return {
         "snakemake flags": {f for f in flags(lab.start("snakemake", "--help").succeeds()) if "gpuslots" in f},
         "gpuslots flags": flags(lab.stdout("--help")),
-        **{
-            f"{name} flags": flags(lab.stdout(name, "--help"))
-            for name in ("status", "run", "launch", "report")
-        },
-        "job variables": job.env.keys() - lab.env.keys() - {"_", "SHLVL", "PWD", "LC_CTYPE"},
-        "rank variables": lab.started("rank").env.keys() - lab.env.keys() - {"_", "SHLVL", "PWD", "LC_CTYPE"},
+        **_flags_of(lab, "status", "run", "launch", "report"),
+        "job variables": added_variables(lab, job),
+        "rank variables": added_variables(lab, lab.started("rank")),
         "status keys": keys(status),
         "report keys": keys(lab.report()),
         "log headers": set(re.findall(r"^# ([\w ]+):", log, re.MULTILINE)),
         "recipes exports": set(exports),
         "Recipe's methods": {name for name in methods if not name.startswith("_")},
     }
-    return {kind: sorted(names) for kind, names in seen.items()}
+
+
+def _if_measured(status):
+    """Until its jobs have been sampled, some of a status's values are null."""
+    leases = status["devices"][0]["leases"]
+    measured = all(lease["memory_used_mb"] and lease.get("idle_seconds", 0) is not None for lease in leases)
+    published = all(run["jobs_running"] for run in status.get("runs", ())) and status.get("runs") != []
+    return status["waiting"] and measured and published and status
+
+
+def _since_0_2(lab):
+    lab.configure(f'usage-dir = "{lab.root}/usage"')
+    (lab.events / "go").unlink()
+    lab.write("cmds.txt", "$JOB line1 hold exit=3\n$JOB line2 seed=2\n")
+    batch = lab.gpuslots("batch", "cmds.txt", "--retries", "1")
+    line = lab.started("line")
+    until(lambda: lab.status()["runs"])
+    queue = json_keys(lab, "queue")
+    lab.release()
+    batch.fails()
+    checks = json.loads(lab.stdout("doctor", "--json"))
+    return {
+        **_flags_of(lab, "batch", "recipe", "queue", "cancel", "prioritize", "limit", "usage", "doctor"),
+        "batch variables": added_variables(lab, line),
+        "queue keys": queue,
+        "usage keys": json_keys(lab, "usage"),
+        "doctor keys": keys(checks),
+        "doctor's checks": {check["name"] for check in checks["checks"]},
+        "keys of failures": {
+            key for key in json_keys(lab, "report") if "_jobs[" in key or "attempts[" in key
+        },
+        "keys of --by": {key for key in json_keys(lab, "report", "--by", "seed") if key.startswith(".by")},
+        "keys of --runs": json_keys(lab, "report", "--runs"),
+        "CSV columns": lab.stdout("report", "--csv", "--run", "1").splitlines()[0].split(","),
+        "recipes": re.findall(r"^(\w+)  ", lab.stdout("recipe"), re.MULTILINE),
+    }
+
+
+def _flags_of(lab, *commands):
+    return {f"{name} flags": flags(lab.stdout(name, "--help")) for name in commands}

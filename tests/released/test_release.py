@@ -1,4 +1,4 @@
-"""What the first release stored still opens, what it offered is still there, and it can run beside us."""
+"""What each release stored still opens, what it offered is still there, and it can run beside us."""
 
 import fcntl
 import json
@@ -10,21 +10,16 @@ import time
 import pytest
 
 from ..lab import PACKAGE, require
-from . import COMMIT, FIXTURES, install
+from . import COMMITS, FIXTURES
+from .batches import BATCHES
 from .interface import observe
 
 GPUSLOTS = (sys.executable, "-m", PACKAGE)
+ON_THE_CLOCK = ("seconds", "seconds_left", "idle_seconds", "kept_for")
 
 
-@pytest.fixture(scope="session")
-def release(public):
-    env = install(public / "release")
-    require(env, f"git, and a clone that has commit {COMMIT}")
-    return env
-
-
-def fixture(name):
-    return json.loads((FIXTURES / name).read_text())
+def fixture(version, name):
+    return json.loads((FIXTURES / version / name).read_text())
 
 
 def like(new, old, but=()):
@@ -41,14 +36,14 @@ def test_the_release_is_what_runs_under_its_variables(lab, release):
     assert where.succeeds().startswith(release["PYTHONPATH"])
 
 
-def test_its_history_gives_the_same_report(lab):
-    lab.write(".snakemake/gpuslots/history.jsonl", (FIXTURES / "history.jsonl").read_text())
-    old = fixture("report.json")
+def test_its_history_gives_the_same_report(lab, version):
+    lab.write(".snakemake/gpuslots/history.jsonl", (FIXTURES / version / "history.jsonl").read_text())
+    old = fixture(version, "report.json")
     assert like(lab.report(), old, but=["advice"]) == old
 
 
-def test_its_history_still_teaches_auto(lab):
-    lab.write(".snakemake/gpuslots/history.jsonl", (FIXTURES / "history.jsonl").read_text())
+def test_its_history_still_teaches_auto(lab, version):
+    lab.write(".snakemake/gpuslots/history.jsonl", (FIXTURES / version / "history.jsonl").read_text())
     lab.rules(train=(1, "gpu=1", ""))
     lab.snakemake("--gpuslots-jobs-per-gpu", "auto").succeeds()
     assert 5243 < int(lab.jobs()[0].env["GPUSLOTS_MEM_MB"]) < 6500
@@ -61,37 +56,88 @@ def test_it_opens_our_history(lab, release):
     assert like(lab.report(), old, but=["advice"]) == old and len(old["rules"]) == 2
 
 
-def test_its_ledger_records_open_whole(lab):
+def refresh(ticket):
+    """As if its run were about to rewrite it. Version 0.1 goes by the file's time, and 0.2 by `looked`."""
+    fields = json.loads(ticket.read_text())
+    if "looked" in fields:
+        ticket.write_text(json.dumps(fields | {"looked": time.monotonic() + 4}))
+    os.utime(ticket, (time.time() + 4,) * 2)
+
+
+def test_its_ledger_records_open_whole(lab, version):
     lab.gpus.show(4)
-    shutil.copytree(FIXTURES / "ledger", lab.ledger)
+    shutil.copytree(FIXTURES / version / "ledger", lab.ledger)
     held = [os.open(path, os.O_RDONLY) for path in lab.ledger.iterdir()]
     for fd in held:
         fcntl.flock(fd, fcntl.LOCK_EX)
-    os.utime(*lab.ledger.glob("*.ticket"), (time.time() + 4,) * 2)  # as if its run had just refreshed it
-    old = fixture("status.json")
-    assert like(lab.status(), old, but=["seconds", "user"]) == old
+    refresh(*lab.ledger.glob("*.ticket"))
+    old = fixture(version, "status.json")
+    assert like(lab.status(), old, but=["user", *ON_THE_CLOCK]) == old
     assert lab.run("a", "--timeout", 0, "--gpu-mem", "6GB").wait() == 124
 
 
-def test_every_name_that_it_had_is_still_there(lab):
-    now = observe(lab)
-    missing = {kind: set(names) - set(now[kind]) for kind, names in fixture("interface.json").items()}
+def test_every_name_that_it_had_is_still_there(lab, version):
+    now = observe(lab, version)
+    missing = {
+        kind: set(names) - set(now[kind]) for kind, names in fixture(version, "interface.json").items()
+    }
     assert not any(missing.values()), missing
 
 
+def test_its_usage_records_give_the_same_sums_and_it_reads_ours(lab, installed):
+    lab.configure(f'usage-dir = "{lab.root}/usage"')
+    (lab.root / "usage").mkdir()
+    shutil.copyfile(FIXTURES / "0.2/usage.jsonl", lab.root / f"usage/{os.geteuid()}.jsonl")
+    usage = ("usage", "--since", "all", "--json")
+    old = fixture("0.2", "usage.json")
+    assert like(json.loads(lab.stdout(*usage)), old, but=["user"]) == old
+    lab.run("more", job="").succeeds()
+    assert json.loads(lab.stdout(*usage, env=installed("0.2")))["users"][0]["jobs"] == 3
+
+
+def unpack(lab, kind):
+    for name, text in fixture("0.2", f"batch-{kind}.json").items():
+        lab.write(name, text)
+    name, _, more = BATCHES[kind]
+    return "batch", name, *more
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_a_batch_that_it_left_half_done_goes_on(lab, kind):
+    batch = unpack(lab, kind)
+    lab.gpuslots(*batch).succeeds()
+    assert sorted(job.name for job in lab.jobs()) == ["b", "c", "d"]
+    results = [path.read_text() for path in lab.work.glob("batches/*/?.json")]
+    assert results == (["whole\n"] * 4 if kind == "list" else [])
+    assert "nothing to do" in lab.gpuslots(*batch).succeeds()
+
+
+def test_its_table_runs_again_with_another_command(lab):
+    batch = unpack(lab, "table-in-outdir")
+    lab.gpuslots(*batch[:-2], "bash", "program").succeeds()
+    assert sorted(job.name for job in lab.jobs()) == ["a", "b", "c", "d"]
+
+
+RECIPES = [
+    ("jobs_json", "jobs=jobs.json"),
+    ("experiments_csv", "experiments=runs.csv"),
+    ("task_array", "n_tasks=2"),
+    ("multi_gpu", "gpus=2"),
+    ("mpi", "gpus=2"),
+]
+
+
 @pytest.mark.parametrize(
-    ("recipe", "config"),
+    ("version", "recipe", "config"),
     [
-        ("jobs_json", "jobs=jobs.json"),
-        ("experiments_csv", "experiments=runs.csv"),
-        ("task_array", "n_tasks=2"),
-        ("multi_gpu", "gpus=2"),
-        ("mpi", "gpus=2"),
+        *((version, *recipe) for version in COMMITS for recipe in RECIPES),
+        ("0.2", "commands", "commands=cmds.txt"),
     ],
 )
-def test_a_recipe_copied_from_it_reruns_nothing_and_still_runs(lab, public, release, recipe, config):
+def test_a_recipe_copied_from_it_reruns_nothing_and_still_runs(lab, public, version, release, recipe, config):
     require(recipe != "mpi" or shutil.which("mpirun"), "Open MPI")
-    shutil.copy(public / f"release/source/example_workflow/recipes/{recipe}.smk", lab.work / "Snakefile")
+    shutil.copy(public / version / f"source/example_workflow/recipes/{recipe}.smk", lab.work / "Snakefile")
+    lab.write("cmds.txt", "sh work.sh --seed 1\nsh work.sh | cat\n")
     lab.write("jobs.json", '{"a": [1], "b": ["x y"]}')
     lab.write("runs.csv", "lr,fast\n0.1,true\n0.2,false\n")
     lab.write("work.sh", '$JOB work; if [ "${2:-}" = --out ]; then echo result > "$3"; fi')
@@ -135,13 +181,18 @@ def test_each_gets_its_turn_beside_the_others_stream_of_jobs(lab, release, strea
     assert lab.most_on_a_gpu() == 1
 
 
-def test_its_jobs_are_not_frozen_by_ours_nor_ours_by_its_when_one_waits_behind_a_notebook(lab, release):
+def test_its_jobs_are_not_frozen_by_ours_nor_ours_by_its_when_one_waits_behind_a_notebook(
+    lab, version, release
+):
     def run(env, *arguments):
         return lab.start(*GPUSLOTS, "run", *arguments, "--", "true", env=env)
 
+    def short_reservations(env):
+        return [] if env and version == "0.1" else ["--keep-for", "1s"]
+
     lab.hold("notebook")
     for wide, small in (({}, release), (release, {})):
-        waiter = run(wide, "--gpus", 2, *["--keep-for", "1s"] * (not wide))
+        waiter = run(wide, "--gpus", 2, *short_reservations(wide))
         waiter.says("waits")
-        run(small, *["--keep-for", "1s"] * (not small)).succeeds()
+        run(small, *short_reservations(small)).succeeds()
         waiter.kill()
