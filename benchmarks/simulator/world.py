@@ -195,7 +195,7 @@ class World:
     def finish(self, run, task):
         for job in task.gpu_jobs:
             del self.leases[job.lease.id]
-        run.queue.running.remove(task)
+        del run.queue.running[task]
         run.finished(task, self)
 
 

@@ -53,7 +53,7 @@ class Admission:
         with self.lock:
             self._woken = False
             queue = self._broker.queue
-            queue.running = {task for task in queue.running if scheduler.is_running(task.handle)}
+            queue.running = {task: None for task in queue.running if scheduler.is_running(task.handle)}
             self._follow(scheduler)
             self._follow_failures()
             try:

@@ -130,7 +130,8 @@ class Queue:
     def __init__(self) -> None:
         self.lanes: dict[Hashable, Lane] = {}
         self.by_output: dict[str | None, Task] = {}
-        self.running: set[Task] = set()  # the caller takes a task out when its cores are free again
+        # In the order of their starts. The caller takes a task out when its cores are free again.
+        self.running: dict[Task, None] = {}
 
     def __iter__(self) -> Iterator[Task]:
         return (task for lane in self.lanes.values() for task in lane.tasks)
@@ -181,7 +182,7 @@ class Queue:
         own.note(None, now)
         self.remove(task, now)
         task.since = now
-        self.running.add(task)
+        self.running[task] = None
 
     def update(self, change: Callable[[Task], None], now: float) -> None:
         """Let `change` give each task another rank, estimate or request."""
