@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from snakemake_executor_plugin_gpuslots.broker.settings import SETTINGS
 from snakemake_executor_plugin_gpuslots.cli.parser import build_parser
 from snakemake_executor_plugin_gpuslots.ledger import records
 from snakemake_executor_plugin_gpuslots.plugin.resources import NAMES
+from snakemake_executor_plugin_gpuslots.settings.table import SETTINGS
 
 from .lab import PACKAGE, REPO, require
 from .made_up import write_history

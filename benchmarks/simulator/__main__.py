@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from statistics import fmean
 
-from snakemake_executor_plugin_gpuslots.scheduling.estimates import Estimates
+from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
 
 from ..scenarios import SCENARIOS, SHARING, lower_bound, make, tangle
 from . import backlog

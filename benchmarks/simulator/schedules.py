@@ -2,7 +2,7 @@
 
 import hashlib
 
-from snakemake_executor_plugin_gpuslots.scheduling.estimates import Estimates
+from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
 
 from ..scenarios import SCENARIOS, SHARING, make, tangle
 from . import checks

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from itertools import count
 
+from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
+from snakemake_executor_plugin_gpuslots.estimates.forecast import Forecast
+from snakemake_executor_plugin_gpuslots.estimates.observations import Lesson
 from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Job, RunStart
-from snakemake_executor_plugin_gpuslots.scheduling.estimates import Estimates
-from snakemake_executor_plugin_gpuslots.scheduling.forecast import Forecast
-from snakemake_executor_plugin_gpuslots.scheduling.lessons import Lesson
-from snakemake_executor_plugin_gpuslots.scheduling.ordering import Rank
-from snakemake_executor_plugin_gpuslots.scheduling.queue import CORES, Task
+from snakemake_executor_plugin_gpuslots.planning.queue import CORES, Rank, Task
+from snakemake_executor_plugin_gpuslots.planning.ranking import appraise
 
 from .world import Run, Work, World
 
@@ -86,7 +86,7 @@ class Workflow(Run):
         self.forecasts.append((world.now, forecast.time_left(len(world.gpus))[0]))
 
     def _appraise(self, task):
-        task.requests = self.forecast.appraise(task)
+        task.requests = appraise(task, self.forecast)
 
 
 class SharedWorld(World):

@@ -14,11 +14,10 @@ from snakemake_executor_plugin_gpuslots.model.job import Job
 from snakemake_executor_plugin_gpuslots.model.lease import Ticket
 from snakemake_executor_plugin_gpuslots.model.request import WHOLE, Request
 from snakemake_executor_plugin_gpuslots.model.waiting import Cause, Wait
-from snakemake_executor_plugin_gpuslots.scheduling.occupancy import GpuState
-from snakemake_executor_plugin_gpuslots.scheduling.ordering import Rank
-from snakemake_executor_plugin_gpuslots.scheduling.plan import Plan, RoundInput
-from snakemake_executor_plugin_gpuslots.scheduling.queue import CORES, Queue, Task
-from snakemake_executor_plugin_gpuslots.scheduling.turns import UNTAKEN_SECONDS, Place
+from snakemake_executor_plugin_gpuslots.planning.occupancy import GpuState
+from snakemake_executor_plugin_gpuslots.planning.plan import Plan, RoundInput
+from snakemake_executor_plugin_gpuslots.planning.queue import CORES, Queue, Rank, Task
+from snakemake_executor_plugin_gpuslots.planning.turns import UNTAKEN_SECONDS, Place
 
 GPU_MIB = 24576
 

@@ -21,16 +21,16 @@ from ..model.gpu import Gpu
 from ..model.job import Job
 from ..model.lease import Ticket
 from ..model.messages import Messages
-from ..model.options import Options
 from ..model.request import Request, resolve
 from ..model.text import counted
 from ..model.waiting import Wait
-from ..scheduling.occupancy import GpuState
-from ..scheduling.placement import Limit, place
-from ..scheduling.plan import Plan, RoundInput
-from ..scheduling.queue import Lane, Queue, Task
-from ..scheduling.reasons import explain
-from ..scheduling.turns import Place
+from ..planning.occupancy import GpuState
+from ..planning.placement import Limit, place
+from ..planning.plan import Plan, RoundInput
+from ..planning.queue import Lane, Queue, Task
+from ..planning.reasons import explain
+from ..planning.turns import Place
+from ..settings.options import Options
 from .caps import Caps
 from .claims import claim
 from .survey import Survey

@@ -3,8 +3,8 @@
 from ..model.errors import Refusal
 from ..model.lease import Ticket
 from ..model.messages import Messages
-from ..model.options import Options
-from .config import Follower
+from ..settings.machine_file import Follower
+from ..settings.options import Options
 
 
 class Caps:

@@ -9,7 +9,7 @@ from ..ledger.ledger import Ledger, Snapshot
 from ..ledger.other_locks import OtherLocks
 from ..model.lease import Lease
 from ..model.request import Request
-from ..scheduling.occupancy import UNSEEN, States
+from ..planning.occupancy import UNSEEN, States
 
 
 def claim(

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ..ledger.ledger import LINE_FRONT
 from ..model.lease import Ticket
 from ..model.waiting import Cause, Wait
-from ..scheduling.queue import Task
+from ..planning.queue import Task
 from .broker import POLL_SECONDS, Broker
 
 _REFRESH_SECONDS = 1.5

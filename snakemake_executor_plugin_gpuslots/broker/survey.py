@@ -15,10 +15,10 @@ from ..ledger.other_locks import OtherLocks
 from ..model.gpu import Gpu, find
 from ..model.lease import Lease, Part
 from ..model.messages import Messages
-from ..model.options import Options
 from ..model.text import plain
 from ..model.waiting import Cause, Wait
-from ..scheduling.occupancy import UNSEEN, GpuState
+from ..planning.occupancy import UNSEEN, GpuState
+from ..settings.options import Options
 
 # Up to this much memory in use by no listed process is taken for the driver's own.
 _UNLISTED_MIB = 1024

@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 from ..ledger.ledger import Snapshot
 from ..model.lease import MAX_LABEL, Waiting
 from ..model.messages import Messages
-from ..model.options import Options
 from ..model.text import duration
 from ..model.waiting import Cause, Wait
-from ..scheduling.queue import Lane, Queue, Task
-from ..scheduling.reasons import NO_CORES
+from ..planning.queue import Lane, Queue, Task
+from ..planning.reasons import NO_CORES
+from ..settings.options import Options
 
 MAX_LISTED = 20  # kinds of job on a ticket
 MAX_REASON = 500

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from .. import recipes
 from ..broker.broker import Broker
-from ..broker.settings import SETTINGS, parse_count, parse_flag, parse_mib
 from ..ledger.locks import try_lock
 from ..model.errors import Refusal
-from ..model.options import Options
 from ..model.text import plain
 from ..recipes.config import MAX_FILE_BYTES
+from ..settings.options import Options
+from ..settings.table import SETTINGS, parse_count, parse_flag, parse_mib
 from . import messages
 from .batch_output import BatchOutput, in_our_flags
 from .children import cannot_start

@@ -11,15 +11,15 @@ from collections import deque
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
-from ..history import words
 from ..history.file import History, PastRun
 from ..ledger.ledger import Ledger
 from ..ledger.runs import live_runs
 from ..model.errors import Refusal
 from ..model.job import Failure
-from ..model.options import Options
 from ..model.text import counted, job_label, plain
 from ..recipes import Recipe
+from ..report import words
+from ..settings.options import Options
 from . import messages
 
 _PROGRESS_SECONDS = 0.5

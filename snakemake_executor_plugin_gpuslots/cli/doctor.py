@@ -17,15 +17,15 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from ..broker import config
 from ..broker.broker import Broker
 from ..gpus import cuda
 from ..jobs.supervised import Supervised, room_for_jobs
 from ..ledger.mounts import mount_of
 from ..model.errors import Refusal
 from ..model.messages import Messages
-from ..model.options import LOCK_DIR_VARIABLE, Options
 from ..model.text import counted, duration, plain, size
+from ..settings import machine_file
+from ..settings.options import LOCK_DIR_VARIABLE, Options
 from .doctor_gpus import Check, try_gpus
 
 _ENOUGH_JOBS = 64
@@ -86,13 +86,13 @@ def _version(package: str) -> str:
 
 def _settings(options: Options, messages: Messages) -> tuple[Options, list[Check]]:
     try:
-        options, checks = config.with_machine_settings(options, messages.warn), []
+        options, checks = machine_file.with_machine_settings(options, messages.warn), []
     except Refusal as refusal:
-        options = config.with_machine_settings(options, lambda _: None, strict=False)
+        options = machine_file.with_machine_settings(options, lambda _: None, strict=False)
         checks = [Check("settings", "failed", str(refusal))]
     values = (
         f"{name.replace('_', '-')} {_setting(name, options)} ({options.sources.get(name, 'default')})"
-        for name in config.NAMES
+        for name in machine_file.NAMES
     )
     checks.append(Check("settings", "ok", plain("; ".join(values)) + "."))
     if folder := options.usage_dir:
@@ -120,7 +120,7 @@ def _setting(name: str, options: Options) -> str:
 
 def _snakemake() -> Iterator[Check]:
     environment = {name: v for name, v in os.environ.items() if not name.startswith("SNAKEMAKE_")}
-    environment[config.VARIABLE] = os.devnull  # the file has a check of its own
+    environment[machine_file.VARIABLE] = os.devnull  # the file has a check of its own
     with tempfile.TemporaryDirectory(prefix="gpuslots-doctor-") as folder:
         Path(folder, "Snakefile").write_text(_SNAKEFILE)
         command = [sys.executable, "-m", "snakemake", "--executor", "gpuslots", "--cores", "1"]

@@ -22,7 +22,7 @@ from ..model.gpu import Gpu
 from ..model.job import Job
 from ..model.request import Request
 from ..model.text import plain, size
-from ..scheduling.queue import Task
+from ..planning.queue import Task
 
 _START_SECONDS, _LAG_SECONDS = 60, 5
 

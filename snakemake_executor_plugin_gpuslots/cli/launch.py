@@ -8,7 +8,7 @@ from ..gpus.machine import Machine
 from ..jobs.environment import for_containers_too, free_port, merged
 from ..jobs.ranks import filled, threads_for_each
 from ..ledger.directory import new_id
-from ..model.options import Options
+from ..settings.options import Options
 from . import messages
 from .children import Children, cannot_start, command_in
 

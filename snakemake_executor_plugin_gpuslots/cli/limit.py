@@ -4,9 +4,9 @@ import re
 from argparse import Namespace
 
 from ..model.errors import Refusal
-from ..model.options import Options
 from ..model.steering import Order
 from ..model.text import plain
+from ..settings.options import Options
 from .steer import Runs, show
 
 

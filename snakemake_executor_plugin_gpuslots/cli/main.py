@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..broker.config import with_machine_settings
-from ..broker.settings import parse_options
 from ..model.errors import Refusal
 from ..model.text import plain
+from ..settings.machine_file import with_machine_settings
+from ..settings.table import parse_options
 from . import messages
 from .parser import parse
 

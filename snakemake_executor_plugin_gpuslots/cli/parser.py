@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..broker.settings import SETTINGS
+from ..settings.table import SETTINGS
 
 
 class _Version(argparse.Action):

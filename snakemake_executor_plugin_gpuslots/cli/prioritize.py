@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from ..model.options import Options
 from ..model.steering import Order
+from ..settings.options import Options
 from .steer import Runs, show
 
 

@@ -3,11 +3,11 @@
 import json
 from argparse import Namespace
 
-from ..history.words import progress
-from ..model.options import Options
 from ..model.steering import Listed, Order
 from ..model.stored import fields_of
 from ..model.text import counted, duration, plain, roughly
+from ..report.words import progress
+from ..settings.options import Options
 from .steer import Runs, described
 from .terminal import plain_console, table_of
 

@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from ..model.errors import Refusal
-from ..model.options import Options
 from ..model.text import plain
 from ..recipes import SNAKEFILES
+from ..settings.options import Options
 
 
 def main(arguments: Namespace, options: Options) -> int:

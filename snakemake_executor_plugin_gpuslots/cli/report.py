@@ -9,17 +9,17 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..broker.settings import parse_count, parse_flag
-from ..history import words
 from ..history.file import History, PastRun
-from ..history.summary import RuleSummary, Summary, by_value, summarise, waited_for, waits_of
-from ..history.table import write_csv
 from ..ledger.directory import Directory
 from ..ledger.runs import live_runs
 from ..model.errors import Refusal
 from ..model.job import Outcome
-from ..model.options import Options
 from ..model.text import duration, plain
+from ..report import words
+from ..report.summary import RuleSummary, Summary, by_value, summarise, waited_for, waits_of
+from ..report.table import write_csv
+from ..settings.options import Options
+from ..settings.table import parse_count, parse_flag
 from . import messages
 from .terminal import plain_console, table_of
 
@@ -148,7 +148,7 @@ def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
 
 
 def _write_page(run: PastRun, summary: Summary, path: str) -> None:
-    from ..history.page import page  # Jinja is slow to import
+    from ..report.page import page  # Jinja is slow to import
 
     try:
         Path(path).write_text(page(run, summary), encoding="utf-8")

@@ -10,7 +10,6 @@ from functools import partial
 
 from ..broker.broker import Broker
 from ..broker.line import Line
-from ..broker.settings import parse_count, parse_flag, parse_limit, parse_mib
 from ..gpus.machine import CHOOSING_VARIABLES
 from ..gpus.monitor import Monitor
 from ..jobs import orphan
@@ -20,11 +19,12 @@ from ..model.errors import Refusal, about
 from ..model.gpu import in_words, labels
 from ..model.job import Job
 from ..model.lease import MAX_LABEL
-from ..model.options import Options
 from ..model.request import Request
 from ..model.steering import Answer
 from ..model.text import duration, plain
-from ..scheduling.queue import Task
+from ..planning.queue import Task
+from ..settings.options import Options
+from ..settings.table import parse_count, parse_flag, parse_limit, parse_mib
 from . import STARTED, messages
 from .children import Children, cannot_start, command_in
 

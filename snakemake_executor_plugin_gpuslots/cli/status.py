@@ -15,11 +15,11 @@ from ..gpus.owners import Usage
 from ..ledger.ledger import Ledger, Snapshot
 from ..ledger.runs import live_runs
 from ..model.lease import MAX_LABEL, Lease
-from ..model.options import Options
 from ..model.run import Run
 from ..model.text import megabytes, plain
 from ..model.waiting import Cause
-from ..scheduling.occupancy import GpuState
+from ..planning.occupancy import GpuState
+from ..settings.options import Options
 from . import messages
 
 Json = dict[str, Any]

@@ -13,9 +13,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ..history.words import moment
 from ..model.run import SHORT_ID
 from ..model.text import counted, duration, roughly
+from ..report.words import moment
 from .terminal import plain_console, table_of
 
 Json = dict[str, Any]

@@ -8,10 +8,10 @@ from ..ledger.mailbox import PATIENCE_SECONDS, send
 from ..ledger.runs import directory_key, live_runs
 from ..model.errors import Refusal
 from ..model.lease import MAX_LABEL
-from ..model.options import Options
 from ..model.run import Run
 from ..model.steering import Answer, Order
 from ..model.text import plain
+from ..settings.options import Options
 
 
 class Runs:

@@ -6,13 +6,13 @@ from argparse import Namespace
 from contextlib import suppress
 from datetime import datetime
 
-from ..broker.settings import parse_flag, parse_limit
-from ..history.words import hours, moment
 from ..ledger.ledger import user_name
 from ..ledger.usage import totals
 from ..model.errors import Refusal
-from ..model.options import Options
 from ..model.text import plain
+from ..report.words import hours, moment
+from ..settings.options import Options
+from ..settings.table import parse_flag, parse_limit
 from . import messages
 from .terminal import plain_console, table_of
 

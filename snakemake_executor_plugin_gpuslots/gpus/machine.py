@@ -10,8 +10,8 @@ from dataclasses import replace
 from ..model.errors import Refusal, about
 from ..model.gpu import Gpu, labels, named
 from ..model.messages import Messages
-from ..model.options import Options
 from ..model.text import MIB, counted, plain, size
+from ..settings.options import Options
 from . import amd, cuda
 from .backend import Backend, GpuLost, NoGpu, Reading, Variables
 from .deadline import Deadline

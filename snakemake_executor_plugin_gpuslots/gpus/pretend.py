@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from ..model.errors import Refusal, about
 from ..model.gpu import BY_INDEX, Gpu, entries
-from ..model.options import MAX_GPUS, Options
 from ..model.text import plain
+from ..settings.options import MAX_GPUS, Options
 from . import cuda
 from .backend import Backend, Reading, Variables
 

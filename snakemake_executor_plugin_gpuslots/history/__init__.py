@@ -1,1 +1,1 @@
-"""The history file, and the report's figures and page."""
+"""The history file."""

@@ -10,8 +10,8 @@ from ..gpus.backend import CONTAINER_PREFIXES, Variables
 from ..gpus.machine import NO_GPU, Machine
 from ..model.errors import Refusal
 from ..model.job import Job
-from ..model.options import LOCK_DIR_VARIABLE, Options
 from ..model.text import MIB
+from ..settings.options import LOCK_DIR_VARIABLE, Options
 
 _JAX = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 # Below the kernel's ephemeral range, where any outgoing connection could take the port first.

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from ..model.gpu import BY_INDEX, Gpu
 from ..model.lease import Lease, Part, Ticket
-from ..model.options import Options
 from ..model.text import plain
+from ..settings.options import Options
 from .directory import Directory, LiveFile, OwnFile, new_id
 from .locks import is_at
 from .records import Record, dump, load_lease, load_ticket, unknown_holder

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
-from ..model.options import Options
+from ..settings.options import Options
 from .locks import SAFELY, is_at, try_lock, unlock
 
 # A lock can be tested only by taking it. Stopped just then, a waiter would keep everyone from the GPU.

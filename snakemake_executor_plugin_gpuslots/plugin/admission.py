@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 
 from ..broker.broker import Broker
+from ..estimates.observations import Lesson
 from ..jobs.supervised import room_for_jobs
 from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome
 from ..model.messages import Messages
-from ..scheduling.lessons import Lesson
-from ..scheduling.ordering import Rank
-from ..scheduling.queue import Task
+from ..planning.queue import Rank, Task
+from ..planning.ranking import appraise
 from . import internals
 from .failures import Failures
 from .internals import Handle, Scheduler
@@ -180,7 +180,7 @@ class Admission:
     def _update(self, task: Task) -> None:
         if boost := max(self.progress.boosts.get(job.handle, 0) for job in task.jobs):
             task.rank = task.rank._replace(priority=boost)
-        task.requests = self._failures.adapt(task, self._forecast.appraise(task))
+        task.requests = self._failures.adapt(task, appraise(task, self._forecast))
 
     def refresh(self, scheduler: Scheduler) -> None:
         failed, now = scheduler.failed, time.monotonic()

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..broker.broker import Broker
-from ..history import words
 from ..ledger.runs import RunFile, directory_key
 from ..model.errors import Refusal
 from ..model.lease import MAX_LABEL
 from ..model.messages import Messages
 from ..model.run import Run
 from ..model.steering import Answer, Order
+from ..report import words
 from .failures import Failures
 from .journal import Journal
 from .progress import Progress

@@ -10,9 +10,9 @@ from snakemake_interface_common.exceptions import ApiError
 from snakemake_interface_executor_plugins.executors.base import AbstractExecutor
 from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase
 
-from ..broker.settings import SETTINGS, parse_options
 from ..model.errors import Refusal
-from ..model.options import Options
+from ..settings.options import Options
+from ..settings.table import SETTINGS, parse_options
 
 OLDEST, NEWEST = "8.30", "9.27"  # the versions of Snakemake that we have tested
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..broker.broker import Broker
-from ..broker.config import with_machine_settings
 from ..history.file import History
 from ..jobs.output import prepare_log_dir
 from ..model.messages import Messages
+from ..settings.machine_file import with_machine_settings
 from .admission import Admission
 from .bulletin import Bulletin
 from .entry import NEWEST, as_api_error, options_of

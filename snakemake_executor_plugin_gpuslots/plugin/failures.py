@@ -12,7 +12,7 @@ from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome
 from ..model.request import WHOLE, Request
 from ..model.waiting import Cause
-from ..scheduling.queue import Task
+from ..planning.queue import Task
 from .internals import Handle
 
 _OWN_FAULTS = (Failure.ERROR, Failure.SIGNAL, Failure.OUT_OF_MEMORY, Failure.TIME_LIMIT)

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from ..broker.broker import Broker
 from ..history.file import History, Line, PastRun
-from ..history.summary import gpu_time
-from ..history.words import tally
 from ..model.job import Failure, GpuInfo, Job, Notice, Outcome, RunStart
 from ..model.messages import Messages
 from ..model.text import counted, duration, some_of
+from ..report.summary import gpu_time
+from ..report.words import tally
 
 
 class Journal:

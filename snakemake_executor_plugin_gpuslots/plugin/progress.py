@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from ..broker.broker import Broker
+from ..estimates.estimator import Estimates
+from ..estimates.forecast import Forecast
+from ..estimates.observations import Lesson
 from ..model.errors import Refusal
 from ..model.job import Job
-from ..scheduling.estimates import Estimates
-from ..scheduling.forecast import Forecast
-from ..scheduling.lessons import Lesson
 from . import internals
 from .allowance import Allowance
 from .internals import Handle

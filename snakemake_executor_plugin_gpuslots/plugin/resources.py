@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Mapping
 from fractions import Fraction
 
-from ..broker.settings import parse_count, parse_limit, parse_mib
 from ..model.errors import Refusal, about
-from ..model.options import MAX_JOBS_PER_GPU
 from ..model.request import WHOLE, Request
 from ..model.text import plain
+from ..settings.options import MAX_JOBS_PER_GPU
+from ..settings.table import parse_count, parse_limit, parse_mib
 from . import dialects
 
 _COUNTS = ("gpu", "gpus", "GPU", "nvidia_gpu", "request_gpus", "_gpus", "gres", *dialects.OPTIONS)

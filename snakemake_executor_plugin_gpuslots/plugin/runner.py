@@ -9,7 +9,6 @@ from functools import partial
 
 from ..broker.broker import Broker
 from ..gpus.monitor import Monitor, Watch
-from ..history.words import what_happened
 from ..jobs import orphan
 from ..jobs.causes import explain, shell_code
 from ..jobs.environment import variables_of, without_gpus
@@ -21,6 +20,7 @@ from ..model.job import Failure, Job, Outcome
 from ..model.lease import Lease
 from ..model.messages import Messages
 from ..model.text import duration, size
+from ..report.words import what_happened
 from . import internals
 from .failures import Failures
 from .internals import Handle, Launch, QuietFailure

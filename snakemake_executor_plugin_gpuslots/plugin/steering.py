@@ -9,7 +9,7 @@ from ..model.job import Job
 from ..model.lease import MAX_LABEL
 from ..model.steering import MAX_LISTED, Answer, Listed, Order, matching
 from ..model.text import counted, plain, some_of
-from ..scheduling.queue import Task
+from ..planning.queue import Task
 from . import internals
 from .admission import Admission
 from .internals import Scheduler

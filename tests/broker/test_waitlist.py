@@ -3,9 +3,9 @@
 from snakemake_executor_plugin_gpuslots.broker.waitlist import Waitlist
 from snakemake_executor_plugin_gpuslots.model.job import Job
 from snakemake_executor_plugin_gpuslots.model.messages import Messages
-from snakemake_executor_plugin_gpuslots.model.options import Options
 from snakemake_executor_plugin_gpuslots.model.waiting import Cause, Wait
-from snakemake_executor_plugin_gpuslots.scheduling.queue import Queue, Task
+from snakemake_executor_plugin_gpuslots.planning.queue import Queue, Task
+from snakemake_executor_plugin_gpuslots.settings.options import Options
 
 
 def said(*reasons):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from snakemake_executor_plugin_gpuslots.broker.settings import parse_options
 from snakemake_executor_plugin_gpuslots.model.errors import Refusal
+from snakemake_executor_plugin_gpuslots.settings.table import parse_options
 
 
 @pytest.mark.parametrize(

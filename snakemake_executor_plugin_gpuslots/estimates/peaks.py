@@ -12,7 +12,7 @@ from itertools import accumulate, chain, combinations, groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from .lessons import Described, Lesson, log_size
+from .observations import Described, Lesson, log_size
 
 _SEVERAL_NUMBERS, _SEVERAL_NAMES = 3, 5  # values that must agree before a new one is taken to be like them
 _MUCH_LARGER = 1.25

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from typing import IO, Any
 
+from ..history.file import PastRun
 from ..model.text import megabytes, plain
-from .file import PastRun
 from .summary import result
 from .words import moment
 

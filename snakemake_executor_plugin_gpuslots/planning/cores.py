@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Container, Hashable, Iterable, Mapping
 
 from ..model.lease import Keep, Lease
+from .backoff import probable_end
 from .occupancy import States
-from .patience import probable_end
 from .queue import Task
 
 

@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from snakemake_executor_plugin_gpuslots.history.file import History, Line, PastRun
-from snakemake_executor_plugin_gpuslots.history.summary import summarise
 from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Outcome, RunStart
+from snakemake_executor_plugin_gpuslots.report.summary import summarise
 
 from ..browser import chromium
 from ..lab import require

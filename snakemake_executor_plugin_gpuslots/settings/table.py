@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..model.errors import Refusal, about
-from ..model.options import DEFAULT_LOCK_DIR, LOCK_DIR_VARIABLE, MAX_GPUS, MAX_JOBS_PER_GPU, Options
 from ..model.text import MIB, plain
+from .options import DEFAULT_LOCK_DIR, LOCK_DIR_VARIABLE, MAX_GPUS, MAX_JOBS_PER_GPU, Options
 
 
 def parse_count(text: str, most: int, least: int = 1) -> int:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..model.job import Job, Outcome, RunStart
 from ..model.request import Request
-from .lessons import Described, Lesson
+from .observations import Described, Lesson
 from .peaks import Peaks, since_last_change, with_headroom
 from .sharing import Sharing
 from .times import Times, seconds_of

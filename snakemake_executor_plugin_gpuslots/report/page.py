@@ -9,10 +9,10 @@ from itertools import accumulate
 
 from jinja2 import Environment, PackageLoader
 
+from ..history.file import PastRun
 from ..model.job import Outcome
 from ..model.text import duration, plain, size
 from . import words
-from .file import PastRun
 from .summary import Summary, result, span
 from .table import job_rows
 

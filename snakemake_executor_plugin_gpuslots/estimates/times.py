@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from statistics import NormalDist
 
 from .effects import Fit, Guess, Point
-from .lessons import Described, Lesson, log_size, weights_by_run
+from .observations import Described, Lesson, log_size, weights_by_run
 
 # No wildcard can have these names.
 _JOB, _RUN, _GPU, _STEP = "the job", "its run", "its GPU", "its neighbours"

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..model.lease import Keep, Lease, Ticket, Want
+from .backoff import Patience
 from .board import Board, Requests
-from .patience import Patience
 from .queue import Lane
 
 PASSES = 2  # for each GPU of the machine, after which a job is overdue

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from benchmarks.simulator import checks
-from snakemake_executor_plugin_gpuslots.scheduling import occupancy, patience, plan, turns
+from snakemake_executor_plugin_gpuslots.planning import backoff, occupancy, plan, turns
 
 SEEDS = range(60)
 
@@ -48,9 +48,9 @@ def test_progress_fails_if_nothing_ages(monkeypatch):
 
 
 def test_no_waste_fails_if_gpus_are_kept_for_ever(monkeypatch):
-    bounded = patience.Patience.wait_for
+    bounded = backoff.Patience.wait_for
     monkeypatch.setattr(
-        patience.Patience, "wait_for", lambda self, a, b, c, _, *rest: bounded(self, a, b, c, 1e9, *rest)
+        backoff.Patience, "wait_for", lambda self, a, b, c, _, *rest: bounded(self, a, b, c, 1e9, *rest)
     )
     breaks("keeps for too long", checks.no_waste)
 

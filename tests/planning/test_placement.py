@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from snakemake_executor_plugin_gpuslots.model.gpu import Gpu
 from snakemake_executor_plugin_gpuslots.model.lease import Lease, Ticket
 from snakemake_executor_plugin_gpuslots.model.request import Request
-from snakemake_executor_plugin_gpuslots.scheduling import placement
-from snakemake_executor_plugin_gpuslots.scheduling.occupancy import GpuState
+from snakemake_executor_plugin_gpuslots.planning import placement
+from snakemake_executor_plugin_gpuslots.planning.occupancy import GpuState
 
 SIZES = {"a": 24000, "b": 24000, "c": 12000, "d": 48000}
 EMPTY = {uuid: GpuState(Gpu(i, uuid, "GPU", mib)) for i, (uuid, mib) in enumerate(SIZES.items())}

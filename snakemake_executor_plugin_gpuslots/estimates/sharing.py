@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from .effects import Fit, Point
-from .lessons import Described, Lesson, weights_by_run
+from .observations import Described, Lesson, weights_by_run
 from .times import Times
 
 STEPS = (2, 4, 8, 16)

@@ -6,11 +6,10 @@ from snakemake_executor_plugin_gpuslots.model.gpu import Gpu
 from snakemake_executor_plugin_gpuslots.model.job import Job
 from snakemake_executor_plugin_gpuslots.model.lease import Lease, Ticket, Want
 from snakemake_executor_plugin_gpuslots.model.request import Request
-from snakemake_executor_plugin_gpuslots.scheduling.occupancy import GpuState
-from snakemake_executor_plugin_gpuslots.scheduling.ordering import Rank
-from snakemake_executor_plugin_gpuslots.scheduling.plan import Plan, RoundInput
-from snakemake_executor_plugin_gpuslots.scheduling.queue import Queue, Task
-from snakemake_executor_plugin_gpuslots.scheduling.turns import Place
+from snakemake_executor_plugin_gpuslots.planning.occupancy import GpuState
+from snakemake_executor_plugin_gpuslots.planning.plan import Plan, RoundInput
+from snakemake_executor_plugin_gpuslots.planning.queue import Queue, Rank, Task
+from snakemake_executor_plugin_gpuslots.planning.turns import Place
 
 ME, MY_OTHER, BOB = ("mine", "me"), ("my other", "me"), ("his", "bob")
 ALL = tuple("abcd")

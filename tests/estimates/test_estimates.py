@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from benchmarks.scenarios import SCENARIOS, SHARING, like_jobs, lower_bound, make, models
 from benchmarks.simulator.workflows import play
+from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
+from snakemake_executor_plugin_gpuslots.estimates.observations import Lesson
 from snakemake_executor_plugin_gpuslots.history.file import PastRun
-from snakemake_executor_plugin_gpuslots.history.summary import summarise
 from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Job, Outcome, RunStart
 from snakemake_executor_plugin_gpuslots.model.request import Request
-from snakemake_executor_plugin_gpuslots.scheduling.estimates import Estimates
-from snakemake_executor_plugin_gpuslots.scheduling.lessons import Lesson
+from snakemake_executor_plugin_gpuslots.report.summary import summarise
 
 GPUS = (GpuInfo("0", "fast", 24576), GpuInfo("1", "slow", 24576))
 GB = 10**9

@@ -11,10 +11,9 @@ from ..model.gpu import Gpu
 from ..model.job import Job
 from ..model.request import Request
 from .effects import BETWEEN
-from .estimates import Estimates
-from .lessons import Lesson, log_size
-from .ordering import Node, look_ahead, play_out
-from .queue import Task
+from .estimator import Estimates
+from .graph import Node, look_ahead, play_out
+from .observations import Lesson, log_size
 from .times import seconds_of
 
 _CLEARLY, _SMALL_SECONDS = 1.5, 5
@@ -31,7 +30,7 @@ class Forecast:
         self._usual_size: dict[str, float] = {}  # of each rule's inputs
         self._usual_seconds: dict[str, float] = {}
         self._requests: dict[Hashable, Request] = {}
-        self._typical, self._gpu_work, self._unshared_work = 1.0, 0.0, 0.0
+        self._typical, self.gpu_work, self._unshared_work = 1.0, 0.0, 0.0
 
     def lay_out(self, jobs: Iterable[Job], followers: Mapping[Hashable, Sequence[Hashable]]) -> None:
         self.jobs = {job.handle: job for job in jobs}
@@ -62,7 +61,7 @@ class Forecast:
         for job in self.jobs.values():
             self._choose_request(job)
             self._weigh(job)
-        self._gpu_work = sum(node.weight * node.gpus for node in self.graph.values()) / max(gpus, 1)
+        self.gpu_work = sum(node.weight * node.gpus for node in self.graph.values()) / max(gpus, 1)
         self._favour_new_settings()
         look_ahead(self.graph)
 
@@ -78,18 +77,8 @@ class Forecast:
         self._choose_request(job)
         self._weigh(job)
 
-    def appraise(self, task: Task) -> tuple[Request, ...]:
-        """Give a waiting task its rank and its estimate. Returns what it should ask for."""
-        nodes = [self.graph[job.handle] for job in task.jobs]
-        path, feeds = max(node.path for node in nodes), any(node.feeds for node in nodes)
-        # Whatever keeps the GPUs going stands before all of their work, not just its own chain.
-        urgency = max(path, self._gpu_work) if task.requests or feeds else path
-        task.rank, task.feeds = task.rank._replace(urgency=urgency, path=path), feeds and not task.requests
-        estimates = [node.seconds for node in nodes]
-        task.seconds = None if None in estimates else max(seconds or 0 for seconds in estimates)
-        if task.jobs[1:]:
-            return tuple(job.request for job in task.jobs if job.request)
-        return (self._requests[task.jobs[0].handle],) if task.requests else ()
+    def request_of(self, job: Job) -> Request:
+        return self._requests[job.handle]
 
     def expected(self, running: Lesson) -> float | None:
         """A running job's whole time. It stays put when the job overruns, so that nobody waits on for it."""

@@ -5,17 +5,6 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
-
-
-class Rank(NamedTuple):
-    """The greatest starts first."""
-
-    priority: float = 0  # the user's
-    frees_disk: bool = False  # reads a temp() file; going by path alone would pile those up
-    urgency: float = 0
-    path: float = 0
-    serial: int = 0  # makes ties repeatable
 
 
 @dataclass(eq=False, slots=True)

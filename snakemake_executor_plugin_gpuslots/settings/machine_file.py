@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..model.errors import Refusal, about
-from ..model.options import Options
 from ..model.text import plain
-from .settings import SETTINGS, parse_count, parse_flag
+from .options import Options
+from .table import SETTINGS, parse_count, parse_flag
 
 VARIABLE, DEFAULT_PATH = "GPUSLOTS_CONFIG", "/etc/gpuslots.toml"
 MAX_BYTES = 64 * 1024

@@ -6,11 +6,11 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from ..history.file import PastRun
 from ..model.job import Failure, Outcome
 from ..model.run import Run
 from ..model.text import counted, duration, plain, roughly
 from ..model.waiting import SUMMARIES, Cause
-from .file import PastRun
 from .summary import RuleSummary, Summary, result, waited_for, waits_of
 
 COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation")

@@ -11,15 +11,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from ..model.job import Job
 from ..model.request import Request
 from ..model.waiting import Cause, Wait
-from .ordering import Rank
-from .patience import Patience
+from .backoff import Patience
 
 CORES = "_cores"  # as Snakemake names them
 
@@ -27,6 +26,16 @@ Needs = tuple[tuple[str, int], ...]
 Blame = dict[tuple[Cause, str], float]  # seconds of waiting, by cause and by who exactly
 
 _by_rank = attrgetter("rank")
+
+
+class Rank(NamedTuple):
+    """The greatest starts first."""
+
+    priority: float = 0  # the user's
+    frees_disk: bool = False  # reads a temp() file; going by path alone would pile those up
+    urgency: float = 0
+    path: float = 0
+    serial: int = 0  # makes ties repeatable
 
 
 @dataclass(eq=False, slots=True)

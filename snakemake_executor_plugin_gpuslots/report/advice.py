@@ -4,11 +4,11 @@ import keyword
 import math
 from collections import Counter
 
+from ..estimates.observations import Lesson
+from ..estimates.peaks import Peaks, with_headroom
+from ..estimates.sharing import STEPS, Sharing
 from ..model.job import Outcome, RunStart
 from ..model.text import megabytes, plain, size
-from ..scheduling.lessons import Lesson
-from ..scheduling.peaks import Peaks, with_headroom
-from ..scheduling.sharing import STEPS, Sharing
 
 ENOUGH_JOBS = 3
 _MAX_VALUES = 12  # in a lambda

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from ..model.lease import Keep, Lease, Ticket
 from ..model.request import Request
+from .backoff import probable_end
 from .occupancy import GpuState, States
-from .patience import probable_end
 from .placement import Limit, place
 
 Requests = tuple[Request, ...]  # one for each of the jobs that must start together

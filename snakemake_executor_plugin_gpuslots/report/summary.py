@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from ..estimates.estimator import Estimates
+from ..history.file import PastRun
 from ..model.job import Failure, Outcome
 from ..model.text import megabytes
-from ..scheduling.estimates import Estimates
 from .advice import advise, sharing_in_words
-from .file import PastRun
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Pure: the queue, turns, reservations and placement."""

@@ -1,0 +1,1 @@
+"""The report: its figures, its advice and its page."""

@@ -1,1 +1,0 @@
-"""Pure: the queue, the order of jobs, turns, placement and estimates."""
