@@ -3,7 +3,7 @@
 import heapq
 import random
 
-from snakemake_executor_plugin_gpuslots.history.file import History, Line
+from snakemake_executor_plugin_gpuslots.history.file import Entry, History
 from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Outcome, RunStart
 from snakemake_executor_plugin_gpuslots.model.messages import Messages
 
@@ -14,7 +14,7 @@ def write_history(folder, jobs, rules=("train", "finetune", "evaluate")):
     """Four GPUs, the last two with two slots each. Every seventh job of a small run fails."""
     history, rng, began = History(folder, QUIET), random.Random(0), 1_700_000_000.0
     gpus = tuple(GpuInfo(str(index), "GPU", 24576) for index in range(4))
-    history.append(Line("r", begin=RunStart(began, 1, gpus=gpus)))
+    history.append(Entry("r", begin=RunStart(began, 1, gpus=gpus)))
     slots = [(began, gpu) for gpu in "012233"]
     for number in range(jobs):
         start, gpu = heapq.heappop(slots)
@@ -23,6 +23,6 @@ def write_history(folder, jobs, rules=("train", "finetune", "evaluate")):
         )
         job.seconds, job.peak_mib, job.utilisation = rng.uniform(60, 600), rng.randint(3000, 5000), 20
         job.exit_code = int(number % (7 if jobs < 100 else 400) == 6)
-        history.append(Line("r", job=job))
+        history.append(Entry("r", job=job))
         heapq.heappush(slots, (start + job.seconds + 1, gpu))
-    history.append(Line("r", end=max(slots)[0]))
+    history.append(Entry("r", end=max(slots)[0]))

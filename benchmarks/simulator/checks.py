@@ -107,7 +107,7 @@ def no_waste(world):
     keeps = [keep for ticket in world.tickets.values() for keep in ticket.keeps]
     busy = {str(gpu) for gpu, start, end in world.outsiders if start <= world.now < end}
     for run in world.places:
-        own = [lane.patience for lane in run.queue.lanes.values() if lane.patience.keep]
+        own = [lane.back_off for lane in run.queue.lanes.values() if lane.back_off.keep]
         for patience in own:
             keep, limit = patience.keep, 2 * (KEEP_FOR + 3 * LONGEST) if patience.learnt else KEEP_FOR
             assert keep.label and world.now <= max(keep.since, keep.start) + limit + 0.01, (

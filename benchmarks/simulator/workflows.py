@@ -6,7 +6,7 @@ from itertools import count
 
 from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
 from snakemake_executor_plugin_gpuslots.estimates.forecast import Forecast
-from snakemake_executor_plugin_gpuslots.estimates.observations import Lesson
+from snakemake_executor_plugin_gpuslots.estimates.observations import Observation
 from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Job, RunStart
 from snakemake_executor_plugin_gpuslots.planning.queue import CORES, Rank, Task
 from snakemake_executor_plugin_gpuslots.planning.ranking import appraise
@@ -70,7 +70,7 @@ class Workflow(Run):
         for step in ready:
             forecast.jobs[step].input_bytes = step.input_bytes
         running = {
-            t.jobs[0].handle: Lesson.of(self._so_far(t, world), self.start) for t in self.queue.running
+            t.jobs[0].handle: Observation.of(self._so_far(t, world), self.start) for t in self.queue.running
         }
         forecast.refresh(running, list(world.gpus.values()), len(world.gpus))
         self.queue.update(self._appraise, world.now)

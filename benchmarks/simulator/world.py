@@ -13,11 +13,11 @@ from snakemake_executor_plugin_gpuslots.model.gpu import Gpu
 from snakemake_executor_plugin_gpuslots.model.job import Job
 from snakemake_executor_plugin_gpuslots.model.lease import Ticket
 from snakemake_executor_plugin_gpuslots.model.request import WHOLE, Request
-from snakemake_executor_plugin_gpuslots.model.waiting import Cause, Wait
+from snakemake_executor_plugin_gpuslots.model.waiting import Wait, WaitCause
 from snakemake_executor_plugin_gpuslots.planning.occupancy import GpuState
 from snakemake_executor_plugin_gpuslots.planning.plan import Plan, RoundInput
 from snakemake_executor_plugin_gpuslots.planning.queue import CORES, Queue, Rank, Task
-from snakemake_executor_plugin_gpuslots.planning.turns import UNTAKEN_SECONDS, Place
+from snakemake_executor_plugin_gpuslots.planning.turns import UNTAKEN_SECONDS, Standing
 
 GPU_MIB = 24576
 
@@ -115,7 +115,7 @@ class World:
     def states(self):
         busy = {str(gpu) for gpu, start, end in self.outsiders if start <= self.now < end}
         return {
-            uuid: GpuState(gpu, obstacle=Wait(Cause.OUTSIDE, "") if uuid in busy else None).plus(
+            uuid: GpuState(gpu, obstacle=Wait(WaitCause.OUTSIDE, "") if uuid in busy else None).plus(
                 *self.leases.values()
             )
             for uuid, gpu in self.gpus.items()
@@ -129,7 +129,7 @@ class World:
 
     def _arrive(self, run):
         me = Ticket(f"run {len(self.places)}", 1, 0, (), (), run.max_gpus, user=run.user)
-        self.places[run] = Place(me)
+        self.places[run] = Standing(me)
         run.begin(self)
 
     def _settle(self):
@@ -144,7 +144,7 @@ class World:
             raise AssertionError("the runs keep changing their minds")
         deadlines = [since + UNTAKEN_SECONDS for run in waiting for since in self.places[run].offers.values()]
         for lane in (lane for run in waiting for lane in run.queue.lanes.values()):
-            deadlines += [lane.patience.keep.until] if lane.patience.keep else []
+            deadlines += [lane.back_off.keep.until] if lane.back_off.keep else []
         soonest = min((moment for moment in deadlines if moment > self.now), default=math.inf)
         if soonest < min(self._events[0][0] if self._events else math.inf, 1e12):
             self.at(soonest + 1e-3)
@@ -167,7 +167,7 @@ class World:
             self._start(run, task)
         for lane, task in plan.blocked.items():  # all that the queue needs of a reason
             lacks_only_cores = lane.lacks_cores and plan.board.find(task.requests, place.me)
-            lane.note(Wait(Cause.CORES if lacks_only_cores else Cause.OTHERS, ""), self.now)
+            lane.note(Wait(WaitCause.CORES if lacks_only_cores else WaitCause.OTHERS, ""), self.now)
         before = self.tickets.pop(run, None)
         if queue.gpu_lanes:
             self.tickets[run] = replace(place.me)

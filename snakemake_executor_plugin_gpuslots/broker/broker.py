@@ -29,7 +29,7 @@ from ..planning.placement import Limit, place
 from ..planning.plan import Plan, RoundInput
 from ..planning.queue import Lane, Queue, Task
 from ..planning.reasons import explain
-from ..planning.turns import Place
+from ..planning.turns import Standing
 from ..settings.options import Options
 from .caps import Caps
 from .claims import claim
@@ -51,7 +51,7 @@ class Broker:
         self.options, self._messages = options, messages
         self.me = Ticket(new_id(), os.getpid(), 0, (), (), user=user_name(os.geteuid()))
         self.caps = Caps(options, self.me, messages)
-        self.queue, self.place = Queue(), Place(self.me)
+        self.queue, self.place = Queue(), Standing(self.me)
         self.waitlist = Waitlist(self.queue, options, messages)
         self.files: dict[Job, LeaseFile] = {}  # of the leases that we hold
         self.ledger = Ledger(options, inside=os.environ.get("GPUSLOTS_LEASE"))

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ..ledger.ledger import LINE_FRONT
 from ..model.lease import Ticket
-from ..model.waiting import Cause, Wait
+from ..model.waiting import Wait, WaitCause
 from ..planning.queue import Task
 from .broker import POLL_SECONDS, Broker
 
@@ -66,8 +66,8 @@ class Line:
         me.since, me.served, me.looked = self._broker.place.asked or now, ahead.served, now
         me.user_max_gpus = ahead.user_max_gpus
         reason = ahead.waiting[0].reason.removesuffix(_IN_LINE) if ahead.waiting else "the GPUs are taken"
-        causes = (cause for cause in Cause if ahead.waiting and cause == ahead.waiting[0].cause)
-        self._broker.post({self._task.lane: Wait(next(causes, Cause.OTHERS), reason + _IN_LINE)}, now)
+        causes = (cause for cause in WaitCause if ahead.waiting and cause == ahead.waiting[0].cause)
+        self._broker.post({self._task.lane: Wait(next(causes, WaitCause.OTHERS), reason + _IN_LINE)}, now)
         if ahead.id != self._behind:
             self._behind = ahead.id
             threading.Thread(target=self._await, args=(f"{ahead.id}.ticket",), daemon=True).start()

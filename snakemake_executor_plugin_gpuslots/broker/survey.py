@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from ..gpus.backend import Reading
 from ..gpus.machine import Machine
-from ..gpus.owners import Outsider, Usage, state_of
+from ..gpus.owners import Attribution, Outsider, state_of
 from ..ledger.ledger import Snapshot
 from ..ledger.other_locks import OtherLocks
 from ..model.gpu import Gpu, find
 from ..model.lease import Lease, Part
 from ..model.messages import Messages
 from ..model.text import plain
-from ..model.waiting import Cause, Wait
+from ..model.waiting import Wait, WaitCause
 from ..planning.occupancy import UNSEEN, GpuState
 from ..settings.options import Options
 
@@ -46,18 +46,18 @@ class Survey:
                 state = replace(
                     state,
                     obstacle=Wait(
-                        Cause.LOST, self._machine.lost.get(gpu.uuid, f"GPU {gpu.label} does not answer")
+                        WaitCause.LOST, self._machine.lost.get(gpu.uuid, f"GPU {gpu.label} does not answer")
                     ),
                 )
             elif not snapshot.parents:  # an enclosing lease's part is ours to share out, whatever else runs
                 state = self._with_other_locks(self._settled(state, reading, ended))
                 if why := closed.get(gpu.uuid):
                     text = f"GPU {gpu.label} is out of service: {why}"
-                    state = replace(state, obstacle=Wait(Cause.OUT_OF_SERVICE, text))
+                    state = replace(state, obstacle=Wait(WaitCause.OUT_OF_SERVICE, text))
             unknown = next((lease for lease in state.leases if not lease.pid and lease.label), None)
             if unknown and not state.obstacle:
                 text = f"GPU {gpu.label} is held by {unknown.label} (user {unknown.user})"
-                state = replace(state, obstacle=Wait(Cause.OTHERS, text))
+                state = replace(state, obstacle=Wait(WaitCause.OTHERS, text))
             states[gpu.uuid] = state
         # GPUs that only others can see, as from a container, still count for whose turn it is.
         unseen = {part.uuid for lease in snapshot.leases for part in lease.parts} - states.keys()
@@ -95,7 +95,7 @@ class Survey:
         return measured
 
     def _measured(self, state: GpuState, reading: Reading) -> GpuState:
-        usage = Usage(reading, state.leases, state.leases)
+        usage = Attribution(reading, state.leases, state.leases)
         state = replace(state, driver_mib=reading.driver_mib, used_mib=usage.mib)
         # Memory of no listed process is put down to leases first, so as not to count it twice.
         pairs = zip(state.leases, state.parts, strict=True)
@@ -109,7 +109,7 @@ class Survey:
         contexts = [o.pid for o in usage.outsiders] + [p.pid for p in usage.displays if p.computes]
         if state.gpu.one_context and contexts:  # however small it is, ours could not start
             text = f"GPU {state.gpu.label} is in exclusive compute mode, and PID {contexts[0]} has it"
-            obstacle = Wait(Cause.OUTSIDE, text)
+            obstacle = Wait(WaitCause.OUTSIDE, text)
         return replace(
             state,
             standing_mib=usage.display_mib
@@ -120,12 +120,12 @@ class Survey:
             obstacle=obstacle,
         )
 
-    def _busy(self, gpu: Gpu, usage: Usage, mib: int) -> Wait:
+    def _busy(self, gpu: Gpu, usage: Attribution, mib: int) -> Wait:
         who = ", ".join(map(self._describe, usage.outsiders[:3]))
         text = f"GPU {gpu.label} is busy with {who or 'a process that cannot be seen from here'}"
         if 0 < mib < _NOTEBOOK_MIB and not any(outsider.job for outsider in usage.outsiders):
             text += f" (if that is an idle notebook, {self._options.prefix}busy-mem 3GB works beside it)"
-        return Wait(Cause.OUTSIDE, text)
+        return Wait(WaitCause.OUTSIDE, text)
 
     def _describe(self, outsider: Outsider) -> str:
         origin = f", left by {self.left_by(outsider)}" if self.left_by(outsider) else ""
@@ -138,7 +138,7 @@ class Survey:
             return state
         if not locks.is_open(gpu, exclusive=False):
             text = f"GPU {gpu.label} is locked by another tool ({locks.path(gpu)})"
-            return replace(state, obstacle=Wait(Cause.OUTSIDE, text))
+            return replace(state, obstacle=Wait(WaitCause.OUTSIDE, text))
         if not state.leases and not locks.is_open(gpu, exclusive=True):
             part, user = Part(gpu.uuid, -1, Fraction(0)), f"another tool ({locks.path(gpu)})"
             return state.plus(Lease((part,), "", "", 0, 0, user=user, stuck=True))

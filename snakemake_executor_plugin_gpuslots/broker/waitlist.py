@@ -8,7 +8,7 @@ from ..ledger.ledger import Snapshot
 from ..model.lease import MAX_LABEL, Waiting
 from ..model.messages import Messages
 from ..model.text import duration
-from ..model.waiting import Cause, Wait
+from ..model.waiting import Wait, WaitCause
 from ..planning.queue import Lane, Queue, Task
 from ..planning.reasons import NO_CORES
 from ..settings.options import Options
@@ -32,7 +32,7 @@ class Waitlist:
         for lease in snapshot.leases:
             if lease.run != run and (task := self._queue.by_output.get(lease.output_key)):
                 text = f"an earlier start of it still runs as PID {lease.job_pid or lease.pid}"
-                found[task] = Wait(Cause.EARLIER_START, f"{text}, and writes the same files")
+                found[task] = Wait(WaitCause.EARLIER_START, f"{text}, and writes the same files")
                 if self._held_back.get(task) != found[task]:
                     self._say(f"{task.label} waits: {found[task].text}.")
         self._held_back = found
@@ -48,7 +48,7 @@ class Waitlist:
             if wait is None:
                 continue
             listed.append((lane.first, wait, len(lane.tasks)))
-            if wait.cause is Cause.CORES:
+            if wait.cause is WaitCause.CORES:
                 # Cores come and go with every job; once is enough.
                 if rule not in self._short_of_cores:
                     self._short_of_cores.add(rule)
@@ -78,7 +78,7 @@ class Waitlist:
         waits = {task: wait for task, wait in self._held_back.items() if task in task.lane.tasks}
         for lane in self._queue.lanes.values():
             wait = lane.wait
-            if wait and wait.cause is Cause.LOST and now - lane.changed >= LOST_SECONDS:
+            if wait and wait.cause is WaitCause.LOST and now - lane.changed >= LOST_SECONDS:
                 late |= dict.fromkeys(
                     lane.tasks, f"{wait.text}. See what `gpuslots doctor` says, then try again."
                 )

@@ -14,7 +14,7 @@ from ..broker.broker import Broker
 from ..gpus import probe
 from ..gpus.backend import Reading, Unlisted
 from ..gpus.machine import Machine
-from ..gpus.owners import Usage
+from ..gpus.owners import Attribution
 from ..jobs.environment import merged, variables_of
 from ..jobs.supervised import Supervised
 from ..model.errors import Refusal
@@ -131,7 +131,7 @@ def _judge_memory(machine: Machine, job: Job, child: Supervised, before: Reading
     assert lease and child.stdin
 
     def held() -> int:
-        return Usage(_read(machine, gpu), [lease], ()).mib.get(lease.id, 0)
+        return Attribution(_read(machine, gpu), [lease], ()).mib.get(lease.id, 0)
 
     mib = _soon(lambda: (found := held()) >= probe.MIB and found)
     during = _read(machine, gpu)

@@ -11,13 +11,13 @@ from typing import Any
 from ..broker.survey import Survey
 from ..gpus.backend import Reading
 from ..gpus.machine import Machine
-from ..gpus.owners import Usage
+from ..gpus.owners import Attribution
 from ..ledger.ledger import Ledger, Snapshot
 from ..ledger.runs import live_runs
 from ..model.lease import MAX_LABEL, Lease
 from ..model.run import Run
 from ..model.text import megabytes, plain
-from ..model.waiting import Cause
+from ..model.waiting import WaitCause
 from ..planning.occupancy import GpuState
 from ..settings.options import Options
 from . import messages
@@ -140,13 +140,13 @@ def _gpu(state: GpuState, reading: Reading, survey: Survey, now: float) -> Json:
                 "memory_used_mb": _mb(o.mib),
                 "left_by": survey.left_by(o),
             }
-            for o in Usage(reading, state.leases, state.leases).outsiders
+            for o in Attribution(reading, state.leases, state.leases).outsiders
         ],
     }
 
 
 def _condition(state: GpuState) -> str:
-    if state.obstacle and state.obstacle.cause is Cause.LOST:
+    if state.obstacle and state.obstacle.cause is WaitCause.LOST:
         return "lost"
     return "leased" if state.own_leases else "busy" if state.obstacle else "idle"
 

@@ -12,20 +12,22 @@ from msgspec.structs import replace
 
 from ..model.job import Job, Outcome, RunStart
 from ..model.request import Request
-from .observations import Described, Lesson
+from .observations import Described, Observation
 from .peaks import Peaks, since_last_change, with_headroom
 from .sharing import Sharing
 from .times import Times, seconds_of
 
-_KEPT_OF_A_JOB = 3  # lessons
+_KEPT_OF_A_JOB = 3  # observations
 
 
 class RuleEstimates:
     """As of one moment. Each part is worked out when it is first needed."""
 
-    def __init__(self, lessons: Sequence[Lesson], running: Sequence[Lesson], by_runtime: bool) -> None:
-        self._lessons, self._running, self._by_runtime = lessons, running, by_runtime
-        self._good = [lesson for lesson in lessons if lesson.job.succeeded]
+    def __init__(
+        self, observations: Sequence[Observation], running: Sequence[Observation], by_runtime: bool
+    ) -> None:
+        self._observations, self._running, self._by_runtime = observations, running, by_runtime
+        self._good = [observation for observation in observations if observation.job.succeeded]
 
     @cached_property
     def times(self) -> Times | None:
@@ -33,7 +35,7 @@ class RuleEstimates:
 
     @cached_property
     def peaks(self) -> Peaks:
-        return Peaks(since_last_change([*self._lessons, *self._running]))
+        return Peaks(since_last_change([*self._observations, *self._running]))
 
     @cached_property
     def sharing(self) -> Sharing:
@@ -41,17 +43,23 @@ class RuleEstimates:
 
     @cached_property
     def seen(self) -> set[tuple[str, str]]:
-        return {pair for lesson in [*self._good, *self._running] for pair in lesson.job.wildcards.items()}
+        return {
+            pair
+            for observation in [*self._good, *self._running]
+            for pair in observation.job.wildcards.items()
+        }
 
 
 class Estimates:
     """What it learns counts from the next `update` on."""
 
     def __init__(self) -> None:
-        self._lessons: defaultdict[str, dict[str, list[Lesson]]] = defaultdict(dict)  # by rule and by job
+        self._observations: defaultdict[str, dict[str, list[Observation]]] = defaultdict(
+            dict
+        )  # by rule and by job
         self._rules: dict[str, RuleEstimates] = {}
         self._outdated: set[str] = set()
-        self._running: dict[str, list[Lesson]] = {}
+        self._running: dict[str, list[Observation]] = {}
         self._by_runtime: set[str] = set()
         self._scales: deque[float] = deque(maxlen=100)  # real seconds for each declared minute
         self._scale = 60.0
@@ -59,9 +67,9 @@ class Estimates:
     def learn(self, job: Outcome, run: RunStart) -> None:
         if job.seconds is None or not (job.succeeded or job.peak_mib or job.out_of_memory):
             return
-        lesson = Lesson.of(job, run)
-        own = self._lessons[job.rule].setdefault(lesson.label, [])
-        own.append(lesson)
+        observation = Observation.of(job, run)
+        own = self._observations[job.rule].setdefault(observation.label, [])
+        own.append(observation)
         if len(own) > _KEPT_OF_A_JOB:
             # Those that a newer one repeats go first, so that we remember what other steps were like.
             kinds = [(old.job.succeeded, old.step) for old in own]
@@ -74,11 +82,11 @@ class Estimates:
         for job in jobs:
             self.learn(job, run)
 
-    def update(self, running: Iterable[Lesson] = (), to_come: Iterable[Described] = ()) -> None:
+    def update(self, running: Iterable[Observation] = (), to_come: Iterable[Described] = ()) -> None:
         self._outdated.update(self._running)
         self._running, runtimes = {}, dict[str, float]()
-        for lesson in running:
-            self._running.setdefault(lesson.job.rule, []).append(lesson)
+        for observation in running:
+            self._running.setdefault(observation.job.rule, []).append(observation)
         for job in to_come:
             if job.runtime and runtimes.setdefault(job.rule, job.runtime) != job.runtime:
                 self._outdated.update({job.rule} - self._by_runtime)
@@ -89,9 +97,11 @@ class Estimates:
 
     def of(self, rule: str) -> RuleEstimates:
         if rule not in self._rules:
-            lessons = [lesson for own in self._lessons[rule].values() for lesson in own]
-            lessons.sort(key=attrgetter("run", "job.started"))
-            self._rules[rule] = RuleEstimates(lessons, self._running.get(rule, ()), rule in self._by_runtime)
+            observations = [observation for own in self._observations[rule].values() for observation in own]
+            observations.sort(key=attrgetter("run", "job.started"))
+            self._rules[rule] = RuleEstimates(
+                observations, self._running.get(rule, ()), rule in self._by_runtime
+            )
         return self._rules[rule]
 
     def seconds(self, job: Described) -> float | None:

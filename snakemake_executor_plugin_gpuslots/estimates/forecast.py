@@ -13,7 +13,7 @@ from ..model.request import Request
 from .effects import BETWEEN
 from .estimator import Estimates
 from .graph import Node, look_ahead, play_out
-from .observations import Lesson, log_size
+from .observations import Observation, log_size
 from .times import seconds_of
 
 _CLEARLY, _SMALL_SECONDS = 1.5, 5
@@ -41,7 +41,7 @@ class Forecast:
         self._requests.pop(key, None)
         self.jobs.pop(key, None)
 
-    def refresh(self, running: Mapping[Hashable, Lesson], pool: Sequence[Gpu], gpus: int) -> None:
+    def refresh(self, running: Mapping[Hashable, Observation], pool: Sequence[Gpu], gpus: int) -> None:
         """Costs as much as there are jobs left. The run may hold `gpus` of `pool`."""
         self.estimates.update(running.values(), self.jobs.values())
         self._sizes = {gpu.uuid: gpu.memory_mib for gpu in pool}
@@ -80,7 +80,7 @@ class Forecast:
     def request_of(self, job: Job) -> Request:
         return self._requests[job.handle]
 
-    def expected(self, running: Lesson) -> float | None:
+    def expected(self, running: Observation) -> float | None:
         """A running job's whole time. It stays put when the job overruns, so that nobody waits on for it."""
         times = self.estimates.of(running.job.rule).times
         return seconds_of(times.usual(running).mean) if times else self.estimates.seconds(running.job)
@@ -97,7 +97,7 @@ class Forecast:
             return None, sorted(unknown)
         return max([play_out(self.graph, gpus), *(s / len(own) for own, s in work.items())]), sorted(unknown)
 
-    def _estimate(self, job: Job, running: Lesson | None) -> None:
+    def _estimate(self, job: Job, running: Observation | None) -> None:
         node = self.graph[job.handle]
         node.running, node.host = running is not None, self.host_parts.get(job.rule, 0)
         node.seconds = 0 if job.runs_nothing else self.estimates.seconds(job)

@@ -25,7 +25,7 @@ class Described(Protocol):
     def input_bytes(self) -> int | None: ...
 
 
-class Lesson(NamedTuple):
+class Observation(NamedTuple):
     """If the job has not succeeded, its time and its peak are only lower bounds."""
 
     job: Outcome
@@ -34,7 +34,7 @@ class Lesson(NamedTuple):
     gpu: str  # the model's name
 
     @classmethod
-    def of(cls, job: Outcome, run: RunStart) -> "Lesson":
+    def of(cls, job: Outcome, run: RunStart) -> "Observation":
         gpu = next((gpu.name for gpu in run.gpus if gpu.label in job.gpus), "")
         return cls(job, job.label, run.started, gpu)
 
@@ -53,6 +53,6 @@ def log_size(job: Described) -> float | None:
     return None if job.input_bytes is None else math.log(job.input_bytes + _SMALL_FILE)
 
 
-def weights_by_run(lessons: Iterable[Lesson]) -> dict[Hashable, float]:
-    newest_first = sorted({lesson.run for lesson in lessons}, reverse=True)
+def weights_by_run(observations: Iterable[Observation]) -> dict[Hashable, float]:
+    newest_first = sorted({observation.run for observation in observations}, reverse=True)
     return {run: _EARLIER_RUN ** min(age, 3) for age, run in enumerate(newest_first)}

@@ -12,7 +12,7 @@ from itertools import accumulate, chain, combinations, groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from .observations import Described, Lesson, log_size
+from .observations import Described, Observation, log_size
 
 _SEVERAL_NUMBERS, _SEVERAL_NAMES = 3, 5  # values that must agree before a new one is taken to be like them
 _MUCH_LARGER = 1.25
@@ -23,7 +23,7 @@ _MAX_GROUPINGS = 32
 class _Peak(NamedTuple):
     size: float
     mib: float
-    lesson: Lesson
+    observation: Observation
 
 
 class _Group:
@@ -32,8 +32,10 @@ class _Group:
     def __init__(self, peaks: list[_Peak], others: Iterable[str]) -> None:
         self.peaks = sorted(peaks, key=lambda peak: (peak.size, -peak.mib))
         self._most = list(accumulate((peak.mib for peak in self.peaks), max))
-        self._measured = any(peak.lesson.job.succeeded for peak in peaks)
-        self.values = {name: {peak.lesson.job.wildcards.get(name, "") for peak in peaks} for name in others}
+        self._measured = any(peak.observation.job.succeeded for peak in peaks)
+        self.values = {
+            name: {peak.observation.job.wildcards.get(name, "") for peak in peaks} for name in others
+        }
 
     @property
     def is_alike(self) -> bool:
@@ -60,7 +62,7 @@ class _Grouping:
     def __init__(self, names: tuple[str, ...], others: list[str], peaks: list[_Peak]) -> None:
         self.names, members = names, defaultdict[tuple[str | None, ...], list[_Peak]](list)
         for peak in peaks:
-            members[tuple(map(peak.lesson.job.wildcards.get, names))].append(peak)
+            members[tuple(map(peak.observation.job.wildcards.get, names))].append(peak)
         self.groups = {key: _Group(own, others) for key, own in members.items()}
         self._compared = {
             name: {
@@ -89,23 +91,27 @@ class _Grouping:
 
 
 class Peaks:
-    def __init__(self, lessons: Sequence[Lesson]) -> None:
-        """`lessons` are of one rule, oldest first."""
-        latest = {lesson.label: lesson for lesson in lessons if lesson.job.succeeded and lesson.job.peak_mib}
+    def __init__(self, observations: Sequence[Observation]) -> None:
+        """`observations` are of one rule, oldest first."""
+        latest = {
+            observation.label: observation
+            for observation in observations
+            if observation.job.succeeded and observation.job.peak_mib
+        }
         self._group(latest.values())
         self._margin = 1.0
-        for lesson in (lesson for lesson in lessons if not lesson.job.succeeded):
-            job, later = lesson.job, latest.get(lesson.label)
+        for observation in (observation for observation in observations if not observation.job.succeeded):
+            job, later = observation.job, latest.get(observation.label)
             if later and later.job.succeeded and later.job.started > job.started:
                 # It fitted its share when it ran again, so the rule has spikes that sampling misses.
                 if (
-                    _least_mib(lesson) > (job.booked_mib or math.inf) >= (later.job.peak_mib or 0)
+                    _least_mib(observation) > (job.booked_mib or math.inf) >= (later.job.peak_mib or 0)
                     and job.out_of_memory
                 ):
                     self._margin = _MUCH_LARGER
-            elif _least_mib(lesson) > 1.1 * (self._most(job) or math.inf):
-                latest[lesson.label] = lesson
-        if not all(lesson.job.succeeded for lesson in latest.values()):
+            elif _least_mib(observation) > 1.1 * (self._most(job) or math.inf):
+                latest[observation.label] = observation
+        if not all(observation.job.succeeded for observation in latest.values()):
             self._group(latest.values())
 
     def most(self, job: Described) -> float | None:
@@ -136,11 +142,12 @@ class Peaks:
     def _most(self, job: Described) -> float | None:
         return min(filter(None, (grouping.most(job) for grouping in self._groupings)), default=None)
 
-    def _group(self, lessons: Iterable[Lesson]) -> None:
+    def _group(self, observations: Iterable[Observation]) -> None:
         self._peaks = peaks = [
-            _Peak(log_size(lesson.job) or math.inf, _least_mib(lesson), lesson) for lesson in lessons
+            _Peak(log_size(observation.job) or math.inf, _least_mib(observation), observation)
+            for observation in observations
         ]
-        names = tuple(dict.fromkeys(name for peak in peaks for name in peak.lesson.job.wildcards))
+        names = tuple(dict.fromkeys(name for peak in peaks for name in peak.observation.job.wildcards))
         fewer = chain.from_iterable(combinations(names, count) for count in range(len(names)))
         groupings = (
             _Grouping(chosen, [name for name in names if name not in chosen], peaks)
@@ -149,19 +156,19 @@ class Peaks:
         self._groupings = [own for own in groupings if all(group.is_alike for group in own.groups.values())]
 
 
-def since_last_change(lessons: Sequence[Lesson]) -> list[Lesson]:
+def since_last_change(observations: Sequence[Observation]) -> list[Observation]:
     """Without the runs that later ones contradict, as after a change of the code."""
-    kept: list[Lesson] = []
-    for _, own in groupby(sorted(lessons, key=attrgetter("run"), reverse=True), attrgetter("run")):
+    kept: list[Observation] = []
+    for _, own in groupby(sorted(observations, key=attrgetter("run"), reverse=True), attrgetter("run")):
         earlier, verdicts = list(own), []
-        peaks, labels = Peaks(earlier) if kept else None, {lesson.label for lesson in earlier}
-        for lesson in kept[-20:]:
-            if peaks and (expected := peaks.most(lesson.job)):
-                mib = _least_mib(lesson)
+        peaks, labels = Peaks(earlier) if kept else None, {observation.label for observation in earlier}
+        for observation in kept[-20:]:
+            if peaks and (expected := peaks.most(observation.job)):
+                mib = _least_mib(observation)
                 off = mib > 1.2 * expected + _NOISE_MIB or (
-                    lesson.job.succeeded and 0 < mib < 0.6 * expected - _NOISE_MIB
+                    observation.job.succeeded and 0 < mib < 0.6 * expected - _NOISE_MIB
                 )
-                verdicts += [off] * (3 if lesson.label in labels else 1)  # the very same job tells most
+                verdicts += [off] * (3 if observation.label in labels else 1)  # the very same job tells most
         if sum(verdicts) >= max(3, len(verdicts) / 2):
             break
         kept = earlier + kept
@@ -173,8 +180,8 @@ def with_headroom(mib: float) -> int:
     return math.ceil(int(mib) * 1.1) + 256
 
 
-def _least_mib(lesson: Lesson) -> float:
-    job = lesson.job
+def _least_mib(observation: Observation) -> float:
+    job = observation.job
     if job.out_of_memory and job.shared and job.booked_mib and not job.squeezed_by:
         return max(job.booked_mib, job.peak_mib or 0) * _MUCH_LARGER
     return job.peak_mib or 0

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from .effects import Fit, Point
-from .observations import Described, Lesson, weights_by_run
+from .observations import Described, Observation, weights_by_run
 from .times import Times
 
 STEPS = (2, 4, 8, 16)
@@ -28,28 +28,33 @@ class _Step(NamedTuple):
 
 
 class Sharing:
-    def __init__(self, lessons: Sequence[Lesson], by_runtime: bool) -> None:
-        """`lessons` are of one rule's successful jobs."""
-        alone = [lesson for lesson in lessons if (lesson.together or 2) < 1.1]
+    def __init__(self, observations: Sequence[Observation], by_runtime: bool) -> None:
+        """`observations` are of one rule's successful jobs."""
+        alone = [observation for observation in observations if (observation.together or 2) < 1.1]
         # Neighbours take turns on a GPU, so jobs that ran alone tell best how much they compute.
-        self._loads = _loads(alone) or _loads(lessons)
+        self._loads = _loads(alone) or _loads(observations)
         self._steps: dict[int, _Step] = {}
-        shared = [lesson for lesson in lessons if lesson.step in STEPS]
+        shared = [observation for observation in observations if observation.step in STEPS]
         times, weights = Times(alone, by_runtime) if alone and shared else None, weights_by_run(shared)
-        for step in {lesson.step or 0 for lesson in shared}:
-            own = list({lesson.label: lesson for lesson in shared if lesson.step == step}.values())
-            together = fmean(lesson.together or 0 for lesson in own)
+        for step in {observation.step or 0 for observation in shared}:
+            own = list(
+                {
+                    observation.label: observation for observation in shared if observation.step == step
+                }.values()
+            )
+            together = fmean(observation.together or 0 for observation in own)
             self._steps[step] = _Step(together, None, 0)
             if times:
-                guesses = [times.usual(lesson) for lesson in own]
+                guesses = [times.usual(observation) for observation in own]
                 points = [
                     Point(
-                        lesson.job.wildcards,
+                        observation.job.wildcards,
                         None,
-                        guess.mean + math.log((lesson.together or 1) / max(lesson.job.seconds or 0, 0.01)),
-                        weights[lesson.run],
+                        guess.mean
+                        + math.log((observation.together or 1) / max(observation.job.seconds or 0, 0.01)),
+                        weights[observation.run],
                     )
-                    for lesson, guess in zip(own, guesses, strict=True)
+                    for observation, guess in zip(own, guesses, strict=True)
                 ]
                 error = fmean(guess.variance for guess in guesses) * (1 / len(own) + 1 / len(alone))
                 trust = _DOUBT_OF_UTILISATION / (_DOUBT_OF_UTILISATION + error)
@@ -92,11 +97,13 @@ class Sharing:
         return any(step.trust > 0.5 for step in self._steps.values())
 
 
-def _loads(lessons: Sequence[Lesson]) -> Fit | None:
-    weights = weights_by_run(lessons)
+def _loads(observations: Sequence[Observation]) -> Fit | None:
+    weights = weights_by_run(observations)
     points = [
-        Point(lesson.job.wildcards, None, math.log1p(lesson.job.utilisation), weights[lesson.run])
-        for lesson in lessons
-        if lesson.job.utilisation is not None
+        Point(
+            observation.job.wildcards, None, math.log1p(observation.job.utilisation), weights[observation.run]
+        )
+        for observation in observations
+        if observation.job.utilisation is not None
     ]
     return Fit(points) if points else None

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from statistics import NormalDist
 
 from .effects import Fit, Guess, Point
-from .observations import Described, Lesson, log_size, weights_by_run
+from .observations import Described, Observation, log_size, weights_by_run
 
 # No wildcard can have these names.
 _JOB, _RUN, _GPU, _STEP = "the job", "its run", "its GPU", "its neighbours"
@@ -14,14 +14,19 @@ _REFITS = 4  # at most, for the jobs that run late
 
 
 class Times:
-    def __init__(self, lessons: Sequence[Lesson], by_runtime: bool, running: Sequence[Lesson] = ()) -> None:
+    def __init__(
+        self, observations: Sequence[Observation], by_runtime: bool, running: Sequence[Observation] = ()
+    ) -> None:
         """`by_runtime` takes the declared runtime for a job's size, in place of its inputs'."""
-        self._by_runtime, weights = by_runtime, weights_by_run([*lessons, *running])
-        points = [self._point(lesson, weights[lesson.run]) for lesson in lessons]
+        self._by_runtime, weights = by_runtime, weights_by_run([*observations, *running])
+        points = [self._point(observation, weights[observation.run]) for observation in observations]
         self._of_finished = self._fit = Fit(points, (_RUN, _GPU, _STEP), _JOB)
         self.has_sizes, self._finished = any(point.size is not None for point in points), len(points)
         # The job that is most overdue goes first, since it may explain why the others run late.
-        late, at_once = [self._point(lesson, 1) for lesson in running], math.ceil(len(running) / _REFITS)
+        late, at_once = (
+            [self._point(observation, 1) for observation in running],
+            math.ceil(len(running) / _REFITS),
+        )
         while late := sorted((point for point in late if self._overdue(point) > 0), key=self._overdue):
             for point in late[-at_once:]:
                 guess = self._fit.guess(point.traits, point.size)
@@ -35,11 +40,11 @@ class Times:
         # Scatter raises the average. After a single job, we have only assumed that there is any.
         return seconds_of(mean + min(variance, 1) / 2 * (1 - 1 / self._finished))
 
-    def usual(self, lesson: Lesson) -> Guess:
+    def usual(self, observation: Observation) -> Guess:
         """What the jobs that have ended suggest for this one, where it runs."""
-        return self._of_finished.guess(self._traits(lesson), self._size(lesson.job))
+        return self._of_finished.guess(self._traits(observation), self._size(observation.job))
 
-    def left(self, running: Lesson) -> float:
+    def left(self, running: Observation) -> float:
         """It goes by the other running jobs too: if one runs late, so will the others with its setting."""
         so_far = running.job.seconds or 0
         guess = self._fit.guess(self._traits(running), self._size(running.job))
@@ -53,13 +58,13 @@ class Times:
         mean, variance = self._fit.guess(point.traits, point.size)
         return (point.figure - mean) / math.sqrt(variance)
 
-    def _point(self, lesson: Lesson, weight: float) -> Point:
-        figure = math.log(max(lesson.job.seconds or 0, _LEAST_SECONDS))
-        return Point(self._traits(lesson), self._size(lesson.job), figure, weight)
+    def _point(self, observation: Observation, weight: float) -> Point:
+        figure = math.log(max(observation.job.seconds or 0, _LEAST_SECONDS))
+        return Point(self._traits(observation), self._size(observation.job), figure, weight)
 
-    def _traits(self, lesson: Lesson) -> dict[str, Hashable]:
-        where = {_RUN: lesson.run, _GPU: lesson.gpu, _STEP: lesson.step}
-        return {**lesson.job.wildcards, _JOB: lesson.label, **where}
+    def _traits(self, observation: Observation) -> dict[str, Hashable]:
+        where = {_RUN: observation.run, _GPU: observation.gpu, _STEP: observation.step}
+        return {**observation.job.wildcards, _JOB: observation.label, **where}
 
     def _size(self, job: Described) -> float | None:
         if self._by_runtime:

@@ -14,7 +14,7 @@ from ..model.messages import Messages
 from ..model.text import size
 from .backend import GpuProcess, Reading
 from .machine import Machine
-from .owners import Usage, owner_among
+from .owners import Attribution, owner_among
 
 _FAST_SECONDS, _SLOW_SECONDS = 0.2, 1.0
 _REAL_MIB = 64  # merely to list the GPUs, a program that draws takes a few on each
@@ -35,13 +35,15 @@ class Watch:
     greedy: set[str] = field(default_factory=set)  # neighbours seen beyond their share
     load: float = 0  # percent times seconds
     load_seconds: float = 0
-    company: float = 0  # the sum of the times at which neighbours left, less those at which they came
+    neighbour_seconds: float = (
+        0  # the sum of the times at which neighbours left, less those at which they came
+    )
     beside: set["Watch"] = field(default_factory=set)
 
     def fill_in(self, outcome: Outcome) -> None:
         now = time.monotonic()
         outcome.peak_mib, outcome.utilisation, outcome.shared = self.peak_mib, self.utilisation, self.shared
-        company = self.company + now * len(self.beside)
+        company = self.neighbour_seconds + now * len(self.beside)
         outcome.neighbours = round(max(0, company) / max(now - self.since, 1e-3), 3) or None
 
     def note_idle(self, uuids: list[str]) -> None:
@@ -80,7 +82,7 @@ class Monitor:
             for other in self._watches.values():
                 if set(other.job.gpus) & set(job.gpus):
                     for one, another in ((watch, other), (other, watch)):
-                        one.shared, one.company = True, one.company - watch.since
+                        one.shared, one.neighbour_seconds = True, one.neighbour_seconds - watch.since
                         one.beside.add(another)
                     if lease.guessed or other.lease.guessed:
                         watch.crowded = other.crowded = True
@@ -91,7 +93,7 @@ class Monitor:
         with self._lock:
             del self._watches[watch.lease.id]
             for other in watch.beside:
-                other.company += time.monotonic()
+                other.neighbour_seconds += time.monotonic()
                 other.beside.remove(watch)
 
     def measure(self, watch: Watch, outcome: Outcome) -> None:
@@ -121,7 +123,7 @@ class Monitor:
             reading, here = readings[gpu.uuid], [watch for watch in watches.values() if gpu in watch.job.gpus]
             # Beside other runs' jobs, a process that we cannot see may as well be theirs.
             alone = [w.lease for w in here if w.job.share_mib is None or w.lease.guessed]
-            usage = Usage(reading, leases, alone)
+            usage = Attribution(reading, leases, alone)
             self._name_strays(machine, gpu, usage, watches)
             for watch in (watch for watch in here if _is_idle(watch.lease, reading, usage)):
                 idle[watch].append(gpu.uuid)
@@ -144,7 +146,7 @@ class Monitor:
         for watch, uuids in idle.items():
             watch.note_idle(uuids)
 
-    def _name_strays(self, machine: Machine, gpu: Gpu, usage: Usage, watches: dict[str, Watch]) -> None:
+    def _name_strays(self, machine: Machine, gpu: Gpu, usage: Attribution, watches: dict[str, Watch]) -> None:
         def is_real(process: GpuProcess) -> bool:
             return process.computes or (process.mib or 0) >= _REAL_MIB
 
@@ -164,7 +166,7 @@ class Monitor:
                 )
                 self._warn(f"{job.label} uses GPU {gpu.label}, but its own is {labels(job.gpus)}. {fix}.")
 
-    def _note_memory(self, watch: Watch, usage: Usage, here: list[Watch]) -> None:
+    def _note_memory(self, watch: Watch, usage: Attribution, here: list[Watch]) -> None:
         job, mib = watch.job, usage.mib.get(watch.lease.id)
         watch.shared |= bool(usage.outsiders)
         if mib is None:
@@ -181,7 +183,7 @@ class Monitor:
                 )
 
 
-def _is_idle(lease: Lease, reading: Reading, usage: Usage) -> bool:
+def _is_idle(lease: Lease, reading: Reading, usage: Attribution) -> bool:
     """In doubt it is not."""
     if reading.utilisation == 0:
         return True

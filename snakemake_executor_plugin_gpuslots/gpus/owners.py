@@ -38,7 +38,7 @@ class Outsider:
     job: str | None = None
 
 
-class Usage:
+class Attribution:
     """Who uses a GPU's memory."""
 
     def __init__(self, reading: Reading, leases: Iterable[Lease], here: Collection[Lease]) -> None:

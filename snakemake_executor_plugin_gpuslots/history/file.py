@@ -22,7 +22,7 @@ MAX_BYTES = 12 * 2**20  # for each of the two files
 _CURRENT, _OLDER = "history.jsonl", "history.older.jsonl"
 
 
-class Line(Struct, frozen=True, omit_defaults=True):
+class Entry(Struct, frozen=True, omit_defaults=True):
     """Exactly one of the optional parts is there."""
 
     run: str
@@ -58,7 +58,7 @@ class History:
         self.folder, self._warn = workdir / FOLDER, messages.warn
         self._lock = threading.Lock()
 
-    def append(self, *lines: Line) -> None:
+    def append(self, *lines: Entry) -> None:
         data, path = b"".join(to_json(fields_of(line)) for line in lines), self.folder / _CURRENT
         if not data:
             return
@@ -76,15 +76,15 @@ class History:
                 f"cannot write {path} ({error.strerror}). Jobs go on, but teach us nothing for next time."
             )
 
-    def read(self) -> Iterator[Line]:
+    def read(self) -> Iterator[Entry]:
         """Oldest first. Whatever cannot be understood is skipped."""
         for name in (_OLDER, _CURRENT):
             with suppress(OSError), open(self.folder / name, "rb") as file:
-                yield from filter(None, (from_json(text, Line) for text in file))
+                yield from filter(None, (from_json(text, Entry) for text in file))
 
     def runs(self, now: float) -> list[PastRun]:
         """Those that had a job, in the order in which they began."""
-        runs: dict[str, list[Line]] = {}
+        runs: dict[str, list[Entry]] = {}
         for line in self.read():
             runs.setdefault(line.run, []).append(line)
         return [
@@ -92,7 +92,7 @@ class History:
         ]
 
 
-def _past_run(lines: list[Line], now: float) -> PastRun:
+def _past_run(lines: list[Entry], now: float) -> PastRun:
     # A job's later line replaces its earlier one.
     jobs = list({(job.label, job.started): job for line in lines if (job := line.job)}.values())
     unstarted = [line.unstarted for line in lines if line.unstarted]

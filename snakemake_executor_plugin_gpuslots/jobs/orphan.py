@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..history.file import History, Line
+from ..history.file import Entry, History
 from ..ledger import usage
 from ..ledger.lease import release
 from ..ledger.records import MAX_BYTES, load_lease
@@ -21,7 +21,7 @@ def instructions(
     lease_path: str,
     usage_dir: str | None,
     weight: float,
-    line: Line | None = None,
+    line: Entry | None = None,
     logs: list[str] | None = None,
 ) -> tuple[str, object]:
     """For `Supervised`. `line` is the job's opening line in the history, and `logs` are its rule's."""
@@ -35,7 +35,7 @@ def finish(details: Any, locks: list[int], returncode: int, timed_out: bool, tai
         if usage_dir and (lease := load_lease(os.pread(locks[0], MAX_BYTES, 0))):
             with suppress(OSError):
                 usage.record(usage_dir, lease, weight)
-        if opening and (line := from_json(opening, Line)) and line.job:
+        if opening and (line := from_json(opening, Entry)) and line.job:
             _complete(line.job, shell_code(returncode), timed_out, tails, logs, began)
             History(Path(workdir), Messages(lambda *_: None)).append(line)
     finally:

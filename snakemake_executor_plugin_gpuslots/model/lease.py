@@ -57,7 +57,7 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
         return next(part for part in self.parts if part.uuid == uuid)
 
 
-class Keep(Struct, frozen=True):
+class Reservation(Struct, frozen=True):
     """GPUs that are left idle as they drain, so that small jobs cannot pass a large one for ever."""
 
     label: str  # of the job that they are kept for
@@ -79,7 +79,7 @@ class Want(Struct, frozen=True, omit_defaults=True):
     count: Whole = 1  # how many times over
     seconds: Real | None = None  # an estimate
     may_keep: tuple[Request, ...] | None = None  # the same, without the GPUs that it has given up on
-    keep: Keep | None = None
+    keep: Reservation | None = None
     early: Real | None = None  # since when it goes before the ordinary order
     overdue: bool = False  # and that by age, which counts for one job of each user
 
@@ -116,5 +116,5 @@ class Ticket(Struct, rename={"max_gpus": "max_cards", "old_wants": "wants", "wan
     user: str = ""
 
     @property
-    def keeps(self) -> list[Keep]:
+    def keeps(self) -> list[Reservation]:
         return [want.keep for want in self.wants if want.keep]

@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 
-class Cause(StrEnum):
+class WaitCause(StrEnum):
     """The values are stored in the history."""
 
     CORES = "cores"
@@ -20,27 +20,27 @@ class Cause(StrEnum):
     @property
     def times_out(self) -> bool:
         """Whether something other than the run itself is to blame."""
-        return self not in (Cause.CORES, Cause.OWN, Cause.LIMIT, Cause.STAGGER)
+        return self not in (WaitCause.CORES, WaitCause.OWN, WaitCause.LIMIT, WaitCause.STAGGER)
 
 
 SUMMARIES: dict[str, str] = {
-    Cause.CORES: "no free core or other Snakemake resource",
-    Cause.OWN: "GPUs held or kept by this run's jobs",
-    Cause.LIMIT: "a limit on how many GPUs may be held",
-    Cause.STAGGER: "staggered starts",
-    Cause.OTHERS: "GPUs held or kept by other runs",
-    Cause.OUTSIDE: "outside processes or locks",
-    Cause.EARLIER_START: "an earlier start of the same job",
-    Cause.LOST: "a GPU that stopped answering",
-    Cause.OUT_OF_SERVICE: "a GPU that was out of service",
+    WaitCause.CORES: "no free core or other Snakemake resource",
+    WaitCause.OWN: "GPUs held or kept by this run's jobs",
+    WaitCause.LIMIT: "a limit on how many GPUs may be held",
+    WaitCause.STAGGER: "staggered starts",
+    WaitCause.OTHERS: "GPUs held or kept by other runs",
+    WaitCause.OUTSIDE: "outside processes or locks",
+    WaitCause.EARLIER_START: "an earlier start of the same job",
+    WaitCause.LOST: "a GPU that stopped answering",
+    WaitCause.OUT_OF_SERVICE: "a GPU that was out of service",
 }
 
 
 class Wait(NamedTuple):
-    cause: Cause
+    cause: WaitCause
     text: str
     # What is in the way, for the report: a cause, who exactly, and that one's part of the blame.
-    blame: tuple[tuple[Cause, str, float], ...] = ()
+    blame: tuple[tuple[WaitCause, str, float], ...] = ()
 
     @property
     def gist(self) -> object:

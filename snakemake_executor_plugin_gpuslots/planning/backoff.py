@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container, Hashable, Iterable
 from typing import Protocol
 
-from ..model.lease import MAX_LABEL, Keep
+from ..model.lease import MAX_LABEL, Reservation
 
 
 class Holder(Protocol):
@@ -22,11 +22,11 @@ def probable_end(holder: Holder, now: float) -> float:
     return holder.ends if holder.ends and holder.ends > now else 2 * now - holder.since
 
 
-class Patience:
+class BackOff:
     """The first try is short, so that a notebook freezes nothing. Later ones outwait long jobs."""
 
     def __init__(self) -> None:
-        self.keep: Keep | None = None  # of the try that is on
+        self.keep: Reservation | None = None  # of the try that is on
         self.learnt = 0.0  # how long the next try may last, if that is more than `keep-for`
         self.outlasted_by: dict[
             Hashable, float
@@ -43,9 +43,9 @@ class Patience:
         gpus: Iterable[str],
         keep_for: float,
         now: float,
-        before: Keep | None,
+        before: Reservation | None,
         opens: float = 0,
-    ) -> Keep | None:
+    ) -> Reservation | None:
         """Begin a try, or go on with the one `before`. None if it has lasted too long."""
         since = before.since if before else now
         known = [holder.ends for holder in holders if holder.ends and holder.ends > since]
@@ -62,4 +62,4 @@ class Patience:
             self.keep = None
             return None
         until = min(map(due, holders), default=max(start, now)) + seconds
-        return Keep(label[:MAX_LABEL], tuple(gpus), since, start, until, keep_for)
+        return Reservation(label[:MAX_LABEL], tuple(gpus), since, start, until, keep_for)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from ..model.lease import Keep, Lease, Ticket
+from ..model.lease import Lease, Reservation, Ticket
 from ..model.request import Request
 from .backoff import probable_end
 from .occupancy import GpuState, States
@@ -17,7 +17,7 @@ Awaited = dict[str, list[Lease]]  # some GPUs, each with the leases that must en
 class Board:
     def __init__(self, gpus: States, me: Ticket, now: float) -> None:
         self.gpus, self.me, self.now = dict(gpus), me, now
-        self.kept: dict[str, tuple[Keep, Ticket]] = {}
+        self.kept: dict[str, tuple[Reservation, Ticket]] = {}
 
     def open_to(self, run: Ticket, seconds: float | None) -> States:
         """The GPUs on which a job of this length may start now."""
@@ -39,7 +39,7 @@ class Board:
                 self.gpus[part.uuid] = state = replace(self.gpus[part.uuid].plus(lease), opens=opens)
                 self.gpus |= {uuid: self.gpus[uuid].plus(lease) for uuid in state.gpu.siblings}
 
-    def keep(self, keep: Keep, run: Ticket) -> None:
+    def keep(self, keep: Reservation, run: Ticket) -> None:
         """An older keep stands."""
         self.kept = dict.fromkeys(self.gpus.keys() & keep.gpus, (keep, run)) | self.kept
 

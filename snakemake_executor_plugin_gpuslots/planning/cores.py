@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Container, Hashable, Iterable, Mapping
 
-from ..model.lease import Keep, Lease
+from ..model.lease import Lease, Reservation
 from .backoff import probable_end
 from .occupancy import States
 from .queue import Task
@@ -12,10 +12,10 @@ from .queue import Task
 class Cores:
     def __init__(self, free: Mapping[str, int], running: Collection[Task], now: float) -> None:
         self._free, self._running, self._now = dict(free), running, now
-        self.kept: list[tuple[Keep, dict[str, int]]] = []
+        self.kept: list[tuple[Reservation, dict[str, int]]] = []
 
     @property
-    def keeps(self) -> list[Keep]:
+    def keeps(self) -> list[Reservation]:
         return [keep for keep, _ in self.kept]
 
     def fit(self, task: Task, coming_back: Iterable[Task] = ()) -> bool:
@@ -29,7 +29,7 @@ class Cores:
             if name in self._free:
                 self._free[name] -= amount
 
-    def keep(self, task: Task, keep: Keep, coming_back: Iterable[Task]) -> None:
+    def keep(self, task: Task, keep: Reservation, coming_back: Iterable[Task]) -> None:
         back = _total(coming_back)
         self.kept.append((keep, {name: max(0, amount - back[name]) for name, amount in task.needs}))
 

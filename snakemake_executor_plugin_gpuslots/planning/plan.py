@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..model.lease import MAX_LABEL, Keep, Lease, Ticket, Want
+from ..model.lease import MAX_LABEL, Lease, Reservation, Ticket, Want
 from .board import Awaited, Board
 from .cores import Cores
 from .occupancy import States
 from .queue import Lane, Queue, Task
-from .turns import PASSES, Place, Precedence, Turns, precedence
+from .turns import PASSES, Precedence, Standing, Turns, precedence
 
 MAX_KINDS, MAX_WANTS = 8, 16  # of jobs on a ticket
 
@@ -35,13 +35,13 @@ class RoundInput:
 class Plan:
     """Nothing starts, and our ticket stays as it is, until `carry_out`."""
 
-    def __init__(self, queue: Queue, place: Place, given: RoundInput) -> None:
+    def __init__(self, queue: Queue, place: Standing, given: RoundInput) -> None:
         self.given, self._queue, self._place, self._me = given, queue, place, place.me
         self.starts: dict[Task, list[Lease]] = {}  # a lease for each of the task's GPU jobs
         self.blocked: dict[Lane, Task] = {}  # the first of each lane that must wait
         self.board = Board(given.gpus, place.me, given.now)
         self.cores = Cores(given.free, queue.running, given.now)
-        self._keeps: dict[Lane, Keep] = {}
+        self._keeps: dict[Lane, Reservation] = {}
         self._wants: dict[Lane, Want] = {}
         self._lacking_cores: set[Lane] = set()
         self._lanes, self._passes = queue.gpu_lanes, PASSES * max(1, len(given.gpus))
@@ -57,7 +57,7 @@ class Plan:
             self._place.granted(leases, now)
         for lane in self._lanes:
             lane.wants_gpus = bool(lane in self._wants and self._wants[lane].may_keep)
-            lane.lacks_cores, lane.patience.keep = lane in self._lacking_cores, self._keeps.get(lane)
+            lane.lacks_cores, lane.back_off.keep = lane in self._lacking_cores, self._keeps.get(lane)
             if lane in self._keeps:
                 lane.front = self.blocked[lane]
             elif not self._is_aged(lane):
@@ -76,9 +76,9 @@ class Plan:
             self._place.observe(leases.values(), self.given.rivals, self._lanes, self._passes, now)
         self._lasting: set[Hashable] = set()
         for lane in self._lanes:
-            if lane.patience.outlasted_by:
-                lane.patience.note_ends({*leases, *self._queue.running}, now)
-                self._lasting.update(lane.patience.outlasted_by)
+            if lane.back_off.outlasted_by:
+                lane.back_off.note_ends({*leases, *self._queue.running}, now)
+                self._lasting.update(lane.back_off.outlasted_by)
             lane.aged = lane.aged or (now if lane.passed >= self._passes else None)
             if self._is_aged(lane) and not lane.front:
                 earliest = min(lane.arrivals)
@@ -129,12 +129,14 @@ class Plan:
 
     def _smaller_or_shorter(self, lane: Lane, tasks: Iterator[Task]) -> Iterator[Task]:
         now = self.given.now
-        failed: dict[frozenset[Keep], float] = {}  # the least memory, by the gaps that the task could use
+        failed: dict[
+            frozenset[Reservation], float
+        ] = {}  # the least memory, by the gaps that the task could use
         while self.cores.might_fit(lane.least_needs):
             gaps, most = self._gaps(), self._room(lane, 0)
             if lane.least_mib > most or (len(lane.sizes) == 1 and not gaps):
                 return
-            rooms: dict[frozenset[Keep], float] = {}
+            rooms: dict[frozenset[Reservation], float] = {}
             for task in (task for task in tasks if task.mib <= most):
                 usable = frozenset(gap for gap in gaps if gap.admits(task.seconds, now))
                 if usable not in rooms:
@@ -147,7 +149,7 @@ class Plan:
             if task not in self.starts:
                 failed[frozenset(gap for gap in self._gaps() if gap.admits(task.seconds, now))] = task.mib
 
-    def _gaps(self) -> set[Keep]:
+    def _gaps(self) -> set[Reservation]:
         keeps = [keep for keep, _ in self.board.kept.values()] + self.cores.keeps
         return {keep for keep in keeps if keep.start > self.given.now}
 
@@ -194,7 +196,7 @@ class Plan:
 
     def _wait(self, task: Task) -> None:
         """Decide whether a job that must wait asks others for GPUs, and whether it keeps any, or cores."""
-        lane, board, patience = task.lane, self.board, task.lane.patience
+        lane, board, patience = task.lane, self.board, task.lane.back_off
         before = patience.keep if task is lane.front else None
         # What has outlasted one of our jobs is not worth the first try of another.
         lasting = {*patience.outlasted_by, *(() if patience.learnt else self._lasting)}
@@ -232,7 +234,7 @@ class Plan:
         return None
 
     def _gpus_to_await(
-        self, task: Task, has_cores: bool, before: Keep | None, lasting: set[Hashable]
+        self, task: Task, has_cores: bool, before: Reservation | None, lasting: set[Hashable]
     ) -> Awaited:
         board, kept = self.board, before.gpus if before else ()
         if has_cores:
@@ -244,7 +246,7 @@ class Plan:
         ours = {u for u in task.lane.gpus if any(lease.run == self._me.run for lease in board.gpus[u].leases)}
         return board.soonest(task.requests, self._me, lasting, kept, above_all=ours)
 
-    def _keep(self, task: Task, keep: Keep, coming_back: list[Task], idle: bool) -> None:
+    def _keep(self, task: Task, keep: Reservation, coming_back: list[Task], idle: bool) -> None:
         self._keeps[task.lane] = keep
         if keep.gpus:
             self.board.keep(keep, self._me)
@@ -263,7 +265,7 @@ class Plan:
         if task.lane not in self._early or task is not task.lane.front:
             return None
         later = self._early[self._early.index(task.lane) :]
-        found = (precedence(lane.patience.keep, lane.overdue, self._me) for lane in later)
+        found = (precedence(lane.back_off.keep, lane.overdue, self._me) for lane in later)
         return min(filter(None, found), default=None)
 
     def _counted_wants(self) -> tuple[Want, ...]:

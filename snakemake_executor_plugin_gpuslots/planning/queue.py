@@ -17,13 +17,13 @@ from msgspec.structs import replace
 
 from ..model.job import Job
 from ..model.request import Request
-from ..model.waiting import Cause, Wait
-from .backoff import Patience
+from ..model.waiting import Wait, WaitCause
+from .backoff import BackOff
 
 CORES = "_cores"  # as Snakemake names them
 
 Needs = tuple[tuple[str, int], ...]
-Blame = dict[tuple[Cause, str], float]  # seconds of waiting, by cause and by who exactly
+Blame = dict[tuple[WaitCause, str], float]  # seconds of waiting, by cause and by who exactly
 
 _by_rank = attrgetter("rank")
 
@@ -94,7 +94,7 @@ class Lane:
         self.blocked_since: float | None = None  # by something outside the run, without a break
         self.changed = self._noted = now
         self._blame: Blame = {}
-        self.patience = Patience()
+        self.back_off = BackOff()
         self.served(now)
 
     def served(self, now: float) -> None:
@@ -112,7 +112,7 @@ class Lane:
     @property
     def seniority(self) -> tuple[float, float]:
         """Since when its front has gone before the run's other jobs."""
-        moments = self.aged, self.overdue, self.patience.keep.since if self.patience.keep else None
+        moments = self.aged, self.overdue, self.back_off.keep.since if self.back_off.keep else None
         return min(filter(None, moments), default=math.inf), self.since
 
     def note(self, wait: Wait | None, now: float) -> None:
@@ -164,10 +164,10 @@ class Queue:
     def remove(self, task: Task, now: float) -> None:
         self._leave(task, now)
         waits, waited_for = defaultdict[str, float](float), defaultdict[str, float](float)
-        blame = task.blame if task.requests else {(Cause.CORES, ""): now - task.since}
+        blame = task.blame if task.requests else {(WaitCause.CORES, ""): now - task.since}
         for (cause, who), seconds in blame.items():
             waits[cause.value] += seconds
-            waited_for[who] += seconds if cause is Cause.OTHERS else 0
+            waited_for[who] += seconds if cause is WaitCause.OTHERS else 0
         for job in task.jobs:
             job.waits = {cause: round(seconds, 3) for cause, seconds in waits.items() if seconds >= 0.01}
             job.waited_for = {who: round(s, 3) for who, s in waited_for.items() if who and s >= 0.01}
@@ -177,7 +177,7 @@ class Queue:
         own, size = task.lane, task.size
         for lane in self.gpu_lanes:
             if not task.requests:
-                lane.passed += bool(lane.wait and lane.wait.cause is Cause.CORES)
+                lane.passed += bool(lane.wait and lane.wait.cause is WaitCause.CORES)
             elif task is not lane.front and (
                 task.since > min(lane.arrivals)
                 or any(a < b for a, b in zip(size, lane.first.size, strict=True))
@@ -185,7 +185,7 @@ class Queue:
                 lane.passed += bool(lane.gpus & own.gpus)
             elif lane is own:
                 lane.served(now)
-                lane.patience.keep, lane.patience.learnt = None, 0
+                lane.back_off.keep, lane.back_off.learnt = None, 0
             elif lane.gpus >= own.gpus:  # the run has had a turn, and chose to spend it so
                 lane.passed_by_others, lane.overdue = 0, None
         own.note(None, now)
@@ -233,7 +233,7 @@ class Queue:
         _count_down(lane.sizes, (task.mib, task.needs))
         _add_blame(task, lane.blame(now), 1)
         if task is lane.front:
-            lane.front = lane.patience.keep = None
+            lane.front = lane.back_off.keep = None
         if not lane.tasks:
             del self.lanes[lane.key]
 

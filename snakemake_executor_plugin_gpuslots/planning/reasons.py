@@ -4,15 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ..model.gpu import in_words
-from ..model.lease import Keep, Ticket
+from ..model.lease import Reservation, Ticket
 from ..model.text import counted, plain, size
-from ..model.waiting import Cause, Wait
+from ..model.waiting import Wait, WaitCause
 from .board import Board, Requests
 from .occupancy import GpuState, States
 from .placement import Limit, place
 from .queue import Task
 
-NO_CORES = Wait(Cause.CORES, "this run's cores or other resources are all in use (see -j and --resources)")
+NO_CORES = Wait(
+    WaitCause.CORES, "this run's cores or other resources are all in use (see -j and --resources)"
+)
 _OURS = "this run"
 
 Clock = Callable[[float], str]  # a time as people read it
@@ -22,7 +24,7 @@ def explain(task: Task, board: Board, clock: Clock) -> Wait:
     me, requests, limits = board.me, task.requests, board.limits(board.me)
     if limit := board.exceeded(requests):
         paused = "this run is paused, until `gpuslots limit all`"
-        return Wait(Cause.LIMIT, f"it needs more, but {_in_words(limit)}" if limit.most else paused)
+        return Wait(WaitCause.LIMIT, f"it needs more, but {_in_words(limit)}" if limit.most else paused)
     wanted = {uuid: board.gpus[uuid] for request in requests for uuid in request.gpus}
     obstacles = {uuid: wait for uuid, state in wanted.items() if (wait := _obstacle(state, requests, me.run))}
     notes = list(dict.fromkeys(wait.text for wait in obstacles.values()))
@@ -49,14 +51,14 @@ def explain(task: Task, board: Board, clock: Clock) -> Wait:
             return (
                 NO_CORES
                 if would_fit(opened, limits)
-                else Wait(Cause.STAGGER, "starts on one GPU are staggered")
+                else Wait(WaitCause.STAGGER, "starts on one GPU are staggered")
             )
         limit = next((limit for limit in limits if not would_fit(unkept, [limit])), limits[-1])
         if would_fit(unkept, [without_ours(limit)]):
-            return Wait(Cause.LIMIT, _in_words(limit))
-        return Wait(Cause.OTHERS, f"{_in_words(limit)}, and other runs of user {me.user} hold them")
+            return Wait(WaitCause.LIMIT, _in_words(limit))
+        return Wait(WaitCause.OTHERS, f"{_in_words(limit)}, and other runs of user {me.user} hold them")
     if obstacles and not would_fit({uuid: state.only(()) for uuid, state in clear.items()}):
-        mildest = min(obstacles.values(), key=lambda wait: wait.cause is Cause.LOST)
+        mildest = min(obstacles.values(), key=lambda wait: wait.cause is WaitCause.LOST)
         return Wait(mildest.cause, "; ".join(notes))
 
     # Only a wait that our own jobs' ends would not settle can time out.
@@ -67,10 +69,10 @@ def explain(task: Task, board: Board, clock: Clock) -> Wait:
     )
     kept = {uuid: closed[uuid] for uuid in closed if any(clear[uuid].fits(r, me.run) for r in requests)}
     taken = {u: s for u, s in clear.items() if u not in kept and s.leases}
-    blame: Counter[tuple[Cause, str]] = Counter((wait.cause, wait.text) for wait in obstacles.values())
+    blame: Counter[tuple[WaitCause, str]] = Counter((wait.cause, wait.text) for wait in obstacles.values())
     texts = [*_keeps(kept, board, clock, blame), *_holders(taken, me, blame), *notes]
     parts = tuple((cause, who, count / blame.total()) for (cause, who), count in blame.items())
-    return Wait(Cause.OWN if own else Cause.OTHERS, "; ".join(texts), parts)
+    return Wait(WaitCause.OWN if own else WaitCause.OTHERS, "; ".join(texts), parts)
 
 
 def _in_words(limit: Limit) -> str:
@@ -80,21 +82,24 @@ def _in_words(limit: Limit) -> str:
 
 
 def _keeps(
-    kept: dict[str, tuple[Keep, Ticket]], board: Board, clock: Clock, blame: Counter[tuple[Cause, str]]
+    kept: dict[str, tuple[Reservation, Ticket]],
+    board: Board,
+    clock: Clock,
+    blame: Counter[tuple[WaitCause, str]],
 ) -> list[str]:
     texts = []
     for keep, run in dict(kept.values()).items():
         gpus = [board.gpus[uuid].gpu for uuid in kept if kept[uuid][0] is keep]
         gpus.sort(key=lambda gpu: (gpu.index, gpu.mig or 0))
         who = f"kept for {plain(keep.label)} ({_OURS if run is board.me else f'user {run.user}'})"
-        blame[Cause.OWN if run is board.me else Cause.OTHERS, who] += len(gpus)
+        blame[WaitCause.OWN if run is board.me else WaitCause.OTHERS, who] += len(gpus)
         until = f"until about {clock(keep.start)}" if board.now < keep.start < keep.until else ""
         verb = "is" if len(gpus) == 1 else "are"
         texts.append(f"{in_words(gpus)} {verb} {who} {until or f'until {clock(keep.until)} at the latest'}")
     return texts
 
 
-def _holders(taken: States, me: Ticket, blame: Counter[tuple[Cause, str]]) -> list[str]:
+def _holders(taken: States, me: Ticket, blame: Counter[tuple[WaitCause, str]]) -> list[str]:
     """A GPU that several share counts for each."""
     counts: Counter[tuple[bool, str, str]] = Counter()
     for state in taken.values():
@@ -109,7 +114,7 @@ def _holders(taken: States, me: Ticket, blame: Counter[tuple[Cause, str]]) -> li
         )
     texts, last_verb = [], None
     for (own, verb, who), count in sorted(counts.items()):
-        blame[Cause.OWN if own else Cause.OTHERS, f"{verb} {who}"] += count
+        blame[WaitCause.OWN if own else WaitCause.OTHERS, f"{verb} {who}"] += count
         texts.append(f"{count} {verb.removeprefix('held ') if verb == last_verb else verb} {who}")
         last_verb = verb
     if list(counts) == [(True, "held by", _OURS)] and len(blame) == 1:
@@ -123,4 +128,4 @@ def _obstacle(state: GpuState, requests: Requests, run: str) -> Wait | None:
     # Rounded, so that a display's small changes do not read as a new reason.
     held = size(round((state.standing_mib + state.outside_mib) / 100) * 100)
     text = f"GPU {state.gpu.label} lacks the memory while a display or outside processes hold about {held}"
-    return Wait(Cause.OUTSIDE, text)
+    return Wait(WaitCause.OUTSIDE, text)

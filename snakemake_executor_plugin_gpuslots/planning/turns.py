@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..model.lease import Keep, Lease, Ticket, Want
-from .backoff import Patience
+from ..model.lease import Lease, Reservation, Ticket, Want
+from .backoff import BackOff
 from .board import Board, Requests
 from .queue import Lane
 
@@ -30,7 +30,7 @@ class Precedence(NamedTuple):
     overdue: bool
 
 
-class Place:
+class Standing:
     """What a run remembers of its place among the others, from round to round."""
 
     def __init__(self, me: Ticket) -> None:
@@ -38,7 +38,7 @@ class Place:
         self.asked: float | None = None  # when it joined the queue, if that was before its first round
         self.offers: dict[str, float] = {}  # since when a rival could have taken GPUs
         self.changed = 0.0  # when we last saw a lease come or go
-        self.old_releases: dict[str, Patience] = {}  # they publish no keeps, so we keep for them
+        self.old_releases: dict[str, BackOff] = {}  # they publish no keeps, so we keep for them
         self.served: dict[str, float] = {}  # when we last saw a user or a run get or give back a GPU
         self._leases: dict[str, Lease] = {}
         self._joined = False
@@ -67,7 +67,7 @@ class Place:
         present = {name for ticket in [me, *rivals] for name in (ticket.user, ticket.run)}
         self.served = {name: when for name, when in self.served.items() if name in present}
         self.old_releases = {
-            t.run: self.old_releases.get(t.run) or Patience() for t in rivals if t.served is None
+            t.run: self.old_releases.get(t.run) or BackOff() for t in rivals if t.served is None
         }
         for patience in self.old_releases.values():
             patience.note_ends(self._leases, now)
@@ -104,7 +104,7 @@ def _age(lane: Lane, lease: Lease, user: str, limit: int) -> None:
 class Turns:
     """Plays the moves of the rivals who are ahead of us on our board."""
 
-    def __init__(self, board: Board, place: Place, rivals: Sequence[Ticket], keep_for: float) -> None:
+    def __init__(self, board: Board, place: Standing, rivals: Sequence[Ticket], keep_for: float) -> None:
         self._board, self._place, self._keep_for = board, place, keep_for
         self._me, self._now = place.me, board.now
         self.guessed = False  # whether we have left GPUs to a rival that has not said yet that it keeps them
@@ -166,12 +166,12 @@ class Turns:
             board.keep(keep, rival)
             self.served(rival, want.requests, board.gpus.keys() & keep.gpus, early)
 
-    def _would_keep(self, rival: Ticket, want: Want) -> Keep | None:
+    def _would_keep(self, rival: Ticket, want: Want) -> Reservation | None:
         """What the rival is about to keep, once it has seen what we see."""
         board, old = self._board, self._place.old_releases.get(rival.run)
         if not want.may_keep or (not old and (rival.looked or 0) >= self._place.changed):
             return None
-        patience = old or Patience()
+        patience = old or BackOff()
         before = patience.keep
         awaited = board.soonest(want.may_keep, rival, patience.outlasted_by, before.gpus if before else ())
         if not board.has_room(awaited):
@@ -194,7 +194,7 @@ class Turns:
         return min([self._me, *(ticket for ticket, wants in self._wants.values() if wants)], key=order)
 
 
-def precedence(keep: Keep | None, overdue: float | None, run: Ticket) -> Precedence | None:
+def precedence(keep: Reservation | None, overdue: float | None, run: Ticket) -> Precedence | None:
     if keep and keep.gpus:
         return Precedence(min(keep.since, overdue or math.inf), run.since, run.run, overdue=False)
     return Precedence(overdue, run.since, run.run, overdue=True) if overdue else None

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from ..broker.broker import Broker
-from ..estimates.observations import Lesson
+from ..estimates.observations import Observation
 from ..jobs.supervised import room_for_jobs
 from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome
@@ -13,7 +13,7 @@ from ..model.messages import Messages
 from ..planning.queue import Rank, Task
 from ..planning.ranking import appraise
 from . import internals
-from .failures import Failures
+from .failures import Reruns
 from .internals import Handle, Scheduler
 from .journal import Journal
 from .progress import Progress
@@ -29,7 +29,7 @@ class Admission:
         dag: object,
         cores: int,
         broker: Broker,
-        failures: Failures,
+        failures: Reruns,
         journal: Journal,
         so_far: Callable[[Job, float], Outcome],
         messages: Messages,
@@ -187,7 +187,7 @@ class Admission:
         self.progress.give_up(failed - self._given_up)
         self._given_up = failed
         running = {
-            job.handle: Lesson.of(self._so_far(job, now - task.since), self._journal.run)
+            job.handle: Observation.of(self._so_far(job, now - task.since), self._journal.run)
             for task in self._broker.queue.running
             for job in task.jobs
             if job.handle in self._forecast.jobs and self.admitted.get(job.handle) is job
@@ -226,7 +226,7 @@ class Admission:
     def _free_now(self, scheduler: Scheduler) -> dict[str, int]:
         return scheduler.free() | {_GPU_JOBS: self._most_gpu_jobs - len(self._broker.files)}
 
-    def _update_end(self, task: Task, running: list[Lesson]) -> None:
+    def _update_end(self, task: Task, running: list[Observation]) -> None:
         seconds = max(filter(None, map(self._forecast.expected, running)), default=None)
         if seconds and abs(seconds - (task.seconds or 0)) > seconds / 20:
             task.seconds = seconds

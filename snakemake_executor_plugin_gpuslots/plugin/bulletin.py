@@ -14,7 +14,7 @@ from ..model.messages import Messages
 from ..model.run import Run
 from ..model.steering import Answer, Order
 from ..report import words
-from .failures import Failures
+from .failures import Reruns
 from .journal import Journal
 from .progress import Progress
 
@@ -24,7 +24,7 @@ _MAX_RULES = 5
 
 class Bulletin:
     def __init__(
-        self, broker: Broker, failures: Failures, journal: Journal, messages: Messages, started_in: str
+        self, broker: Broker, failures: Reruns, journal: Journal, messages: Messages, started_in: str
     ) -> None:
         self._broker, self._failures, self._journal, self._messages = broker, failures, journal, messages
         self._file = RunFile(broker.ledger.directory, broker.me.run)

@@ -19,7 +19,7 @@ from ..settings.machine_file import with_machine_settings
 from .admission import Admission
 from .bulletin import Bulletin
 from .entry import NEWEST, as_api_error, options_of
-from .failures import Failures
+from .failures import Reruns
 from .internals import (
     Handle,
     HookedExecutor,
@@ -48,7 +48,7 @@ class GpuExecutor(HookedExecutor):
         self._broker = broker = Broker(options, messages)
         self._history = History(Path.cwd(), messages)
         self._journal = Journal(broker, self._history, messages)
-        self._failures = Failures(broker)
+        self._failures = Reruns(broker)
         self._runner = Runner(
             broker, self._journal, self._failures, lambda *end: self._admission.learn(*end), messages
         )

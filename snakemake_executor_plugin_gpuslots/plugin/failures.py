@@ -11,14 +11,14 @@ from ..gpus.monitor import Watch
 from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome
 from ..model.request import WHOLE, Request
-from ..model.waiting import Cause
+from ..model.waiting import WaitCause
 from ..planning.queue import Task
 from .internals import Handle
 
 _OWN_FAULTS = (Failure.ERROR, Failure.SIGNAL, Failure.OUT_OF_MEMORY, Failure.TIME_LIMIT)
 
 
-class Failures:
+class Reruns:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self.to_repeat: set[Handle] = set()  # without spending a retry
@@ -62,7 +62,7 @@ class Failures:
         news = False
         for lane in self._broker.queue.gpu_lanes:
             # A retry waits for a GPU that it has not tried, but not beside an idle one for ever.
-            stuck = lane.wait and lane.wait.cause is Cause.OUTSIDE
+            stuck = lane.wait and lane.wait.cause is WaitCause.OUTSIDE
             if stuck or (lane.blocked_since and now - lane.blocked_since > self._broker.options.keep_for):
                 news |= any([self._failed_on.pop(job.handle, None) for job in lane.first.jobs])  # noqa: C419
         before, self._avoided = self._avoided, (frozenset(self.suspects), frozenset(self._broker.unavailable))

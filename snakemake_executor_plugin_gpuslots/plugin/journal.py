@@ -7,7 +7,7 @@ import psutil
 from msgspec.structs import replace
 
 from ..broker.broker import Broker
-from ..history.file import History, Line, PastRun
+from ..history.file import Entry, History, PastRun
 from ..model.job import Failure, GpuInfo, Job, Notice, Outcome, RunStart
 from ..model.messages import Messages
 from ..model.text import counted, duration, some_of
@@ -48,7 +48,7 @@ class Journal:
                 options.lock_dir,
             ),
         )
-        self._history.append(Line(broker.me.run, begin=self.run))
+        self._history.append(Entry(broker.me.run, begin=self.run))
         if pool:
             slots = (
                 f"{counted(options.jobs_per_gpu, 'slot')} each"
@@ -58,20 +58,20 @@ class Journal:
             limit = f", at most {self.run.max_gpus} at a time" if self.run.max_gpus else ""
             self._messages.say(f"{broker.machine.describe(pool)}, {slots}{limit}")
 
-    def record(self, outcome: Outcome) -> Line:
+    def record(self, outcome: Outcome) -> Entry:
         """A later line for the same attempt replaces the earlier one."""
-        self._history.append(line := Line(self._broker.me.run, job=outcome))
+        self._history.append(line := Entry(self._broker.me.run, job=outcome))
         if outcome.gpus:
             self._jobs[outcome.label, outcome.started] = outcome
         self._failed |= outcome.cause not in (None, Failure.INTERRUPTED, Failure.CANCELLED)
         return line
 
     def notice(self, text: str) -> None:
-        self._history.append(Line(self._broker.me.run, notice=Notice(self.now(), text)))
+        self._history.append(Entry(self._broker.me.run, notice=Notice(self.now(), text)))
 
     def never_started(self, jobs: list[Job], cause: Failure | None = None, note: str | None = None) -> None:
         outcomes = [replace(job.outcome(self.now()), cause=cause, note=note) for job in jobs]
-        self._history.append(*(Line(self._broker.me.run, unstarted=outcome) for outcome in outcomes))
+        self._history.append(*(Entry(self._broker.me.run, unstarted=outcome) for outcome in outcomes))
         # A job that was refused has no request yet.
         self._unstarted += (
             own for own, job in zip(outcomes, jobs, strict=True) if job.request or cause is Failure.ERROR
@@ -87,7 +87,7 @@ class Journal:
         if not self._open:
             return
         self._open, now = False, self.now()
-        self._history.append(Line(self._broker.me.run, end=now))
+        self._history.append(Entry(self._broker.me.run, end=now))
         if self._jobs or self._unstarted:
             run = PastRun(self.run, list(self._jobs.values()), self._unstarted, now, "ended")
             seconds, used, idle = gpu_time(run)

@@ -9,7 +9,7 @@ from typing import Any
 from ..broker.broker import Broker
 from ..estimates.estimator import Estimates
 from ..estimates.forecast import Forecast
-from ..estimates.observations import Lesson
+from ..estimates.observations import Observation
 from ..model.errors import Refusal
 from ..model.job import Job
 from . import internals
@@ -96,7 +96,7 @@ class Progress:
         self.has_news = True
         self.for_ordering.refill()
 
-    def refresh(self, running: Mapping[Handle, Lesson]) -> None:
+    def refresh(self, running: Mapping[Handle, Observation]) -> None:
         broker = self._broker
         self.forecast.refresh(running, broker.pool if broker.pool_size else [], broker.pool_size)
         self.has_news = False

@@ -22,7 +22,7 @@ from ..model.messages import Messages
 from ..model.text import duration, size
 from ..report.words import what_happened
 from . import internals
-from .failures import Failures
+from .failures import Reruns
 from .internals import Handle, Launch, QuietFailure
 from .journal import Journal
 
@@ -34,7 +34,7 @@ class Runner:
         self,
         broker: Broker,
         journal: Journal,
-        failures: Failures,
+        failures: Reruns,
         learn: Callable[[Job, Outcome], None],
         messages: Messages,
     ) -> None:

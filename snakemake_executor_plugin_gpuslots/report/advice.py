@@ -4,7 +4,7 @@ import keyword
 import math
 from collections import Counter
 
-from ..estimates.observations import Lesson
+from ..estimates.observations import Observation
 from ..estimates.peaks import Peaks, with_headroom
 from ..estimates.sharing import STEPS, Sharing
 from ..model.job import Outcome, RunStart
@@ -23,7 +23,9 @@ def advise(jobs: list[Outcome], run: RunStart, sharing: Sharing) -> tuple[str | 
         return None, _of_starved(starved[-1])
     line, reason = None, f"Advice needs {ENOUGH_JOBS} successful jobs; this rule has {len(good)}."
     if len(good) >= ENOUGH_JOBS:
-        resources, reason = _how_to_share(good, Peaks([Lesson.of(job, run) for job in jobs]), run, sharing)
+        resources, reason = _how_to_share(
+            good, Peaks([Observation.of(job, run) for job in jobs]), run, sharing
+        )
         minutes = max(1, math.ceil(max(job.seconds or 0 for job in good) * 1.25 / 60))
         if resources is not None:
             gpus = max(len(job.gpus) for job in jobs)

@@ -32,7 +32,7 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Lane:
+class Track:
     name: str
     bars: list[Bar]
     cpu: bool = False
@@ -49,7 +49,7 @@ def page(run: PastRun, summary: Summary) -> str:
         for gpu in job.gpus or [""]:
             by_gpu[gpu].append(job)
     lanes = [
-        Lane(f"GPU {plain(gpu)}" if gpu else "CPU", list(_bars(jobs, run, seconds)), not gpu)
+        Track(f"GPU {plain(gpu)}" if gpu else "CPU", list(_bars(jobs, run, seconds)), not gpu)
         for gpu, jobs in by_gpu.items()
     ]
     waiting = _waiting(run, seconds)

@@ -10,7 +10,7 @@ from ..history.file import PastRun
 from ..model.job import Failure, Outcome
 from ..model.run import Run
 from ..model.text import counted, duration, plain, roughly
-from ..model.waiting import SUMMARIES, Cause
+from ..model.waiting import SUMMARIES, WaitCause
 from .summary import RuleSummary, Summary, result, waited_for, waits_of
 
 COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation")
@@ -133,7 +133,7 @@ def waits(run: PastRun) -> list[tuple[str, str]]:
     ):
         for cause, seconds in waits_of(jobs).items():
             lines.append((reason(cause) + note, seconds))
-            named = list(waited_for(jobs).items())[:_MAX_NAMED] if cause == Cause.OTHERS else []
+            named = list(waited_for(jobs).items())[:_MAX_NAMED] if cause == WaitCause.OTHERS else []
             lines += [(f"  of that, {plain(who)}", part) for who, part in named]
     return [(text, duration(seconds)) for text, seconds in lines if seconds >= 0.05]
 

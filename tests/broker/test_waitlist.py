@@ -3,7 +3,7 @@
 from snakemake_executor_plugin_gpuslots.broker.waitlist import Waitlist
 from snakemake_executor_plugin_gpuslots.model.job import Job
 from snakemake_executor_plugin_gpuslots.model.messages import Messages
-from snakemake_executor_plugin_gpuslots.model.waiting import Cause, Wait
+from snakemake_executor_plugin_gpuslots.model.waiting import Wait, WaitCause
 from snakemake_executor_plugin_gpuslots.planning.queue import Queue, Task
 from snakemake_executor_plugin_gpuslots.settings.options import Options
 
@@ -14,7 +14,7 @@ def said(*reasons):
     queue.add(task, 0)
     waitlist = Waitlist(queue, Options(), Messages(lambda _, line: lines.append(line)))
     for now, who in reasons:
-        waitlist.note({task.lane: Wait(Cause.OTHERS, who, ((Cause.OTHERS, who, 1),))}, now)
+        waitlist.note({task.lane: Wait(WaitCause.OTHERS, who, ((WaitCause.OTHERS, who, 1),))}, now)
     return [line.removeprefix("gpuslots: train waits: ").rstrip(".") for line in lines]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchmarks.scenarios import SCENARIOS, SHARING, like_jobs, lower_bound, make, models
 from benchmarks.simulator.workflows import play
 from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
-from snakemake_executor_plugin_gpuslots.estimates.observations import Lesson
+from snakemake_executor_plugin_gpuslots.estimates.observations import Observation
 from snakemake_executor_plugin_gpuslots.history.file import PastRun
 from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Job, Outcome, RunStart
 from snakemake_executor_plugin_gpuslots.model.request import Request
@@ -35,7 +35,7 @@ def taught(*runs, running=(), to_come=()):
     estimates = Estimates()
     for number, jobs in enumerate(runs):
         estimates.learn_run(jobs, start := RunStart(number, 1, gpus=GPUS))
-    estimates.update([Lesson.of(unfinished(own), start) for own in running], to_come)
+    estimates.update([Observation.of(unfinished(own), start) for own in running], to_come)
     return estimates
 
 
@@ -163,14 +163,14 @@ def test_a_job_that_runs_late_lengthens_the_running_jobs_with_its_setting():
     done = [past(seconds, model=m, seed=n) for m, seconds in (("a", 80), ("b", 120)) for n in range(3)]
     young = past(10, model="c", seed=1)
     times = taught(done, running=[past(600, model="c", seed=0), young]).of("r").times
-    assert times.left(Lesson.of(young, RunStart(0, 1, gpus=GPUS))) > 500
+    assert times.left(Observation.of(young, RunStart(0, 1, gpus=GPUS))) > 500
 
 
 def test_jobs_with_one_setting_that_all_run_late_are_expected_to_take_equally_long():
     done = [past(seconds, model=m, seed=n) for m, seconds in (("a", 80), ("b", 120)) for n in range(3)]
     running = [past(seconds, model="c", seed=n) for n, seconds in enumerate((600, 400, 250))]
     times = taught(done, running=running).of("r").times
-    totals = [own.seconds + times.left(Lesson.of(own, RunStart(0, 1, gpus=GPUS))) for own in running]
+    totals = [own.seconds + times.left(Observation.of(own, RunStart(0, 1, gpus=GPUS))) for own in running]
     assert totals == [near(totals[0])] * 3
 
 
@@ -250,6 +250,6 @@ def test_no_history_breaks_it(runs, running, asked):
     seconds, request = estimates.seconds(asked), estimates.request(asked, Request(1, ("a",)), {"a": 24576})
     assert (seconds is None or 0 <= seconds < math.inf) and 0 < request.share <= 1
     if times := estimates.of("r").times:
-        assert all(times.left(Lesson.of(own, RunStart(9, 1))) >= 0 for own in running)
+        assert all(times.left(Observation.of(own, RunStart(9, 1))) >= 0 for own in running)
     *earlier, last = (PastRun(RunStart(n, 1, gpus=GPUS), jobs, [], 9, "ended") for n, jobs in enumerate(runs))
     assert len(summarise(last, earlier).rules) == bool(last.jobs)

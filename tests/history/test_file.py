@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from snakemake_executor_plugin_gpuslots.history import file as history
-from snakemake_executor_plugin_gpuslots.history.file import History, Line
+from snakemake_executor_plugin_gpuslots.history.file import Entry, History
 from snakemake_executor_plugin_gpuslots.model.job import Outcome
 
 from ..made_up import QUIET
@@ -17,7 +17,7 @@ FORMAT_1 = """\
 
 
 def line(number, padding=0):
-    return Line(
+    return Entry(
         "r", job=Outcome("train", {"i": str(number), "pad": "x" * padding}, 1.0, seconds=2.0, exit_code=0)
     )
 
@@ -65,6 +65,6 @@ def test_a_history_that_cannot_be_written_costs_one_warning(lab):
 
 
 def test_a_wildcard_that_is_not_utf8_comes_back_whole(tmp_path):
-    written = Line("r", job=Outcome("train", {"name": "caf\udce9"}, 1.0))
+    written = Entry("r", job=Outcome("train", {"name": "caf\udce9"}, 1.0))
     History(tmp_path, QUIET).append(written)
     assert list(History(tmp_path, QUIET).read()) == [written]

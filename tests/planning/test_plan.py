@@ -9,7 +9,7 @@ from snakemake_executor_plugin_gpuslots.model.request import Request
 from snakemake_executor_plugin_gpuslots.planning.occupancy import GpuState
 from snakemake_executor_plugin_gpuslots.planning.plan import Plan, RoundInput
 from snakemake_executor_plugin_gpuslots.planning.queue import Queue, Rank, Task
-from snakemake_executor_plugin_gpuslots.planning.turns import Place
+from snakemake_executor_plugin_gpuslots.planning.turns import Standing
 
 ME, MY_OTHER, BOB = ("mine", "me"), ("my other", "me"), ("his", "bob")
 ALL = tuple("abcd")
@@ -34,7 +34,7 @@ def play(jobs, holders=(), cores=8, rivals=(), held=ONE, ends=None):
     for uuid, (run, user) in zip(ALL, holders, strict=False):
         lease = Lease((gpus[uuid].part_for(held),), run, "", 1, 0, ends=ends, id=uuid, user=user)
         gpus[uuid] = gpus[uuid].plus(lease)
-    queue, place = Queue(), Place(ticket(ME, 0))
+    queue, place = Queue(), Standing(ticket(ME, 0))
     place.asked = 50
     for number, task in enumerate(jobs):
         task.rank = Rank(serial=-number)

@@ -48,9 +48,9 @@ def test_progress_fails_if_nothing_ages(monkeypatch):
 
 
 def test_no_waste_fails_if_gpus_are_kept_for_ever(monkeypatch):
-    bounded = backoff.Patience.wait_for
+    bounded = backoff.BackOff.wait_for
     monkeypatch.setattr(
-        backoff.Patience, "wait_for", lambda self, a, b, c, _, *rest: bounded(self, a, b, c, 1e9, *rest)
+        backoff.BackOff, "wait_for", lambda self, a, b, c, _, *rest: bounded(self, a, b, c, 1e9, *rest)
     )
     breaks("keeps for too long", checks.no_waste)
 
