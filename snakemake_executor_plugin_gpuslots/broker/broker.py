@@ -48,16 +48,20 @@ class Broker:
     """
 
     def __init__(self, options: Options, messages: Messages) -> None:
-        self.options, self._messages = options, messages
+        self.options = options
+        self._messages = messages
         self.me = Ticket(new_id(), os.getpid(), 0, (), (), user=user_name(os.geteuid()))
         self.caps = Caps(options, self.me, messages)
-        self.queue, self.place = Queue(), Standing(self.me)
+        self.queue = Queue()
+        self.place = Standing(self.me)
         self.waitlist = Waitlist(self.queue, options, messages)
         self.files: dict[Job, LeaseFile] = {}  # of the leases that we hold
         self.ledger = Ledger(options, inside=os.environ.get("GPUSLOTS_LEASE"))
         self._starts: dict[str, float] = {}  # our last start on each GPU
         self._closed: set[str] = set()
-        self._stamp, self._changed, self._next_look = 0.0, 0.0, 0.0
+        self._stamp = 0.0
+        self._changed = 0.0
+        self._next_look = 0.0
 
     @cached_property
     def machine(self) -> Machine:
@@ -118,7 +122,8 @@ class Broker:
         """Take from the queue what can start now, and lease its GPUs. `free` has the run's free cores."""
         for _ in range(_CLAIM_TRIES):
             snapshot, plan = self._look(free)
-            leases, gpus = [lease for own in plan.starts.values() for lease in own], plan.given.gpus
+            leases = [lease for own in plan.starts.values() for lease in own]
+            gpus = plan.given.gpus
             most = self.me.user_max_gpus
             files = (
                 claim(self.ledger, leases, snapshot, gpus, self._survey.other_locks, most) if leases else {}
@@ -131,7 +136,8 @@ class Broker:
             return []
         for task, own in plan.starts.items():
             for job, lease in zip(task.gpu_jobs, own, strict=True):
-                job.lease, job.gpus = lease, [gpus[part.uuid].gpu for part in lease.parts]
+                job.lease = lease
+                job.gpus = [gpus[part.uuid].gpu for part in lease.parts]
                 job.weight = sum(min(1, gpus[part.uuid].weight(part)) for part in lease.parts)
                 if any(part.share < 1 for part in lease.parts):
                     job.share_mib = min(gpus[part.uuid].memory_of(part) for part in lease.parts)
@@ -192,7 +198,8 @@ class Broker:
             self._messages.warn(f"other runs cannot see that we wait, so we may lose our turn. We {refusal}")
 
     def set_limit(self, limit: int | None) -> None:
-        self.caps.limit, self._next_look = limit, 0
+        self.caps.limit = limit
+        self._next_look = 0
         self.caps.apply()
 
     def withdraw(self) -> None:
@@ -208,7 +215,8 @@ class Broker:
         return Survey(self.machine, self.options, self._messages)
 
     def _check_lock_pattern(self) -> None:
-        pattern, flag = self.options.lock_pattern, f"{self.options.prefix}lock-pattern"
+        pattern = self.options.lock_pattern
+        flag = f"{self.options.prefix}lock-pattern"
         if pattern and mount_of(os.path.dirname(pattern)).is_network:
             self._messages.warn(
                 f"{flag} is on a network file system such as NFS, where locks may fail and other machines' "
@@ -221,7 +229,8 @@ class Broker:
             )
 
     def _look(self, free: Mapping[str, int]) -> tuple[Snapshot, Plan]:
-        now, snapshot = time.monotonic(), Snapshot()
+        now = time.monotonic()
+        snapshot = Snapshot()
         gpus: dict[str, GpuState] = {}
         if self.queue.gpu_lanes:
             self._pace()
@@ -236,7 +245,9 @@ class Broker:
             for uuid, state in gpus.items()
             if (state.obstacle or not state.has_room) and all(le.run != self.me.run for le in state.leases)
         }
-        self.me.parents, line, options = snapshot.parents, f"{self.ledger.line}.", self.options
+        self.me.parents = snapshot.parents
+        line = f"{self.ledger.line}."
+        options = self.options
         self.caps.apply()
         rivals = [t for t in snapshot.tickets if t.run != self.me.run and not t.id.startswith(line)]
         held_back = self.waitlist.behind_earlier_starts(snapshot, self.me.run)
@@ -248,9 +259,11 @@ class Broker:
         return snapshot, self._survey.states(snapshot, self.machine.read())
 
     def _pace(self) -> None:
-        clock, stamp = time.monotonic(), self.ledger.directory.stamp()
+        clock = time.monotonic()
+        stamp = self.ledger.directory.stamp()
         if stamp != self._stamp:
-            self._stamp, self._changed = stamp, clock
+            self._stamp = stamp
+            self._changed = clock
         # Soon after a change, look again soon: time stamps are coarse, and drivers lag.
         self._next_look = clock + min(_LOOK_SECONDS, max(POLL_SECONDS, (clock - self._changed) / 2))
 

@@ -9,7 +9,9 @@ from ..settings.options import Options
 
 class Caps:
     def __init__(self, options: Options, me: Ticket, messages: Messages) -> None:
-        self._options, self._me, self._follower = options, me, Follower(options, messages.warn)
+        self._options = options
+        self._me = me
+        self._follower = Follower(options, messages.warn)
         self.limit: int | None = None  # it takes the place of max-gpus
         self.apply()
         self._at_start = self._in_force()
@@ -43,7 +45,8 @@ class Caps:
         self.apply()
 
     def apply(self) -> None:
-        options, me = self._options, self._me
+        options = self._options
+        me = self._me
         me.max_gpus = options.max_gpus if self.limit is None else self.limit
         # The GPUs of an enclosing lease have been counted already.
         me.user_max_gpus = None if me.parents else options.max_gpus_per_user

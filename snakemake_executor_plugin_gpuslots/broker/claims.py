@@ -25,7 +25,8 @@ def claim(
     files = {}
     with ExitStack() as undo:
         for lease in leases:
-            lease.parents, lease.port = before.parents, free_port(ports)
+            lease.parents = before.parents
+            lease.port = free_port(ports)
             ports.add(lease.port)
             file = LeaseFile(ledger, lease)
             files[lease.id] = file

@@ -23,9 +23,12 @@ _IN_LINE = "; an earlier command with the same request goes first"
 
 class Line:
     def __init__(self, broker: Broker, task: Task, asked: float) -> None:
-        self._broker, self._task = broker, task
-        self._behind, self._moved = "", threading.Event()
-        options, inside = broker.options, broker.ledger.read(()).parents
+        self._broker = broker
+        self._task = task
+        self._behind = ""
+        self._moved = threading.Event()
+        options = broker.options
+        inside = broker.ledger.read(()).parents
         alike = [replace(request, declared=None) for request in task.requests], task.seconds, inside
         settings = (
             options.busy_mem,
@@ -35,7 +38,8 @@ class Line:
             options.max_gpus,
         )
         broker.ledger.join_line(hashlib.sha256(ascii((alike, settings)).encode()).hexdigest()[:16], asked)
-        broker.place.asked, broker.me.parents = asked, inside
+        broker.place.asked = asked
+        broker.me.parents = inside
         broker.queue.add(task, time.monotonic())
 
     def step(self) -> bool:
@@ -45,7 +49,8 @@ class Line:
             self._follow(*ahead)
             return False
         if self._behind:  # most likely it has just started
-            self._behind, broker.place.served[broker.me.user] = "", time.monotonic()
+            self._behind = ""
+            broker.place.served[broker.me.user] = time.monotonic()
         return bool(broker.admit(free={}))
 
     def sleep(self) -> None:
@@ -59,11 +64,15 @@ class Line:
             time.sleep(POLL_SECONDS)
 
     def _follow(self, ahead: Ticket, position: int) -> None:
-        me, now = self._broker.me, time.monotonic()
+        me = self._broker.me
+        now = time.monotonic()
         # Rivals leave us a GPU that we are about to be next for, but only the first of a line keeps any.
         wants = (replace(want, may_keep=None, keep=None, early=None) for want in ahead.wants)
-        me.wants, me.old_wants = tuple(wants) if position < LINE_FRONT else (), ()
-        me.since, me.served, me.looked = self._broker.place.asked or now, ahead.served, now
+        me.wants = tuple(wants) if position < LINE_FRONT else ()
+        me.old_wants = ()
+        me.since = self._broker.place.asked or now
+        me.served = ahead.served
+        me.looked = now
         me.user_max_gpus = ahead.user_max_gpus
         reason = ahead.waiting[0].reason.removesuffix(_IN_LINE) if ahead.waiting else "the GPUs are taken"
         causes = (cause for cause in WaitCause if ahead.waiting and cause == ahead.waiting[0].cause)

@@ -30,7 +30,9 @@ _SETTLE_SECONDS = 5
 
 class Survey:
     def __init__(self, machine: Machine, options: Options, messages: Messages) -> None:
-        self._machine, self._options, self._warn = machine, options, messages.warn
+        self._machine = machine
+        self._options = options
+        self._warn = messages.warn
         self.other_locks = OtherLocks(options.lock_pattern, options) if options.lock_pattern else None
         self._seen: dict[str, tuple[float, Lease]] = {}  # each lease, and when we last saw it
         self._live: set[str] = set()
@@ -39,9 +41,12 @@ class Survey:
         for lease in snapshot.leases:
             lease.stuck |= lease.pid != os.getpid() and state_of(lease.pid) == "stopped"
         self._live = {lease.id for lease in snapshot.everything}
-        states, ended, closed = {}, self._just_ended(snapshot), self.out_of_service()
+        states = {}
+        ended = self._just_ended(snapshot)
+        closed = self.out_of_service()
         for gpu in self._machine.gpus:
-            state, reading = GpuState(gpu).plus(*snapshot.leases), readings.get(gpu.uuid)
+            state = GpuState(gpu).plus(*snapshot.leases)
+            reading = readings.get(gpu.uuid)
             if reading is None:
                 state = replace(
                     state,
@@ -65,7 +70,8 @@ class Survey:
 
     def out_of_service(self) -> dict[str, str]:
         """The reasons, by UUID."""
-        reasons, machine = dict[str, str](), self._machine
+        reasons = dict[str, str]()
+        machine = self._machine
         for entry, why in self._options.out_of_service.items():
             found = find(entry, machine.gpus)
             reasons |= {gpu.uuid: why for gpu in found}
@@ -133,13 +139,15 @@ class Survey:
         return f"{outsider.name} (PID {outsider.pid}, user {outsider.user}{origin})"
 
     def _with_other_locks(self, state: GpuState) -> GpuState:
-        locks, gpu = self.other_locks, state.gpu
+        locks = self.other_locks
+        gpu = state.gpu
         if locks is None or state.obstacle or any(part.share == 1 for part in state.parts):
             return state
         if not locks.is_open(gpu, exclusive=False):
             text = f"GPU {gpu.label} is locked by another tool ({locks.path(gpu)})"
             return replace(state, obstacle=Wait(WaitCause.OUTSIDE, text))
         if not state.leases and not locks.is_open(gpu, exclusive=True):
-            part, user = Part(gpu.uuid, -1, Fraction(0)), f"another tool ({locks.path(gpu)})"
+            part = Part(gpu.uuid, -1, Fraction(0))
+            user = f"another tool ({locks.path(gpu)})"
             return state.plus(Lease((part,), "", "", 0, 0, user=user, stuck=True))
         return state

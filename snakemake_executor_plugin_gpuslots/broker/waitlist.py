@@ -21,7 +21,9 @@ LOST_SECONDS = 15  # a job that needs a GPU which does not answer fails after th
 
 class Waitlist:
     def __init__(self, queue: Queue, options: Options, messages: Messages) -> None:
-        self._queue, self._options, self._say = queue, options, messages.say
+        self._queue = queue
+        self._options = options
+        self._say = messages.say
         self._held_back: dict[Task, Wait] = {}
         self._said: dict[str, tuple[object, dict[object, float]]] = {}  # by rule: last gist, kinds' times
         self._short_of_cores: set[str] = set()
@@ -43,7 +45,8 @@ class Waitlist:
         current: set[str] = set()
         listed = [(task, wait, 1) for task, wait in self._held_back.items()]
         for lane in self._queue.lanes.values():
-            rule, wait = lane.rule, waits.get(lane)
+            rule = lane.rule
+            wait = waits.get(lane)
             lane.note(wait or self._held_back.get(lane.first), now)
             if wait is None:
                 continue
@@ -73,7 +76,8 @@ class Waitlist:
 
     def timed_out(self) -> dict[Task, str]:
         """The jobs to give up on, each with its message."""
-        now, timeout = time.monotonic(), self._options.timeout
+        now = time.monotonic()
+        timeout = self._options.timeout
         late: dict[Task, str] = {}
         waits = {task: wait for task, wait in self._held_back.items() if task in task.lane.tasks}
         for lane in self._queue.lanes.values():

@@ -64,7 +64,8 @@ def main(arguments: Namespace, options: Options) -> int:
 
 
 def _kind(arguments: Namespace) -> _Kind:
-    path, suffix = plain(arguments.file), Path(arguments.file).suffix.lower()
+    path = plain(arguments.file)
+    suffix = Path(arguments.file).suffix.lower()
     if not arguments.command and suffix in (".csv", ".tsv", ".json"):
         raise Refusal(
             f"{path} holds arguments, so name their program: gpuslots batch {path} -- python train.py"

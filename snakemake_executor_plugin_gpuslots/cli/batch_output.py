@@ -30,12 +30,14 @@ class BatchOutput(io.TextIOBase):
     """Takes the place of Snakemake's stdout and stderr."""
 
     def __init__(self, options: Options, dry_run: bool) -> None:
-        self._options, self._dry_run = options, dry_run
+        self._options = options
+        self._dry_run = dry_run
         self._shown: dict[str, str] = {}  # each job as its user wrote it, by label
         self._listed: set[str] = set()  # the names of the jobs that Snakemake has shown
         self._others: deque[str] = deque(maxlen=15)  # its lines since our last, in case it fails
         self._told = "", 0.0  # the last count of jobs that we gave, and when
-        self._interrupted, self._ended = False, threading.Event()
+        self._interrupted = False
+        self._ended = threading.Event()
 
     def write(self, text: str) -> int:
         for line in filter(str.strip, text.split("\n")):
@@ -57,7 +59,9 @@ class BatchOutput(io.TextIOBase):
         self._shown = {
             job_label(rule, recipe.wildcards(name)): _cut(recipe.shown(name)) for name in recipe.names
         }
-        began, failed, sys.argv = time.time(), False, ["snakemake", *flags]
+        began = time.time()
+        failed = False
+        sys.argv = ["snakemake", *flags]
         progress = threading.Thread(target=self._tell_progress, daemon=True)
         progress.start()
         try:
@@ -89,7 +93,8 @@ class BatchOutput(io.TextIOBase):
         return 0
 
     def _tell_progress(self) -> None:
-        directory, told = Ledger(self._options, inside=None).directory, None
+        directory = Ledger(self._options, inside=None).directory
+        told = None
         while not self._ended.wait(_PROGRESS_SECONDS):
             with suppress(Refusal):
                 for run in (run for run in live_runs(directory) if run.pid == os.getpid()):
@@ -99,7 +104,8 @@ class BatchOutput(io.TextIOBase):
 
     def _say_progress(self, text: str) -> None:
         """The run says the same now and then."""
-        done, now = text.partition(";")[0], time.monotonic()
+        done = text.partition(";")[0]
+        now = time.monotonic()
         if done != self._told[0] or now > self._told[1] + 30:
             self._told = done, now
             messages.say(text)

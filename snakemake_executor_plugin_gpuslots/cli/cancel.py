@@ -11,8 +11,10 @@ from .steer import Runs, listing, own, show
 
 
 def main(arguments: Namespace, options: Options) -> int:
-    runs, order = Runs(options), Order("cancel", arguments.job)
-    commands, label = runs.commands(), plain(" ".join(arguments.job))[:MAX_LABEL]
+    runs = Runs(options)
+    order = Order("cancel", arguments.job)
+    commands = runs.commands()
+    label = plain(" ".join(arguments.job))[:MAX_LABEL]
     named = [command for command in commands if command.name == label]
     if arguments.run is not None or not named or (not own(named) and own(runs.workflows)):
         run = runs.choose(arguments.run, commands)

@@ -73,7 +73,8 @@ def main(arguments: Namespace, options: Options) -> int:
 
 
 def _versions() -> Check:
-    ours, system = _version("snakemake-executor-plugin-gpuslots"), f"{platform.system()} {platform.release()}"
+    ours = _version("snakemake-executor-plugin-gpuslots")
+    system = f"{platform.system()} {platform.release()}"
     return Check("gpuslots", "ok", f"{ours}, with Python {platform.python_version()} on {system}.")
 
 
@@ -86,7 +87,8 @@ def _version(package: str) -> str:
 
 def _settings(options: Options, messages: Messages) -> tuple[Options, list[Check]]:
     try:
-        options, checks = machine_file.with_machine_settings(options, messages.warn), []
+        options = machine_file.with_machine_settings(options, messages.warn)
+        checks = []
     except Refusal as refusal:
         options = machine_file.with_machine_settings(options, lambda _: None, strict=False)
         checks = [Check("settings", "failed", str(refusal))]
@@ -159,7 +161,8 @@ def _ledger(broker: Broker) -> Check:
         broker.ledger.check()
     except Refusal as refusal:
         return Check("ledger", "failed", f"We {refusal}")
-    mount, move = mount_of(path), f"Set {LOCK_DIR_VARIABLE} to one directory on a local disk, for everyone."
+    mount = mount_of(path)
+    move = f"Set {LOCK_DIR_VARIABLE} to one directory on a local disk, for everyone."
     private = re.search(r"systemd-private|slurm|/\.?[0-9]+$|tmp-inst", mount.source_path) and mount.point in (
         "/tmp",
         "/var/tmp",
@@ -191,7 +194,8 @@ def _drivers_and_gpus(broker: Broker) -> Iterator[Check]:
 
 
 def _limits() -> Check:
-    jobs, processes = room_for_jobs(_ENOUGH_JOBS), resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    jobs = room_for_jobs(_ENOUGH_JOBS)
+    processes = resource.getrlimit(resource.RLIMIT_NPROC)[0]
     if jobs < _ENOUGH_JOBS:
         return Check("limits", "warning", f"Only {jobs} GPU jobs can run at once. Raise `ulimit -Hn`.")
     if 0 <= processes < 16 * _ENOUGH_JOBS:

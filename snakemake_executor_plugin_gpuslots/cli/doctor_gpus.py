@@ -24,7 +24,8 @@ from ..model.request import Request
 from ..model.text import plain, size
 from ..planning.queue import Task
 
-_START_SECONDS, _LAG_SECONDS = 60, 5
+_START_SECONDS = 60
+_LAG_SECONDS = 5
 
 
 class Check(NamedTuple):
@@ -34,42 +35,41 @@ class Check(NamedTuple):
 
 
 def try_gpus(broker: Broker) -> list[Check]:
-    machine, now = broker.machine, time.monotonic()
+    machine = broker.machine
+    now = time.monotonic()
     machine.read(load=True)
     checks = [
         Check(f"GPU {index}", "failed", f"It is left out: {why}.") for index, why in machine.unusable.items()
     ]
-    tasks, why_not = {}, "It is not among the GPUs that your environment and settings allow."
+    tasks = {}
+    why_not = "It is not among the GPUs that your environment and settings allow."
     try:
         for gpu in (gpu for gpu in broker.pool if machine.backend(gpu).probe(gpu)):
             tasks[gpu.uuid] = Task([Job("gpuslots doctor", request=Request(1, (gpu.uuid,)))])
             broker.queue.add(tasks[gpu.uuid], now)
         broker.admit(free={})
     except Refusal as refusal:
-        tasks, why_not = {}, "No lease was to be had."
+        tasks = {}
+        why_not = "No lease was to be had."
         checks += [Check("GPUs", "failed", str(refusal))] * ("cannot keep leases" not in str(refusal))
     finally:
         broker.withdraw()
 
     def check(gpu: Gpu) -> Check:
-        task, described = (
-            tasks.get(gpu.uuid),
-            gpu.name + (f", {size(gpu.memory_mib)}" if gpu.memory_mib else ""),
-        )
+        task = tasks.get(gpu.uuid)
+        described = gpu.name + (f", {size(gpu.memory_mib)}" if gpu.memory_mib else "")
         if gpu.uuid in machine.lost:
-            result, detail = "failed", f"{machine.lost[gpu.uuid]}. Reset it, or reboot the machine."
+            result = "failed"
+            detail = f"{machine.lost[gpu.uuid]}. Reset it, or reboot the machine."
         elif not machine.measures:
-            result, detail = "skipped", "There is no driver to try it with."
+            result = "skipped"
+            detail = "There is no driver to try it with."
         elif not task:
-            result, detail = (
-                "skipped",
-                "It is built in, and used only when named." if gpu.built_in else why_not,
-            )
+            result = "skipped"
+            detail = "It is built in, and used only when named." if gpu.built_in else why_not
         elif not task.jobs[0].lease:
-            result, detail = (
-                "skipped",
-                f"It is not free: {task.lane.wait.text if task.lane.wait else 'try again'}.",
-            )
+            result = "skipped"
+            detail = f"It is not free: {task.lane.wait.text if task.lane.wait else 'try again'}."
         else:
             result, detail = _try(broker, task.jobs[0])
         return Check(f"GPU {gpu.label}", result, f"{described}. {detail}")
@@ -79,8 +79,10 @@ def try_gpus(broker: Broker) -> list[Check]:
 
 
 def _try(broker: Broker, job: Job) -> tuple[str, str]:
-    machine, (gpu,) = broker.machine, job.gpus
-    (way, expected), before = machine.backend(gpu).probe(gpu) or ("", ""), _read(machine, gpu)
+    machine = broker.machine
+    (gpu,) = job.gpus
+    (way, expected) = machine.backend(gpu).probe(gpu) or ("", "")
+    before = _read(machine, gpu)
     child = None
     try:
         child = Supervised(
@@ -127,7 +129,8 @@ def _judge_start(child: Supervised, expected: str) -> tuple[str, str] | None:
 
 
 def _judge_memory(machine: Machine, job: Job, child: Supervised, before: Reading) -> tuple[str, str]:
-    (gpu,), lease = job.gpus, job.lease
+    (gpu,) = job.gpus
+    lease = job.lease
     assert lease and child.stdin
 
     def held() -> int:

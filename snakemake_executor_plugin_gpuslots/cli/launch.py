@@ -27,7 +27,8 @@ def main(arguments: Namespace, options: Options) -> int:
     commands = [filled(command, rank=rank, world_size=world_size, group=group) for rank in range(world_size)]
     if code := cannot_start(commands[0][0], os.environ):
         return code
-    children, ranks = Children(), []
+    children = Children()
+    ranks = []
     for rank, own in enumerate(commands):
         environment = merged(
             os.environ, for_containers_too(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})

@@ -54,7 +54,8 @@ def _fill_closed_streams() -> None:
 
 
 def _not_an_option(word: str, arguments: argparse.Namespace) -> Refusal:
-    command, typed = f"gpuslots {arguments.subcommand}", word.partition("=")[0]
+    command = f"gpuslots {arguments.subcommand}"
+    typed = word.partition("=")[0]
     if arguments.subcommand == "batch" and not word.startswith("-"):
         return Refusal(f"give one file, and put -- before a command: {command} runs.csv -- python train.py")
     flags = [

@@ -206,7 +206,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
     for name in names:
-        flag, (metavar, _, text) = f"--{name.replace('_', '-')}", SETTINGS[name]
+        flag = f"--{name.replace('_', '-')}"
+        (metavar, _, text) = SETTINGS[name]
         if metavar:
             parser.add_argument(flag, metavar=metavar, help=text)
         else:

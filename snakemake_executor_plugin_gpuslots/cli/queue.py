@@ -23,7 +23,8 @@ def main(arguments: Namespace, options: Options) -> int:
         keys = ("running", "waiting", "more_running", "more_waiting")
         print(json.dumps({"version": 1, "run": run.id} | {key: fields[key] for key in keys}, indent=2))
         return 0
-    console, run = plain_console(), next((now for now in Runs(options).workflows if now.id == run.id), run)
+    console = plain_console()
+    run = next((now for now in Runs(options).workflows if now.id == run.id), run)
     limit = "" if run.limit is None else f" It may hold {counted(run.limit, 'GPU')}."
     console.print(f"In {described(run)}: {progress(run)}{limit}")
     running = table_of(("Running", "GPUs", "Time", "Left"), wrapping=["Running"], figures=["Time", "Left"])

@@ -58,7 +58,8 @@ def _run(
 ) -> int:
     assert job.lease
     options = broker.options
-    children, file = Children(), broker.files[job]
+    children = Children()
+    file = broker.files[job]
     try:
         messages.say(f"{job.label} starts on {'pretend ' * broker.machine.pretend}{in_words(job.gpus)}")
         ours = variables_of(job, broker.machine, options)
@@ -124,7 +125,8 @@ def gpu_count(text: str, broker: Broker) -> int:
 
 
 def _request(arguments: Namespace, broker: Broker) -> Request:
-    options, declared = broker.options, arguments.gpu_mem
+    options = broker.options
+    declared = arguments.gpu_mem
     if options.jobs_per_gpu is None:
         raise Refusal("--jobs-per-gpu auto learns from a workflow's jobs. Here, give a number or --gpu-mem.")
     memory = None if declared is None else parse_flag("--gpu-mem", declared, parse_mib) or None

@@ -48,13 +48,15 @@ def main(arguments: Namespace, options: Options) -> int:
 
 def _status(machine: Machine, options: Options) -> Json:
     ledger = Ledger(options, inside=None)
-    snapshot, runs = ledger.read(machine.gpus, whole_lines=True), live_runs(ledger.directory)
+    snapshot = ledger.read(machine.gpus, whole_lines=True)
+    runs = live_runs(ledger.directory)
     suspects = {
         u: plain(f"{why[: MAX_LABEL * 2]} (user {run.user})")
         for run in runs
         for u, why in run.suspects.items()
     }
-    readings, now = machine.read(load=True), time.monotonic()
+    readings = machine.read(load=True)
+    now = time.monotonic()
     survey = Survey(machine, options, messages)
     states = survey.states(snapshot, readings)
     gpus = machine.pool() if options.devices else machine.gpus
@@ -152,7 +154,8 @@ def _condition(state: GpuState) -> str:
 
 
 def _lease(lease: Lease, state: GpuState, now: float) -> Json:
-    part, watched = lease.on(state.gpu.uuid), now - (lease.sampled or -math.inf) < _UNWATCHED_SECONDS
+    part = lease.on(state.gpu.uuid)
+    watched = now - (lease.sampled or -math.inf) < _UNWATCHED_SECONDS
     return {
         "id": lease.id,
         "user": lease.user,

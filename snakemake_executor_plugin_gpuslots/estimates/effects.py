@@ -9,7 +9,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 # What we assume before jobs show otherwise, as variances of a logarithm. Each counts as part of a job.
-BETWEEN, _WITHIN, _PRIOR_JOBS = 0.6**2, 0.1**2, 0.3
+BETWEEN = 0.6**2
+_WITHIN = 0.1**2
+_PRIOR_JOBS = 0.3
 _SLOPE_DOUBT = 0.1**2
 _SWEEPS = 6
 
@@ -65,12 +67,14 @@ class Fit:
 
         If the figures are `noisy`, one job proves nothing of its traits.
         """
-        self._mean, self._rest = 0.0, [point.figure for point in points]
+        self._mean = 0.0
+        self._rest = [point.figure for point in points]
         self._effects: dict[str, _Effects] = {}
         self._latest = {name: points[-1].traits.get(name) for name in conditions}
         sizes = [point.size for point in points if point.size is not None]
         self._centre = fmean(sizes) if sizes else None
-        self._slope, offsets = 1.0, [self._offset(point.size) for point in points]
+        self._slope = 1.0
+        offsets = [self._offset(point.size) for point in points]
         self._add([-offset for offset in offsets])
 
         names = dict.fromkeys(name for point in points for name in point.traits if name != own)
@@ -80,7 +84,8 @@ class Fit:
         single = [name for name in names if 1 < counts[name] == len(points) and name not in conditions]
         # While each model has run only once, a seed must not get the blame for what sets them apart.
         self._wary_of = set(repeated).difference(conditions) if single and not noisy else set()
-        even, weights = [1.0] * len(points), [point.weight for point in points]
+        even = [1.0] * len(points)
+        weights = [point.weight for point in points]
         for sweep in range(_SWEEPS if len(repeated) + any(offsets) > 1 else 1):
             self._fit_slope(offsets)
             if not sweep:  # where two traits could explain the same, the one that does it better goes first
@@ -97,16 +102,19 @@ class Fit:
         self._noise = _pooled(sum(figure**2 for figure in self._rest), len(points) - 1, _WITHIN)
         if own and not single:
             self._fit_trait(own, [point.traits[own] for point in points], weights)
-            self._effects[own].between, self._noise = self._noise, self._effects[own].within
+            self._effects[own].between = self._noise
+            self._noise = self._effects[own].within
 
     def guess(self, traits: Traits, size: float | None = None) -> Guess:
         """A condition that is left out is the average one. One never seen is the latest."""
-        mean, variance = self._mean + self._slope * self._offset(size), self._noise
+        mean = self._mean + self._slope * self._offset(size)
+        variance = self._noise
         for name, value in traits.items():
             if effects := self._effects.get(name):
                 found = effects.of.get(value) or effects.of.get(self._latest.get(name, self))
                 effect, doubt = found or (0, effects.between)
-                mean, variance = mean + effect, variance + doubt
+                mean = mean + effect
+                variance = variance + doubt
             elif self._constant.get(name, value) != value:
                 variance += BETWEEN / 4
         return Guess(mean, variance)
@@ -121,7 +129,8 @@ class Fit:
     def _add(self, amounts: Sequence[float]) -> None:
         rest = [figure + amount for figure, amount in zip(self._rest, amounts, strict=True)]
         mean = fmean(rest)
-        self._mean, self._rest = self._mean + mean, [figure - mean for figure in rest]
+        self._mean = self._mean + mean
+        self._rest = [figure - mean for figure in rest]
 
     def _fit_slope(self, offsets: Sequence[float]) -> None:
         """Time is taken to be in proportion to size, or free of it, unless the jobs clearly say otherwise."""
@@ -130,7 +139,8 @@ class Fit:
         pairs = list(zip(offsets, self._rest, strict=True))
         change = sum(offset * figure for offset, figure in pairs) / spread
         scatter = sum((figure - change * offset) ** 2 for offset, figure in pairs)
-        seen, error = self._slope + change, _pooled(scatter, len(pairs) - 2, BETWEEN / 2) / spread
+        seen = self._slope + change
+        error = _pooled(scatter, len(pairs) - 2, BETWEEN / 2) / spread
         # We look again after every job, so we ask for odds of 50 to 1, and for three standard errors.
         usual = 1 if seen > 0.5 - 4 * error else 0
         doubt = max(_SLOPE_DOUBT, (seen - usual) ** 2 - 9 * error)

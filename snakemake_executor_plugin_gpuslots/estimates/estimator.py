@@ -26,7 +26,9 @@ class RuleEstimates:
     def __init__(
         self, observations: Sequence[Observation], running: Sequence[Observation], by_runtime: bool
     ) -> None:
-        self._observations, self._running, self._by_runtime = observations, running, by_runtime
+        self._observations = observations
+        self._running = running
+        self._by_runtime = by_runtime
         self._good = [observation for observation in observations if observation.job.succeeded]
 
     @cached_property
@@ -84,7 +86,8 @@ class Estimates:
 
     def update(self, running: Iterable[Observation] = (), to_come: Iterable[Described] = ()) -> None:
         self._outdated.update(self._running)
-        self._running, runtimes = {}, dict[str, float]()
+        self._running = {}
+        runtimes = dict[str, float]()
         for observation in running:
             self._running.setdefault(observation.job.rule, []).append(observation)
         for job in to_come:
@@ -93,7 +96,8 @@ class Estimates:
                 self._by_runtime.add(job.rule)
         for rule in self._outdated.union(self._running):
             self._rules.pop(rule, None)
-        self._outdated, self._scale = set(), median(self._scales or [60])
+        self._outdated = set()
+        self._scale = median(self._scales or [60])
 
     def of(self, rule: str) -> RuleEstimates:
         if rule not in self._rules:

@@ -16,7 +16,8 @@ from .graph import Node, look_ahead, play_out
 from .observations import Observation, log_size
 from .times import seconds_of
 
-_CLEARLY, _SMALL_SECONDS = 1.5, 5
+_CLEARLY = 1.5
+_SMALL_SECONDS = 5
 _CURIOSITY = 3  # how many deviations longer a job counts if it is the first with its setting
 
 
@@ -30,7 +31,9 @@ class Forecast:
         self._usual_size: dict[str, float] = {}  # of each rule's inputs
         self._usual_seconds: dict[str, float] = {}
         self._requests: dict[Hashable, Request] = {}
-        self._typical, self.gpu_work, self._unshared_work = 1.0, 0.0, 0.0
+        self._typical = 1.0
+        self.gpu_work = 0.0
+        self._unshared_work = 0.0
 
     def lay_out(self, jobs: Iterable[Job], followers: Mapping[Hashable, Sequence[Hashable]]) -> None:
         self.jobs = {job.handle: job for job in jobs}
@@ -45,7 +48,8 @@ class Forecast:
         """Costs as much as there are jobs left. The run may hold `gpus` of `pool`."""
         self.estimates.update(running.values(), self.jobs.values())
         self._sizes = {gpu.uuid: gpu.memory_mib for gpu in pool}
-        sizes, seconds = defaultdict(list), defaultdict(list)
+        sizes = defaultdict(list)
+        seconds = defaultdict(list)
         for key, job in self.jobs.items():
             self._estimate(job, running.get(key))
             if job.input_bytes is not None:
@@ -69,7 +73,8 @@ class Forecast:
         """Their inputs, and so their resources, are known only now. They start together."""
         for job in jobs:
             self.graph.setdefault(job.handle, Node(()))
-            self.jobs[job.handle], self.host_parts[job.rule] = job, host_part / len(jobs)
+            self.jobs[job.handle] = job
+            self.host_parts[job.rule] = host_part / len(jobs)
 
     def estimate(self, job: Job) -> None:
         """For a job that has become ready, when there is no time to `refresh`."""
@@ -99,16 +104,19 @@ class Forecast:
 
     def _estimate(self, job: Job, running: Observation | None) -> None:
         node = self.graph[job.handle]
-        node.running, node.host = running is not None, self.host_parts.get(job.rule, 0)
+        node.running = running is not None
+        node.host = self.host_parts.get(job.rule, 0)
         node.seconds = 0 if job.runs_nothing else self.estimates.seconds(job)
         if running and node.seconds:
-            times, so_far = self.estimates.of(job.rule).times, running.job.seconds or 0
+            times = self.estimates.of(job.rule).times
+            so_far = running.job.seconds or 0
             node.seconds = (
                 times.left(running) if times else node.seconds - so_far if node.seconds > so_far else None
             )
 
     def _choose_request(self, job: Job) -> None:
-        node, request = self.graph[job.handle], job.request
+        node = self.graph[job.handle]
+        request = job.request
         if request and node.running and job.lease:
             node.gpus = sum(self._part(p.uuid, float(p.share), p.memory_mib) for p in job.lease.parts)
         elif request:
@@ -152,7 +160,8 @@ class Forecast:
             for job in waiting:
                 own = [pair for pair in job.wildcards.items() if (job.rule, pair) in new]
                 for pair in own if len(own) >= at_least else ():
-                    times, sharing = self.estimates.of(job.rule).times, new.pop((job.rule, pair))
+                    times = self.estimates.of(job.rule).times
+                    sharing = new.pop((job.rule, pair))
                     doubt = min(times.doubt(pair[0]), 1) if times else BETWEEN
                     self.graph[job.handle].weight *= math.exp(
                         _CURIOSITY * math.sqrt(doubt) * (1 - 1 / sharing)

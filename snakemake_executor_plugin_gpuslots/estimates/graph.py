@@ -41,11 +41,15 @@ def play_out(graph: Graph, gpus: int) -> float:
     awaited = Counter(key for node in graph.values() for key in node.followers)
     queues: tuple[list[tuple[float, int, Node]], ...] = [], []  # of GPU jobs, and of CPU jobs
     ending: list[tuple[float, int, Node]] = []
-    now, free_gpus, free_host, serial = 0.0, gpus + 1e-6, 1 + 1e-6, count()
+    now = 0.0
+    free_gpus = gpus + 1e-6
+    free_host = 1 + 1e-6
+    serial = count()
 
     def start(node: Node) -> None:
         nonlocal free_gpus, free_host
-        free_gpus, free_host = free_gpus - node.gpus, free_host - node.host
+        free_gpus = free_gpus - node.gpus
+        free_host = free_host - node.host
         heapq.heappush(ending, (now + (node.seconds or 0), next(serial), node))
 
     def offer(node: Node) -> None:
@@ -61,7 +65,8 @@ def play_out(graph: Graph, gpus: int) -> float:
             ):
                 start(heapq.heappop(queue)[2])
         now, _, node = heapq.heappop(ending)
-        free_gpus, free_host = free_gpus + node.gpus, free_host + node.host
+        free_gpus = free_gpus + node.gpus
+        free_host = free_host + node.host
         for key in node.followers:
             awaited[key] -= 1
             if not awaited[key] and key in graph and not graph[key].running:

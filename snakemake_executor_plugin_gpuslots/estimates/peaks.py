@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from .observations import Described, Observation, log_size
 
-_SEVERAL_NUMBERS, _SEVERAL_NAMES = 3, 5  # values that must agree before a new one is taken to be like them
+_SEVERAL_NUMBERS = 3
+_SEVERAL_NAMES = 5  # values that must agree before a new one is taken to be like them
 _MUCH_LARGER = 1.25
 _NOISE_MIB = 256
 _MAX_GROUPINGS = 32
@@ -60,7 +61,8 @@ class _Grouping:
     """Supposes that only these wildcards matter."""
 
     def __init__(self, names: tuple[str, ...], others: list[str], peaks: list[_Peak]) -> None:
-        self.names, members = names, defaultdict[tuple[str | None, ...], list[_Peak]](list)
+        self.names = names
+        members = defaultdict[tuple[str | None, ...], list[_Peak]](list)
         for peak in peaks:
             members[tuple(map(peak.observation.job.wildcards.get, names))].append(peak)
         self.groups = {key: _Group(own, others) for key, own in members.items()}
@@ -101,7 +103,8 @@ class Peaks:
         self._group(latest.values())
         self._margin = 1.0
         for observation in (observation for observation in observations if not observation.job.succeeded):
-            job, later = observation.job, latest.get(observation.label)
+            job = observation.job
+            later = latest.get(observation.label)
             if later and later.job.succeeded and later.job.started > job.started:
                 # It fitted its share when it ran again, so the rule has spikes that sampling misses.
                 if (
@@ -160,8 +163,10 @@ def since_last_change(observations: Sequence[Observation]) -> list[Observation]:
     """Without the runs that later ones contradict, as after a change of the code."""
     kept: list[Observation] = []
     for _, own in groupby(sorted(observations, key=attrgetter("run"), reverse=True), attrgetter("run")):
-        earlier, verdicts = list(own), []
-        peaks, labels = Peaks(earlier) if kept else None, {observation.label for observation in earlier}
+        earlier = list(own)
+        verdicts = []
+        peaks = Peaks(earlier) if kept else None
+        labels = {observation.label for observation in earlier}
         for observation in kept[-20:]:
             if peaks and (expected := peaks.most(observation.job)):
                 mib = _least_mib(observation)

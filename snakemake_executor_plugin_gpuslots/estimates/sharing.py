@@ -35,7 +35,8 @@ class Sharing:
         self._loads = _loads(alone) or _loads(observations)
         self._steps: dict[int, _Step] = {}
         shared = [observation for observation in observations if observation.step in STEPS]
-        times, weights = Times(alone, by_runtime) if alone and shared else None, weights_by_run(shared)
+        times = Times(alone, by_runtime) if alone and shared else None
+        weights = weights_by_run(shared)
         for step in {observation.step or 0 for observation in shared}:
             own = list(
                 {
@@ -67,7 +68,8 @@ class Sharing:
 
     def trials(self, job: Described) -> dict[int, Trial]:
         """By step, for jobs like this one."""
-        percent, trials = self.utilisation(job), {}
+        percent = self.utilisation(job)
+        trials = {}
         most = 100 / max(_UNKNOWN_PERCENT if percent is None else percent, 1)
         for step, (together, gains, trust) in sorted(self._steps.items()):
             seen = gains.guess(job.wildcards).mean if gains else 0
@@ -78,10 +80,13 @@ class Sharing:
 
     def best(self, job: Described) -> tuple[int, bool]:
         """The step at which a GPU has finished most, and whether a higher one is still to be tried."""
-        step, best, trials = 1, Trial(1, 1), self.trials(job)
+        step = 1
+        best = Trial(1, 1)
+        trials = self.trials(job)
         for higher, trial in trials.items():
             if trial.gain > best.gain * (trial.together / best.together) ** _WORTH_IT:
-                step, best = higher, trial
+                step = higher
+                best = trial
             elif trial.gain < best.gain:  # what is known of still more is of other jobs
                 break
         if step == 1 and not trials:

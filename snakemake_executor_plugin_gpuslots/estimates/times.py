@@ -8,8 +8,12 @@ from .effects import Fit, Guess, Point
 from .observations import Described, Observation, log_size, weights_by_run
 
 # No wildcard can have these names.
-_JOB, _RUN, _GPU, _STEP = "the job", "its run", "its GPU", "its neighbours"
-_LEAST_SECONDS, _MOST_SECONDS = 0.01, 1e9
+_JOB = "the job"
+_RUN = "its run"
+_GPU = "its GPU"
+_STEP = "its neighbours"
+_LEAST_SECONDS = 0.01
+_MOST_SECONDS = 1e9
 _REFITS = 4  # at most, for the jobs that run late
 
 
@@ -18,20 +22,21 @@ class Times:
         self, observations: Sequence[Observation], by_runtime: bool, running: Sequence[Observation] = ()
     ) -> None:
         """`by_runtime` takes the declared runtime for a job's size, in place of its inputs'."""
-        self._by_runtime, weights = by_runtime, weights_by_run([*observations, *running])
+        self._by_runtime = by_runtime
+        weights = weights_by_run([*observations, *running])
         points = [self._point(observation, weights[observation.run]) for observation in observations]
         self._of_finished = self._fit = Fit(points, (_RUN, _GPU, _STEP), _JOB)
-        self.has_sizes, self._finished = any(point.size is not None for point in points), len(points)
+        self.has_sizes = any(point.size is not None for point in points)
+        self._finished = len(points)
         # The job that is most overdue goes first, since it may explain why the others run late.
-        late, at_once = (
-            [self._point(observation, 1) for observation in running],
-            math.ceil(len(running) / _REFITS),
-        )
+        late = [self._point(observation, 1) for observation in running]
+        at_once = math.ceil(len(running) / _REFITS)
         while late := sorted((point for point in late if self._overdue(point) > 0), key=self._overdue):
             for point in late[-at_once:]:
                 guess = self._fit.guess(point.traits, point.size)
                 points.append(point._replace(figure=_beyond(guess, point.figure).mean))
-            self._fit, late = Fit(points, (_RUN, _GPU, _STEP), _JOB), late[:-at_once]
+            self._fit = Fit(points, (_RUN, _GPU, _STEP), _JOB)
+            late = late[:-at_once]
 
     def seconds(self, job: Described) -> float:
         """On average, on an average GPU and with as many neighbours as of late."""

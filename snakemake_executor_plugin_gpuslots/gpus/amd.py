@@ -14,12 +14,14 @@ from . import cuda
 from .backend import Backend, GpuLost, GpuProcess, NoGpu, Reading, Unlisted, Variables
 from .deadline import Deadline
 
-VISIBLE, AMONG_THOSE = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+VISIBLE = "ROCR_VISIBLE_DEVICES"
+AMONG_THOSE = "HIP_VISIBLE_DEVICES"
 NO_GPU = {VISIBLE: ""}
 
 _KFD = Path("/sys/class/kfd/kfd")
 _NAMES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
-_VRAM_HEAPS, _XGMI = (1, 2), 11
+_VRAM_HEAPS = (1, 2)
+_XGMI = 11
 _MI300A = 0x74A0
 # Sysfs has no flag for a built-in GPU. These are the `gfx_target_version`s of Ryzens' small ones.
 _SMALL_APUS = {90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110502, 110503}
@@ -54,7 +56,9 @@ class _Node:
 
 
 class Amd(Backend):
-    variable, container_flag, description = VISIBLE, "--rocm", "AMD, through sysfs"
+    variable = VISIBLE
+    container_flag = "--rocm"
+    description = "AMD, through sysfs"
 
     def __init__(self, first_index: int) -> None:
         """`first_index` leaves the lower ones to NVIDIA's GPUs."""
@@ -70,17 +74,21 @@ class Amd(Backend):
         chips = Counter((domain, place >> 3) for domain, place in {node.address for node in nodes})
         ids = Counter(node.rocm_uuid for node in nodes)
         for node in nodes:
-            node.number, (domain, place) = self._by_number.index(node), node.address
+            node.number = self._by_number.index(node)
+            (domain, place) = node.address
             split = _text(node.device / "current_compute_partition") not in ("", "SPX")
             node.partition = (
                 split or chips[domain, place >> 3] > 1 or bool(node.rocm_uuid and ids[node.rocm_uuid] > 1)
             )
-        self.unusable, self._nodes, self._gpus = {}, dict[str, _Node](), dict[int, Gpu]()
+        self.unusable = {}
+        self._nodes = dict[str, _Node]()
+        self._gpus = dict[int, Gpu]()
         nodes.sort(key=lambda node: node.address)  # as rocm-smi and amd-smi do
         for index, node in enumerate(nodes, first_index):
             gpu = self._gpu(index, node)
             if not node.forbidden:
-                self._nodes[gpu.uuid], self._gpus[node.number] = node, gpu
+                self._nodes[gpu.uuid] = node
+                self._gpus[node.number] = gpu
             elif not gpu.built_in:
                 self.unusable[index] = "you may not open its file in /dev/dri; join the group `render`"
         self.gpus = [replace(gpu, links=self._links(gpu)) for gpu in self._gpus.values()]
@@ -93,7 +101,8 @@ class Amd(Backend):
         listed = sum(process.mib or 0 for process in processes)
         if node.partition:  # the device's files cover all of its partitions
             return Reading(listed if node.gpu_id and (_KFD / "proc").is_dir() else None, 0, processes)
-        used, apu = _number(node.device / "mem_info_vram_used"), _is_apu(node)
+        used = _number(node.device / "mem_info_vram_used")
+        apu = _is_apu(node)
         if apu and (system := _number(node.device / "mem_info_gtt_used")) is not None:
             used = (used or 0) + system
         unlisted = Unlisted.DISPLAY if apu or (used or 0) // MIB - listed <= _DESKTOP_MIB else Unlisted.WORK
@@ -101,7 +110,8 @@ class Amd(Backend):
         return Reading(used and used // MIB, 0, processes, busy, unlisted)
 
     def allowed(self, warn: Callable[[str], None]) -> list[Gpu] | None:
-        outer, names = os.environ.get(VISIBLE), [AMONG_THOSE, "GPU_DEVICE_ORDINAL"]
+        outer = os.environ.get(VISIBLE)
+        names = [AMONG_THOSE, "GPU_DEVICE_ORDINAL"]
         if min((gpu.index for gpu in self.gpus), default=0) == 0 or outer is not None:
             names.insert(1, cuda.VISIBLE)  # HIP reads it too, but beside NVIDIA's GPUs it is meant for those
         inner = next((os.environ[name] for name in names if name in os.environ), None)
@@ -168,7 +178,8 @@ def _node(path: Path) -> _Node | None:
     gpu_id = None
     with suppress(FileNotFoundError, ValueError):
         gpu_id = int((path / "gpu_id").read_text())
-    facts, forbidden = _facts(path / "properties"), False
+    facts = _facts(path / "properties")
+    forbidden = False
     if not facts.get("simd_count"):
         return None
     try:
@@ -215,7 +226,8 @@ def _size(node: _Node) -> int:
 
 def _is_apu(node: _Node) -> bool:
     """One that takes its memory from the host's."""
-    facts, own = node.facts, _number(node.device / "mem_info_vram_total")
+    facts = node.facts
+    own = _number(node.device / "mem_info_vram_total")
     known = facts.get("gfx_target_version") in _SMALL_APUS or facts.get("device_id") == _MI300A
     return (
         known or bool(facts.get("cpu_cores_count")) or bool(own and (own <= 2**29 or 2 * own <= _size(node)))
@@ -225,7 +237,8 @@ def _is_apu(node: _Node) -> bool:
 def _name(node: _Node) -> str:
     if name := _text(node.device / "product_name"):
         return name
-    chip, revision = f"{node.facts.get('device_id', 0):04X}", _text(node.device / "revision")[2:].upper()
+    chip = f"{node.facts.get('device_id', 0):04X}"
+    revision = _text(node.device / "revision")[2:].upper()
     rows = [
         line.split(",\t")
         for path in _NAMES

@@ -24,7 +24,8 @@ _READ_SECONDS = 3
 
 class Machine:
     def __init__(self, options: Options, messages: Messages) -> None:
-        self._options, self._warn = options, messages.warn
+        self._options = options
+        self._warn = messages.warn
         self.backends = _backends(options)
         self.gpus = [gpu for backend in self.backends for gpu in backend.gpus]
         self.pretend = any(isinstance(backend, Unmeasured) and backend.pretend for backend in self.backends)
@@ -48,7 +49,8 @@ class Machine:
 
     def pool(self, built_in_too: bool = False) -> list[Gpu]:
         """The GPUs to choose from, in order of preference."""
-        allowed, devices = self._allowed(), self._options.devices
+        allowed = self._allowed()
+        devices = self._options.devices
         self.ordered = devices is not None or allowed != [gpu for gpu in self.gpus if gpu in allowed]
         if devices is None:
             return [gpu for gpu in allowed if built_in_too or not gpu.built_in] or allowed
@@ -82,7 +84,8 @@ class Machine:
         """A GPU that is lost is missing from the result."""
         if not self.measures:
             return {gpu.uuid: Reading() for gpu in self.gpus}
-        readings, lost = {}, {}
+        readings = {}
+        lost = {}
         found = self._deadline.each(lambda gpu: self.backend(gpu).read(gpu, load), self._as_found())
         for gpu, result in found.items():
             if isinstance(result, Reading):
@@ -140,7 +143,8 @@ class Machine:
 
 def _backends(options: Options) -> list[Backend]:
     backends: list[Backend] = []
-    count, absence = 0, NoGpu("")
+    count = 0
+    absence = NoGpu("")
     try:
         from .nvidia import Nvidia  # only now, so that a broken pynvml costs no workflow without GPU jobs
 

@@ -16,7 +16,8 @@ from .backend import GpuProcess, Reading
 from .machine import Machine
 from .owners import Attribution, owner_among
 
-_FAST_SECONDS, _SLOW_SECONDS = 0.2, 1.0
+_FAST_SECONDS = 0.2
+_SLOW_SECONDS = 1.0
 _REAL_MIB = 64  # merely to list the GPUs, a program that draws takes a few on each
 _SAVE_SECONDS = 2
 _YOUNG_SECONDS = 10  # short jobs need dense samples
@@ -42,15 +43,19 @@ class Watch:
 
     def fill_in(self, outcome: Outcome) -> None:
         now = time.monotonic()
-        outcome.peak_mib, outcome.utilisation, outcome.shared = self.peak_mib, self.utilisation, self.shared
+        outcome.peak_mib = self.peak_mib
+        outcome.utilisation = self.utilisation
+        outcome.shared = self.shared
         company = self.neighbour_seconds + now * len(self.beside)
         outcome.neighbours = round(max(0, company) / max(now - self.since, 1e-3), 3) or None
 
     def note_idle(self, uuids: list[str]) -> None:
         """Only the time between two samples that both found a GPU idle counts."""
-        lease, now = self.lease, time.monotonic()
+        lease = self.lease
+        now = time.monotonic()
         lease.idle_gpu_seconds += (now - (lease.sampled or now)) * len(lease.idle_since.keys() & uuids)
-        lease.idle_since, lease.sampled = {uuid: lease.idle_since.get(uuid, now) for uuid in uuids}, now
+        lease.idle_since = {uuid: lease.idle_since.get(uuid, now) for uuid in uuids}
+        lease.sampled = now
         if now - self.saved >= _SAVE_SECONDS:
             self.saved = now
             self.save()
@@ -82,7 +87,8 @@ class Monitor:
             for other in self._watches.values():
                 if set(other.job.gpus) & set(job.gpus):
                     for one, another in ((watch, other), (other, watch)):
-                        one.shared, one.neighbour_seconds = True, one.neighbour_seconds - watch.since
+                        one.shared = True
+                        one.neighbour_seconds = one.neighbour_seconds - watch.since
                         one.beside.add(another)
                     if lease.guessed or other.lease.guessed:
                         watch.crowded = other.crowded = True
@@ -116,11 +122,13 @@ class Monitor:
                 last = now
 
     def _sample(self, machine: Machine, watches: dict[str, Watch], seconds: float) -> None:
-        readings, leases = machine.read(load=True), [watch.lease for watch in watches.values()]
+        readings = machine.read(load=True)
+        leases = [watch.lease for watch in watches.values()]
         loads: dict[Watch, list[int]] = {}
         idle: dict[Watch, list[str]] = {watch: [] for watch in watches.values()}
         for gpu in (gpu for gpu in machine.gpus if gpu.uuid in readings):
-            reading, here = readings[gpu.uuid], [watch for watch in watches.values() if gpu in watch.job.gpus]
+            reading = readings[gpu.uuid]
+            here = [watch for watch in watches.values() if gpu in watch.job.gpus]
             # Beside other runs' jobs, a process that we cannot see may as well be theirs.
             alone = [w.lease for w in here if w.job.share_mib is None or w.lease.guessed]
             usage = Attribution(reading, leases, alone)
@@ -167,7 +175,8 @@ class Monitor:
                 self._warn(f"{job.label} uses GPU {gpu.label}, but its own is {labels(job.gpus)}. {fix}.")
 
     def _note_memory(self, watch: Watch, usage: Attribution, here: list[Watch]) -> None:
-        job, mib = watch.job, usage.mib.get(watch.lease.id)
+        job = watch.job
+        mib = usage.mib.get(watch.lease.id)
         watch.shared |= bool(usage.outsiders)
         if mib is None:
             return

@@ -18,11 +18,13 @@ from .backend import Backend, GpuLost, GpuProcess, NoGpu, Reading, Unlisted, Var
 from .deadline import Deadline
 from .nvml import api
 
-_START_SECONDS, _GPU_SECONDS = 30, 5  # without persistence mode, each GPU takes seconds to wake
+_START_SECONDS = 30
+_GPU_SECONDS = 5  # without persistence mode, each GPU takes seconds to wake
 
 
 class Nvidia(Backend):
-    variable, container_flag = cuda.VISIBLE, "--nv"
+    variable = cuda.VISIBLE
+    container_flag = "--nv"
 
     def __init__(self) -> None:
         try:
@@ -36,7 +38,8 @@ class Nvidia(Backend):
             ) from None
         if not self.count:
             raise NoGpu("the NVIDIA driver lists no GPU")
-        self.gpus, self.unusable = [], {}
+        self.gpus = []
+        self.unusable = {}
         self._unseen: list[int] = []  # by CUDA too, perhaps, which then counts the later ones differently
         self._handles: dict[str, Any] = {}
         self._health: dict[int, nvml.Health] = {}
@@ -55,7 +58,9 @@ class Nvidia(Backend):
         self.renumbered = self._sees_only_some()
 
     def read(self, gpu: Gpu, load: bool) -> Reading:
-        handle, drawing, computing = self._handles[gpu.uuid], dict[int, Any](), dict[int, Any]()
+        handle = self._handles[gpu.uuid]
+        drawing = dict[int, Any]()
+        computing = dict[int, Any]()
         try:
             memory = nvml.memory(handle)
             for own in (self._handles[uuid] for uuid in (gpu.uuid, *gpu.siblings)):
@@ -78,7 +83,8 @@ class Nvidia(Backend):
             )
             for pid, used in (drawing | computing).items()
         )
-        reserved, used_mib = getattr(memory, "reserved", 0), None
+        reserved = getattr(memory, "reserved", 0)
+        used_mib = None
         if memory:  # not `used`: releases of nvml.h disagree on whether it includes the reserve
             used_mib = max(0, memory.total - memory.free - reserved) // MIB
         elif gpu.memory_mib:
@@ -133,16 +139,15 @@ class Nvidia(Backend):
             self.unusable[index] = "its compute mode is Prohibited; `nvidia-smi -c DEFAULT` changes that"
             return []
         whole = self._gpu(index, handle, mode)
-        self._health[index], self._unlisted[index] = nvml.Health(handle), Unlisted.WORK
+        self._health[index] = nvml.Health(handle)
+        self._unlisted[index] = Unlisted.WORK
         if re.search(r"\bG[HB][23]00\b", whole.name) or nvml.tolerant("nvmlDeviceGetNumaNodeId", handle):
             self._unlisted[index] = Unlisted.CACHE  # Linux manages its memory
         if whole.memory_mib is None and re.search(
             r"\bGB10\b", whole.name
         ):  # Jetsons lack even processes' sizes
-            whole, self._unlisted[index] = (
-                replace(whole, memory_mib=psutil.virtual_memory().total // MIB),
-                Unlisted.DISPLAY,
-            )
+            whole = replace(whole, memory_mib=psutil.virtual_memory().total // MIB)
+            self._unlisted[index] = Unlisted.DISPLAY
         mig = nvml.optional(api.nvmlDeviceGetMigMode, handle)
         if not mig or mig[0] != api.NVML_DEVICE_MIG_ENABLE:
             return [whole]
@@ -152,7 +157,8 @@ class Nvidia(Backend):
         return instances
 
     def _instances(self, parent: Gpu, mode: int | None) -> list[Gpu]:
-        handle, absent = self._handles[parent.uuid], (api.NVMLError_NotFound,)
+        handle = self._handles[parent.uuid]
+        absent = (api.NVMLError_NotFound,)
         places = range(api.nvmlDeviceGetMaxMigDeviceCount(handle))
         found = (
             nvml.optional(api.nvmlDeviceGetMigDeviceHandleByIndex, handle, p, errors=absent) for p in places
@@ -176,7 +182,8 @@ class Nvidia(Backend):
         ]
 
     def _gpu(self, index: int, handle: Any, mode: int | None) -> Gpu:
-        uuid, memory = api.nvmlDeviceGetUUID(handle), nvml.memory(handle)
+        uuid = api.nvmlDeviceGetUUID(handle)
+        memory = nvml.memory(handle)
         self._handles[uuid] = handle
         name = plain(nvml.tolerant("nvmlDeviceGetName", handle) or "NVIDIA GPU")
         # MPS's server is the one process, and admits many.

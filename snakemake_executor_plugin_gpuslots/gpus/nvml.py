@@ -71,7 +71,8 @@ class Health:
     """What the driver says of one GPU. Old ECC errors and rows that await remapping harm no new work."""
 
     def __init__(self, handle: Any) -> None:
-        self._handle, self._checked = handle, -_HEALTH_SECONDS
+        self._handle = handle
+        self._checked = -_HEALTH_SECONDS
         self._seen: str | None = None  # a fault that the driver tells only once
         self._fault: str | None = None
         self.old_ecc_errors = self._ecc_errors()

@@ -49,14 +49,16 @@ class Attribution:
         self.processes: dict[str, list[GpuProcess]] = {}  # by lease
         self.outsiders: list[Outsider] = []
         self.displays: list[GpuProcess] = []
-        job_pids, others = {lease.id: lease.job_pid for lease in leases}, []
+        job_pids = {lease.id: lease.job_pid for lease in leases}
+        others = []
         for process in reading.processes:
             if lease := owner_among(process.pid, job_pids):
                 self.processes.setdefault(lease, []).append(process)
             else:
                 others.append(process)
         unaccounted = [lease.id for lease in here if lease.job_pid and lease.id not in self.processes]
-        self.guessed, unseen_mib = False, 0
+        self.guessed = False
+        unseen_mib = 0
         for process in others:
             outsider = _outsider(process)
             if _only_draws(process, outsider.name if outsider else ""):
@@ -78,7 +80,8 @@ class Attribution:
         if reading.unlisted is Unlisted.CACHE:
             rest = 0
         drawn = reading.unlisted is Unlisted.DISPLAY or len(sizes) < len(self.displays)
-        self.display_mib, self.unlisted_mib = sum(sizes) + rest * drawn, unseen_mib + rest * (not drawn)
+        self.display_mib = sum(sizes) + rest * drawn
+        self.unlisted_mib = unseen_mib + rest * (not drawn)
 
 
 def _only_draws(process: GpuProcess, name: str) -> bool:
@@ -105,9 +108,11 @@ def _lineage(pid: int) -> Iterator[tuple[int, tuple[str, str] | None]]:
     """A process and its ancestors. A supervisor comes with its lease's id and its job's label."""
     with suppress(*_UNREADABLE):
         for _depth in range(_MAX_ANCESTORS):
-            process, supervised = psutil.Process(pid), None
+            process = psutil.Process(pid)
+            supervised = None
             with process.oneshot():
-                parent, name = process.ppid(), process.name()
+                parent = process.ppid()
+                name = process.name()
             if name == SUPERVISOR:
                 with suppress(ValueError):
                     *_, lease, label = process.cmdline()

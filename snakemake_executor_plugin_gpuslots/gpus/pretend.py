@@ -14,12 +14,16 @@ from .backend import Backend, Reading, Variables
 
 
 class Unmeasured(Backend):
-    variable, container_flag, measures = cuda.VISIBLE, "--nv", False
+    variable = cuda.VISIBLE
+    container_flag = "--nv"
+    measures = False
 
     def __init__(self, options: Options, why_none: str) -> None:
-        self.unusable, self.pretend = {}, bool(options.fallback_gpus)
+        self.unusable = {}
+        self.pretend = bool(options.fallback_gpus)
         self.description = f"none ({why_none})"
-        flag, leased = f"{options.prefix}devices", os.environ.get("GPUSLOTS_UUIDS")
+        flag = f"{options.prefix}devices"
+        leased = os.environ.get("GPUSLOTS_UUIDS")
         if options.fallback_gpus:
             count, mib = options.fallback_gpus
             self.gpus = [Gpu(index, f"GPU-pretend-{index:02}", "pretend", mib) for index in range(count)]

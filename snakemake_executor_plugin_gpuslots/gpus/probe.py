@@ -18,8 +18,12 @@ def _call(library: Any, name: str, *arguments: Any) -> None:
 
 
 def cuda() -> tuple[int, str]:
-    library, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
-    device, context, memory = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64()
+    library = ctypes.CDLL("libcuda.so.1")
+    count = ctypes.c_int()
+    raw = ctypes.create_string_buffer(16)
+    device = ctypes.c_int()
+    context = ctypes.c_void_p()
+    memory = ctypes.c_uint64()
     _call(library, "cuInit", 0)
     _call(library, "cuDeviceGetCount", ctypes.byref(count))
     _call(library, "cuDeviceGet", ctypes.byref(device), 0)
@@ -36,7 +40,9 @@ def hip() -> tuple[int, str]:
         library = ctypes.CDLL("libamdhip64.so")
     except OSError:
         library = ctypes.CDLL("/opt/rocm/lib/libamdhip64.so")
-    count, bus, memory = ctypes.c_int(), ctypes.create_string_buffer(32), ctypes.c_void_p()
+    count = ctypes.c_int()
+    bus = ctypes.create_string_buffer(32)
+    memory = ctypes.c_void_p()
     _call(library, "hipGetDeviceCount", ctypes.byref(count))
     _call(library, "hipDeviceGetPCIBusId", bus, len(bus), 0)
     _call(library, "hipMalloc", ctypes.byref(memory), ctypes.c_size_t(MIB << 20))

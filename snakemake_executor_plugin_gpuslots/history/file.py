@@ -19,7 +19,8 @@ from ..model.stored import Real, fields_of, from_json, to_json
 
 FOLDER = Path(".snakemake/gpuslots")
 MAX_BYTES = 12 * 2**20  # for each of the two files
-_CURRENT, _OLDER = "history.jsonl", "history.older.jsonl"
+_CURRENT = "history.jsonl"
+_OLDER = "history.older.jsonl"
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -55,11 +56,13 @@ class PastRun:
 
 class History:
     def __init__(self, workdir: Path, messages: Messages) -> None:
-        self.folder, self._warn = workdir / FOLDER, messages.warn
+        self.folder = workdir / FOLDER
+        self._warn = messages.warn
         self._lock = threading.Lock()
 
     def append(self, *lines: Entry) -> None:
-        data, path = b"".join(to_json(fields_of(line)) for line in lines), self.folder / _CURRENT
+        data = b"".join(to_json(fields_of(line)) for line in lines)
+        path = self.folder / _CURRENT
         if not data:
             return
         try:
@@ -99,11 +102,14 @@ def _past_run(lines: list[Entry], now: float) -> PastRun:
     # The opening line of a very long run may have been rotated away.
     begins = [line.begin for line in lines if line.begin]
     begin = begins[-1] if begins else RunStart(min(job.started for job in jobs + unstarted), pid=0)
-    until, state = max(job.started + (job.seconds or 0) for job in jobs + unstarted), "killed"
+    until = max(job.started + (job.seconds or 0) for job in jobs + unstarted)
+    state = "killed"
     if ends := [line.end for line in lines if line.end]:
-        until, state = ends[-1], "ended"
+        until = ends[-1]
+        state = "ended"
     elif _still_runs(begin):
-        until, state = now, "running"
+        until = now
+        state = "running"
     return PastRun(
         begin, jobs, unstarted, until, state, [line.notice for line in lines if line.notice], lines[0].run
     )

@@ -7,7 +7,8 @@ from ..gpus.errors import BROKEN_HARDWARE, OUT_OF_MEMORY
 from ..model.job import Failure, Outcome
 from .output import tail_of
 
-MAX_LINES, MAX_CHARACTERS = 60, 4000  # that the history keeps of a failed job's output
+MAX_LINES = 60
+MAX_CHARACTERS = 4000  # that the history keeps of a failed job's output
 
 
 def shell_code(returncode: int) -> int:

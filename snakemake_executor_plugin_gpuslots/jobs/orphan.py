@@ -45,7 +45,8 @@ def finish(details: Any, locks: list[int], returncode: int, timed_out: bool, tai
 def _complete(
     job: Outcome, code: int, timed_out: bool, tails: list[bytes], logs: list[str], began: float
 ) -> None:
-    job.exit_code, job.seconds = code or 143 * timed_out, round(time.monotonic() - began, 3)
+    job.exit_code = code or 143 * timed_out
+    job.seconds = round(time.monotonic() - began, 3)
     if job.log:
         Log(job.log).close(job)
     if job.exit_code:

@@ -21,7 +21,8 @@ from . import supervisor
 from .unsupervised import end_lease
 
 OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)  # as the user set it; jobs get it back
-_SPARE_FILES, _FILES_FOR_A_JOB = 64, 9  # three of those are for the event loop of Snakemake's worker
+_SPARE_FILES = 64
+_FILES_FOR_A_JOB = 9  # three of those are for the event loop of Snakemake's worker
 _STREAMS = ("stdin", "stdout", "stderr")
 _starting = threading.Lock()  # else a hundred starts at once would need several descriptors each
 
@@ -61,7 +62,8 @@ class Supervised:
         self.returncode: int | None = None
         self.timed_out = self.lost = self.ended_by_us = False
         self.tails: list[bytes] = []
-        self._lease, program = lease, program or command[0]
+        self._lease = lease
+        program = program or command[0]
         inherited = [*inherited, *([] if log is None else [log])]
         standard = [fd for fd, name in enumerate(_STREAMS) if is_passed_on(fd) or streams.get(name)]
         spec = {
@@ -84,7 +86,8 @@ class Supervised:
             self._socket, theirs = socket.socketpair()
             with theirs:
                 self._process = _start(theirs.fileno(), len(payload), lease, [*locks, *inherited], streams)
-        self.stdin, self.stdout = self._process.stdin, self._process.stdout
+        self.stdin = self._process.stdin
+        self.stdout = self._process.stdout
         self._say(payload)
         self.pid: int = self._answer(otherwise=0)
         if self.pid <= 0:

@@ -23,14 +23,18 @@ if TYPE_CHECKING:
     from typing import Any
 
 # What the owner may say. It answers the command's exit code with LEAVE or END.
-INTERRUPT, END, KILL, LEAVE = b"i", b"e", b"k", b"l"
+INTERRUPT = b"i"
+END = b"e"
+KILL = b"k"
+LEAVE = b"l"
 
 GRACE_SECONDS = 10.0  # between TERM and KILL
 TAIL_BYTES = 64 * 1024
 _CATCH_UP_SECONDS = 0.5  # for a slow reader, before we report without it
 _LAST_WORDS_SECONDS = 0.2  # for what a failed job left, such as the `tee` of `2> >(tee log)`
 _FIRST_LOCK_FD = 300  # scripts close low descriptors without a thought, as in `exec 3>log`
-_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
 _NEVER = float("inf")
 
 
@@ -38,12 +42,15 @@ class Copier:
     """Passes a stream on and keeps its end. It has a thread, so that a paused reader stalls nothing else."""
 
     def __init__(self, target: int) -> None:
-        self.target, self.tail, self.finished = target, b"", False
+        self.target = target
+        self.tail = b""
+        self.finished = False
         self._terminal = posix.isatty(target)
         try:
             self._source, self.inlet = _terminal_like(target) if self._terminal else posix.pipe()
         except OSError:  # the machine is out of terminals
-            self._terminal, (self._source, self.inlet) = False, posix.pipe()
+            self._terminal = False
+            (self._source, self.inlet) = posix.pipe()
         posix.set_blocking(self._source, False)
         self._backlog: list[bytes] = []  # read, and not yet written
         self._at_end = False
@@ -102,7 +109,9 @@ class Supervisor:
     def __init__(self, owner: int, spec: "dict[str, Any]") -> None:
         self._owner: int | None = owner
         self._code: int | None = None
-        self._spec, self._pid, self._timed_out = spec, 0, False
+        self._spec = spec
+        self._pid = 0
+        self._timed_out = False
         self._limit = spec["deadline"] or _NEVER
         self._term_at = self._kill_at = _NEVER
         self._interrupted = self._ending = self._left = False
@@ -173,7 +182,9 @@ class Supervisor:
 
     def _make_copiers(self) -> dict[int, int]:
         """Streams that go to one place share a copier, which keeps their order."""
-        log, by_place, inlets = self._spec["log"], dict[object, Copier](), {}
+        log = self._spec["log"]
+        by_place = dict[object, Copier]()
+        inlets = {}
         if log is not None:
             posix.set_inheritable(log, False)
         for fd in self._spec["copied"]:
@@ -204,7 +215,8 @@ class Supervisor:
 
     def _step(self, most: float = _NEVER) -> None:
         """Sleep until something happens, and deal with it."""
-        now, poller = time.monotonic(), select.poll()
+        now = time.monotonic()
+        poller = select.poll()
         poller.register(self._wakeups, select.POLLIN)
         if self._owner is not None:
             poller.register(self._owner, select.POLLIN)
@@ -218,7 +230,9 @@ class Supervisor:
                 self._hear(data)
         now = time.monotonic()
         if now >= self._limit:
-            self._timed_out, self._limit, self._term_at = True, _NEVER, now
+            self._timed_out = True
+            self._limit = _NEVER
+            self._term_at = now
         if now >= self._term_at:
             self._terminate()
         if now >= self._kill_at:
@@ -234,17 +248,20 @@ class Supervisor:
         if not data:
             self._owner = None
         if INTERRUPT in data:
-            self._interrupted, self._term_at = True, min(self._term_at, now + self._spec["patience"])
+            self._interrupted = True
+            self._term_at = min(self._term_at, now + self._spec["patience"])
         if END in data:
             self._term_at = now
         if KILL in data:
-            self._ending, self._kill_at = True, now
+            self._ending = True
+            self._kill_at = now
         self._left |= LEAVE in data
 
     def _terminate(self) -> None:
         self._term_at = _NEVER
         if not self._ending:
-            self._ending, self._kill_at = True, time.monotonic() + GRACE_SECONDS
+            self._ending = True
+            self._kill_at = time.monotonic() + GRACE_SECONDS
             _send(_signal.SIGTERM, _signal.SIGCONT)  # a stopped process runs no trap
 
     def _end_tree(self) -> None:
@@ -258,7 +275,8 @@ class Supervisor:
         return any(child != self._pid for child in _children(posix.getpid()))
 
     def _copied(self, seconds: float) -> bool:
-        deadline, pause = time.monotonic() + seconds, 0.0002
+        deadline = time.monotonic() + seconds
+        pause = 0.0002
         while not all(copier.finished for copier in self._copiers):
             if time.monotonic() > deadline:
                 return False
@@ -283,7 +301,8 @@ def _children(pid: int) -> list[int]:
     except OSError:
         return []
     # Some kernels are built without that file.
-    pids, parent = filter(str.isdigit, posix.listdir("/proc")), [b"%d" % pid]
+    pids = filter(str.isdigit, posix.listdir("/proc"))
+    parent = [b"%d" % pid]
     return [int(p) for p in pids if _text(f"/proc/{p}/stat").rpartition(b")")[2].split()[1:2] == parent]
 
 

@@ -33,7 +33,8 @@ def marker() -> Iterator[Marker]:
 
 
 def end_marked(roots: Collection[int], markers: Collection[Marker], hurry: Callable[[], bool]) -> None:
-    numbers, names = {fd for fd, _ in markers}, {name for _, name in markers}
+    numbers = {fd for fd, _ in markers}
+    names = {name for _, name in markers}
 
     def is_marked(pid: int) -> bool:
         for fd in numbers:
@@ -73,7 +74,8 @@ def _end(belongs: Callable[[int], bool], hurry: Callable[[], bool]) -> None:
 def _members(belongs: Callable[[int], bool], known: list[psutil.Process]) -> list[psutil.Process]:
     """Parents first: a shell whose child died before it did would go on to its next command."""
     children: dict[int, list[psutil.Process]] = {}
-    parents, known_set = {}, set(known)
+    parents = {}
+    known_set = set(known)
     for pid in set(psutil.pids()) - {os.getpid()}:
         with suppress(psutil.Error):
             process = psutil.Process(pid)

@@ -50,7 +50,8 @@ class OwnFile:
     """Appears locked and whole, and is never renamed: a listing could miss it."""
 
     def __init__(self, directory: str, name: str, data: bytes) -> None:
-        self.path, self._size = os.path.join(directory, name), 0
+        self.path = os.path.join(directory, name)
+        self._size = 0
         draft = os.path.join(directory, new_id() + _DRAFT)
         self.fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -78,7 +79,8 @@ class OwnFile:
 
 class Directory:
     def __init__(self, path: str, flag: str) -> None:
-        self.path, self._flag = path, flag
+        self.path = path
+        self._flag = flag
         self._fd: int | None = None
 
     @contextmanager

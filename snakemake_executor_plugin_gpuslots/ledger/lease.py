@@ -20,9 +20,13 @@ class LeaseFile:
     """Starts as a claim, and counts for good once confirmed."""
 
     def __init__(self, ledger: Ledger, lease: Lease) -> None:
-        lease.id, lease.claimed, lease.confirmed = new_id(), time.monotonic(), False
-        self._lease, self._directory = lease, ledger.directory
-        self._lock, self._released = threading.Lock(), False
+        lease.id = new_id()
+        lease.claimed = time.monotonic()
+        lease.confirmed = False
+        self._lease = lease
+        self._directory = ledger.directory
+        self._lock = threading.Lock()
+        self._released = False
         self._file = ledger.directory.publish(f"{lease.id}.lease", dump(lease))
         self.path = self._file.path
         # A job inherits these. Else a killed Snakemake would free a GPU that is still in use.

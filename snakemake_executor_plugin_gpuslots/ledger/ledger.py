@@ -129,8 +129,11 @@ class Ledger:
 
     def _read(self, gpus: Collection[Gpu], whole_lines: bool) -> tuple[Snapshot, bool]:
         # Before the files: a claim that has lapsed by now was not confirmed in time.
-        now, clean, leases = time.monotonic(), True, []
-        names, uuids = self.directory.names(), [gpu.uuid for gpu in gpus]
+        now = time.monotonic()
+        clean = True
+        leases = []
+        names = self.directory.names()
+        uuids = [gpu.uuid for gpu in gpus]
         files = self.directory.live(names, (".lease",))
         for file in files:
             if lease := load_lease(file.data):
@@ -173,7 +176,8 @@ def _in_our_names(part: Part, gpus: Collection[Gpu]) -> list[Part]:
     """Without a driver, a run knows a GPU only by its index or by the start of its UUID."""
 
     def may_be(gpu: Gpu) -> bool:
-        theirs, ours = part.uuid.lower(), (gpu.uuid.lower(), (gpu.parent or gpu.uuid).lower())
+        theirs = part.uuid.lower()
+        ours = (gpu.uuid.lower(), (gpu.parent or gpu.uuid).lower())
         if "pretend" in theirs or "pretend" in ours[0] or gpu.maker != "nvidia":
             return False
         if part.uuid.startswith(BY_INDEX):
@@ -188,6 +192,7 @@ def _in_our_names(part: Part, gpus: Collection[Gpu]) -> list[Part]:
 
 
 def _of_file(record: Record, file: LiveFile) -> Record:
-    record.id, record.user = plain(file.name.rpartition(".")[0]), user_name(file.uid)
+    record.id = plain(file.name.rpartition(".")[0])
+    record.user = user_name(file.uid)
     record.uid = file.uid
     return record

@@ -21,18 +21,23 @@ class Mailbox:
     """The run's side."""
 
     def __init__(self, directory: Directory, run_id: str) -> None:
-        self._directory, self._run_id, self._stamp = directory, run_id, 0.0
+        self._directory = directory
+        self._run_id = run_id
+        self._stamp = 0.0
         self._taken: dict[str, float] = {}  # until each expires
         self._answers: dict[str, OwnFile] = {}
 
     def orders(self) -> list[Order]:
         """Those that are new. Cheap while the ledger does not change."""
-        before, self._stamp, orders = self._stamp, self._directory.stamp(), []
+        before = self._stamp
+        self._stamp = self._directory.stamp()
+        orders = []
         if self._stamp == before:
             return []
         with suppress(Refusal):  # a job that needs the ledger will say what is wrong with it
             names = [name for name in self._directory.names() if name.startswith(f"{self._run_id}.")]
-            files, now = self._directory.live(names, (".order",)), time.monotonic()
+            files = self._directory.live(names, (".order",))
+            now = time.monotonic()
             self._taken = {name: expires for name, expires in self._taken.items() if expires > now}
             for name in self._answers.keys() - {file.name for file in files}:
                 self._answers.pop(name).remove()
@@ -61,7 +66,8 @@ class Mailbox:
 
 def send(directory: Directory, run_id: str, uid: int, order: Order) -> Answer | None:
     """None if the run, which belongs to `uid`, does not answer. The order is then void."""
-    order.name, order.expires = f"{run_id}.{new_id()}.order", time.monotonic() + PATIENCE_SECONDS
+    order.name = f"{run_id}.{new_id()}.order"
+    order.expires = time.monotonic() + PATIENCE_SECONDS
     file = directory.publish(order.name, to_json(fields_of(order)))
     try:
         while time.monotonic() < order.expires + 1:

@@ -20,7 +20,8 @@ class Mount(NamedTuple):
 
 
 def mount_of(path: str) -> Mount:
-    path, found = os.path.realpath(path), Mount()
+    path = os.path.realpath(path)
+    found = Mount()
     with suppress(OSError), open("/proc/self/mountinfo", errors="replace") as file:
         for fields in map(str.split, file):
             point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])

@@ -18,7 +18,8 @@ _testing = threading.Lock()
 
 class OtherLocks:
     def __init__(self, pattern: str, options: Options) -> None:
-        self._pattern, self._flag = pattern, f"{options.prefix}lock-pattern"
+        self._pattern = pattern
+        self._flag = f"{options.prefix}lock-pattern"
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
             signal.signal(signal.SIGTSTP, _stop_between_tests)

@@ -49,7 +49,8 @@ def load_lease(data: bytes) -> Lease | None:
         lease = unknown_holder("a job of a newer gpuslots", [gpu.uuid for gpu in newer.cards])
     if not lease or not lease.parts:
         return None
-    lease.label, lease.stuck = plain(lease.label[:MAX_LABEL]), not lease.pid
+    lease.label = plain(lease.label[:MAX_LABEL])
+    lease.stuck = not lease.pid
     lease.declared = lease.declared and plain(lease.declared[:MAX_LABEL])
     return _shifted(lease, -(clock_offset() if lease.clock is None else lease.clock))
 

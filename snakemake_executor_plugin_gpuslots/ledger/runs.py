@@ -12,7 +12,8 @@ from .records import dump_run, load_run
 
 class RunFile:
     def __init__(self, directory: Directory, run_id: str) -> None:
-        self._directory, self._name = directory, f"{run_id}.run"
+        self._directory = directory
+        self._name = f"{run_id}.run"
         self._file: OwnFile | None = None
         self._written = b""
 
@@ -50,7 +51,8 @@ def live_runs(directory: Directory) -> list[Run]:
         # It may be caught while it changes.
         again = (again.data for _ in range(2) for again in directory.live([file.name], (".run",)))
         if run := load_run(file.data) or next(filter(None, map(load_run, again)), None):
-            run.id, run.user = file.name.removesuffix(".run"), user_name(file.uid)
+            run.id = file.name.removesuffix(".run")
+            run.user = user_name(file.uid)
             run.uid = file.uid
             runs.append(run)
     return runs

@@ -20,9 +20,11 @@ from ..model.text import plain
 from .directory import create_for_everyone, new_id
 from .locks import SAFELY, is_at, try_lock
 
-MAX_FILES, MAX_USER_BYTES = 10_000, 4 * 2**20
+MAX_FILES = 10_000
+MAX_USER_BYTES = 4 * 2**20
 _FOLD_BYTES = 32 * 1024  # each time that a file has grown by this much, its lines are summed by the day
-_HOUR, _DAY = 3600, 86400
+_HOUR = 3600
+_DAY = 86400
 _MOST_GPUS = 1000
 
 
@@ -38,7 +40,8 @@ class Use(Struct):
 
 def record(folder: str, lease: Lease, weight: float) -> None:
     """Raises OSError. `weight` is how many GPUs the lease stands for: a half for half of one."""
-    seconds, now = max(0, time.monotonic() - lease.since), time.time()
+    seconds = max(0, time.monotonic() - lease.since)
+    now = time.time()
     idle = min(seconds, lease.idle_gpu_seconds / len(lease.parts))
     line = _line(Use(max(0, now - seconds), now, weight * seconds, weight * idle))
     if not os.path.exists(folder):
@@ -56,7 +59,9 @@ def record(folder: str, lease: Lease, weight: float) -> None:
 
 def totals(folder: str, since: float, warn: Callable[[str], None]) -> dict[int, Use]:
     """By user id. Raises OSError if the directory cannot be listed."""
-    uses, read, seen = defaultdict[int, list[Use]](list), Counter[int](), set[int]()
+    uses = defaultdict[int, list[Use]](list)
+    read = Counter[int]()
+    seen = set[int]()
     with os.scandir(folder) as entries:
         paths = [entry.path for entry in islice(entries, MAX_FILES + 1)]
     if paths[MAX_FILES:]:
@@ -79,7 +84,8 @@ def totals(folder: str, since: float, warn: Callable[[str], None]) -> dict[int, 
 
 def _own_file(folder: str) -> tuple[int, str, bool]:
     """Opened to append, and whether we have its lock. Anyone can take a name or a lock first."""
-    me, deadline = os.geteuid(), time.monotonic() + 1
+    me = os.geteuid()
+    deadline = time.monotonic() + 1
 
     def names() -> Iterator[str]:
         yield f"{me}.jsonl"
@@ -108,7 +114,8 @@ def _open_if_ours(path: str) -> int | None:
 
 
 def _fold(path: str, data: bytes, now: float) -> None:
-    periods, newer = defaultdict[tuple[float, float], list[Use]](list), []
+    periods = defaultdict[tuple[float, float], list[Use]](list)
+    newer = []
     for line, use in _parsed(data):
         if use:
             length = _HOUR if now - use.end < 2 * _DAY else _DAY

@@ -51,10 +51,12 @@ class Gpu:
 def size_ranks(gpus: Iterable[Gpu]) -> dict[int | None, int]:
     """For each size among these GPUs, how many steps it is below the largest. A step is much smaller."""
     ranks: dict[int | None, int] = {None: 0}
-    rank, top = -1, math.inf
+    rank = -1
+    top = math.inf
     for mib in sorted({gpu.memory_mib for gpu in gpus if gpu.memory_mib}, reverse=True):
         if mib < _MUCH_SMALLER * top:
-            rank, top = rank + 1, mib
+            rank = rank + 1
+            top = mib
         ranks[mib] = rank
     return ranks
 

@@ -126,10 +126,9 @@ class Job:
     def outcome(self, now: float) -> Outcome:
         """As it stands at the job's start."""
         outcome = Outcome(self.rule, self.wildcards, now, [gpu.label for gpu in self.gpus], self.waits or {})
-        outcome.runtime, outcome.booked_mib, outcome.input_bytes = (
-            self.runtime,
-            self.share_mib,
-            self.input_bytes,
-        )
-        outcome.waited_for, outcome.guessed = self.waited_for or {}, bool(self.lease and self.lease.guessed)
+        outcome.runtime = self.runtime
+        outcome.booked_mib = self.share_mib
+        outcome.input_bytes = self.input_bytes
+        outcome.waited_for = self.waited_for or {}
+        outcome.guessed = bool(self.lease and self.lease.guessed)
         return outcome

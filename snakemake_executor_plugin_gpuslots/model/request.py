@@ -42,7 +42,8 @@ def resolve(
 ) -> Request:
     """Narrow `pool`, the GPUs that the run may use, to those that suit the job."""
     gpus = [gpu for gpu in pool if not request.gpus or gpu.uuid in request.gpus]
-    count, devices = request.count, request.devices
+    count = request.count
+    devices = request.devices
     if devices is not None:
         gpus = [gpu for gpu in named(devices, machine) if gpu in pool]
         if not gpus:

@@ -44,14 +44,16 @@ class Answer(Struct):
 
 def matching(words: Sequence[str], jobs: Iterable[Job]) -> list[Job]:
     """`train seed=3`, `seed=3`, or a label as printed, perhaps without some of its wildcards."""
-    jobs, text = [job for job in jobs if not job.runs_nothing], " ".join(words)
+    jobs = [job for job in jobs if not job.runs_nothing]
+    text = " ".join(words)
     if exact := [job for job in jobs if job.label == text]:
         return exact
     if label := re.fullmatch(r"([^\[= ]+)\[(.*)\]", text):
         words = [label[1], *re.split(r", *(?=\w+=)", label[2])]
     elif len(words) == 1:
         words = re.split(r" +(?=\w+=)", text)
-    rules, pairs = {word for word in words if "=" not in word}, [w.partition("=") for w in words if "=" in w]
+    rules = {word for word in words if "=" not in word}
+    pairs = [w.partition("=") for w in words if "=" in w]
     return [
         job
         for job in jobs

@@ -16,7 +16,9 @@ Awaited = dict[str, list[Lease]]  # some GPUs, each with the leases that must en
 
 class Board:
     def __init__(self, gpus: States, me: Ticket, now: float) -> None:
-        self.gpus, self.me, self.now = dict(gpus), me, now
+        self.gpus = dict(gpus)
+        self.me = me
+        self.now = now
         self.kept: dict[str, tuple[Reservation, Ticket]] = {}
 
     def open_to(self, run: Ticket, seconds: float | None) -> States:

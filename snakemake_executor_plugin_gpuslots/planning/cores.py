@@ -11,7 +11,9 @@ from .queue import Task
 
 class Cores:
     def __init__(self, free: Mapping[str, int], running: Collection[Task], now: float) -> None:
-        self._free, self._running, self._now = dict(free), running, now
+        self._free = dict(free)
+        self._running = running
+        self._now = now
         self.kept: list[tuple[Reservation, dict[str, int]]] = []
 
     @property
@@ -45,7 +47,8 @@ class Cores:
         self, task: Task, coming_back: list[Task], lasting: Container[Hashable]
     ) -> list[Task] | None:
         """The other tasks that must end for this one to fit, or None if that takes one of the `lasting`."""
-        lack, found = self._lack(task, coming_back), []
+        lack = self._lack(task, coming_back)
+        found = []
         others = (other for other in self._running if other not in lasting and other not in coming_back)
         for other in sorted(others, key=lambda other: probable_end(other, self._now)):
             if any(name in lack for name, _ in other.needs):

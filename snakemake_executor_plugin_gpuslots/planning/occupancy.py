@@ -80,7 +80,8 @@ class GpuState(Struct, frozen=True, dict=True):
     def part_for(self, request: Request) -> Part:
         slots = {part.slot for part in self.parts}
         slot = min(set(range(len(slots) + 1)) - slots)
-        share, mib = WHOLE if self._taken_whole(request) else request.share, request.memory_mib
+        share = WHOLE if self._taken_whole(request) else request.share
+        mib = request.memory_mib
         if request.guessed and mib:  # our headroom may be more than the GPU has
             mib = min(mib, self.memory_of(Part(self.gpu.uuid)) or mib)
         return Part(self.gpu.uuid, slot, share, mib, self.gpu.index if self.gpu.index >= 0 else None)
@@ -90,13 +91,15 @@ class GpuState(Struct, frozen=True, dict=True):
 
     def room_for(self, request: Request, run: str) -> float:
         """The most memory that a request like this one could have here now, or -1 if it finds no slot."""
-        whole, room = self._taken_whole(request), (self.gpu.memory_mib or math.inf) - self.standing_mib
+        whole = self._taken_whole(request)
+        room = (self.gpu.memory_mib or math.inf) - self.standing_mib
         room -= self.outside_mib
         if not self.leases:
             if request.guessed or (whole and request.memory_mib is None):
                 return math.inf if not self.outside_mib or room >= CONTEXT_MIB else -1
             return room  # a lone job may count on the driver's reserve, or "16GB" would not fit such a GPU
-        (slots, mib), neighbours = self._taken, self.own_leases
+        (slots, mib) = self._taken
+        neighbours = self.own_leases
         if neighbours and (whole or slots + float(request.share) > 1 + 1e-9):
             return -1
         for lease in neighbours:

@@ -37,11 +37,13 @@ def place(
     tries = iter(range(MAX_TRIES))
 
     def search(todo: list[int], gpus: States, limits: Sequence[Limit]) -> dict[int, Lease] | None:
-        request, rest = requests[todo[0]], todo[1:]
+        request = requests[todo[0]]
+        rest = todo[1:]
         for chosen, _ in zip(_choices(request, gpus, run, limits, in_order), tries, strict=False):
             parts = tuple(gpus[uuid].part_for(request) for uuid in chosen)
             lease = Lease(parts, run.run, "", run.pid, 0, guessed=request.guessed, user=run.user)
-            lease.declared, lease.company = request.declared, request.company
+            lease.declared = request.declared
+            lease.company = request.company
             if not rest:
                 return {todo[0]: lease}
             taken = {uuid: state.plus(lease) for uuid, state in gpus.items()}
@@ -87,7 +89,8 @@ def _demerits(chosen: tuple[GpuState, ...], ranks: dict[int | None, int]) -> tup
     """The smallest GPU limits a job, and its slowest GPU and link pace it."""
     gpus = [state.gpu for state in chosen]
     distances = [a.links.get(b.uuid, FAR) for a, b in combinations(gpus, 2)]
-    smallest, kinds = max(ranks.get(gpu.memory_mib, 0) for gpu in gpus), len({gpu.name for gpu in gpus})
+    smallest = max(ranks.get(gpu.memory_mib, 0) for gpu in gpus)
+    kinds = len({gpu.name for gpu in gpus})
     return sum(not state.idle for state in chosen), smallest, kinds, max(distances), sum(distances)
 
 

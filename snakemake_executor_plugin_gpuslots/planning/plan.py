@@ -16,7 +16,8 @@ from .occupancy import States
 from .queue import Lane, Queue, Task
 from .turns import PASSES, Precedence, Standing, Turns, precedence
 
-MAX_KINDS, MAX_WANTS = 8, 16  # of jobs on a ticket
+MAX_KINDS = 8
+MAX_WANTS = 16  # of jobs on a ticket
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ class Plan:
     """Nothing starts, and our ticket stays as it is, until `carry_out`."""
 
     def __init__(self, queue: Queue, place: Standing, given: RoundInput) -> None:
-        self.given, self._queue, self._place, self._me = given, queue, place, place.me
+        self.given = given
+        self._queue = queue
+        self._place = place
+        self._me = place.me
         self.starts: dict[Task, list[Lease]] = {}  # a lease for each of the task's GPU jobs
         self.blocked: dict[Lane, Task] = {}  # the first of each lane that must wait
         self.board = Board(given.gpus, place.me, given.now)
@@ -44,26 +48,31 @@ class Plan:
         self._keeps: dict[Lane, Reservation] = {}
         self._wants: dict[Lane, Want] = {}
         self._lacking_cores: set[Lane] = set()
-        self._lanes, self._passes = queue.gpu_lanes, PASSES * max(1, len(given.gpus))
+        self._lanes = queue.gpu_lanes
+        self._passes = PASSES * max(1, len(given.gpus))
         self._look_around()
         self.turns = Turns(self.board, place, given.rivals, given.keep_for)
         self._play()
 
     def carry_out(self) -> None:
         """Once the leases are ours. Brings the queue and our ticket up to date."""
-        queue, me, now = self._queue, self._me, self.given.now
+        queue = self._queue
+        me = self._me
+        now = self.given.now
         for task, leases in self.starts.items():
             queue.start(task, now)
             self._place.granted(leases, now)
         for lane in self._lanes:
             lane.wants_gpus = bool(lane in self._wants and self._wants[lane].may_keep)
-            lane.lacks_cores, lane.back_off.keep = lane in self._lacking_cores, self._keeps.get(lane)
+            lane.lacks_cores = lane in self._lacking_cores
+            lane.back_off.keep = self._keeps.get(lane)
             if lane in self._keeps:
                 lane.front = self.blocked[lane]
             elif not self._is_aged(lane):
                 lane.front = None
         self._rank_fronts()
-        me.wants, me.looked = self._counted_wants(), now
+        me.wants = self._counted_wants()
+        me.looked = now
         me.old_wants = tuple(w.may_keep for w in me.wants if w.may_keep for _ in range(w.count))
         if not queue.gpu_lanes:
             self._place.leave()
@@ -71,7 +80,8 @@ class Plan:
             self._set_aside_too_large(lane)
 
     def _look_around(self) -> None:
-        now, leases = self.given.now, {le.id: le for s in self.given.gpus.values() for le in s.leases}
+        now = self.given.now
+        leases = {le.id: le for s in self.given.gpus.values() for le in s.leases}
         if self._lanes:
             self._place.observe(leases.values(), self.given.rivals, self._lanes, self._passes, now)
         self._lasting: set[Hashable] = set()
@@ -119,7 +129,8 @@ class Plan:
 
     def _in_order(self, lane: Lane) -> Iterator[Task]:
         """A lane's tasks. After the first that must wait, only those that look as if they could pass it."""
-        front, held_back = lane.front, self.given.held_back
+        front = lane.front
+        held_back = self.given.held_back
         if front and front not in held_back:
             yield front
         tasks = (task for task in reversed(lane.tasks) if task is not front and task not in held_back)
@@ -133,7 +144,8 @@ class Plan:
             frozenset[Reservation], float
         ] = {}  # the least memory, by the gaps that the task could use
         while self.cores.might_fit(lane.least_needs):
-            gaps, most = self._gaps(), self._room(lane, 0)
+            gaps = self._gaps()
+            most = self._room(lane, 0)
             if lane.least_mib > most or (len(lane.sizes) == 1 and not gaps):
                 return
             rooms: dict[frozenset[Reservation], float] = {}
@@ -155,7 +167,8 @@ class Plan:
 
     def _room(self, lane: Lane, seconds: float | None) -> float:
         """No task of the lane that needs more memory can start."""
-        gpus, total = self.board.open_to(self._me, seconds), 0.0
+        gpus = self.board.open_to(self._me, seconds)
+        total = 0.0
         for request in lane.tasks[-1].requests:
             rooms = sorted(
                 gpus[uuid].room_for(request, self._me.run) for uuid in request.gpus if uuid in gpus
@@ -168,15 +181,14 @@ class Plan:
     def _start(self, task: Task) -> bool:
         if not self.cores.fit(task):
             return False
-        now, leases = self.given.now, self._find(task) if task.requests else []
+        now = self.given.now
+        leases = self._find(task) if task.requests else []
         if leases is None:
             return False
         for job, lease in zip(task.gpu_jobs, leases, strict=True):
-            lease.label, lease.output_key, lease.asked = (
-                job.label[:MAX_LABEL],
-                job.output_key,
-                task.lane.since,
-            )
+            lease.label = job.label[:MAX_LABEL]
+            lease.output_key = job.output_key
+            lease.asked = task.lane.since
             lease.ends = None if task.seconds is None else now + task.seconds
         if leases:
             self.board.take(leases, now + self.given.stagger)
@@ -196,14 +208,17 @@ class Plan:
 
     def _wait(self, task: Task) -> None:
         """Decide whether a job that must wait asks others for GPUs, and whether it keeps any, or cores."""
-        lane, board, patience = task.lane, self.board, task.lane.back_off
+        lane = task.lane
+        board = self.board
+        patience = task.lane.back_off
         before = patience.keep if task is lane.front else None
         # What has outlasted one of our jobs is not worth the first try of another.
         lasting = {*patience.outlasted_by, *(() if patience.learnt else self._lasting)}
         if not (requests := board.attainable(task.requests, ())):
             return None
         may_keep = board.attainable(task.requests, lasting) if lasting else requests
-        has_cores, awaited = self.cores.fit(task), {}
+        has_cores = self.cores.fit(task)
+        awaited = {}
         if may_keep and (before or not has_cores or board.has_room(lane.gpus)):
             self.turns.serve_those_ahead(self._precedence(task))
             awaited = self._gpus_to_await(task, has_cores, before, lasting)
@@ -214,10 +229,12 @@ class Plan:
         keeps_cores = bool(awaited and (before if has_cores else not holders or self._is_aged(lane)))
         if keeps_cores and not has_cores:
             others = self.cores.in_the_way(task, coming_back, lasting)
-            keeps_cores, holders = others is not None, holders + (others or [])
+            keeps_cores = others is not None
+            holders = holders + (others or [])
         keep = None
         if keeps_gpus or keeps_cores:
-            given, opens = self.given, max(board.gpus[uuid].opens for uuid in awaited)
+            given = self.given
+            opens = max(board.gpus[uuid].opens for uuid in awaited)
             gpus = awaited if keeps_gpus else ()
             if keeps_gpus and before and not before.gpus:
                 before = None  # having kept cores does not put it ahead of those who keep GPUs
@@ -236,7 +253,8 @@ class Plan:
     def _gpus_to_await(
         self, task: Task, has_cores: bool, before: Reservation | None, lasting: set[Hashable]
     ) -> Awaited:
-        board, kept = self.board, before.gpus if before else ()
+        board = self.board
+        kept = before.gpus if before else ()
         if has_cores:
             return board.soonest(task.requests, self._me, lasting, kept)
         # Whoever's turn it is: else we would ask for a GPU when it is not ours, and turn it down when it is.
@@ -270,7 +288,8 @@ class Plan:
 
     def _counted_wants(self) -> tuple[Want, ...]:
         """The first of each lane, and as many more as there are cores for."""
-        lanes, wants = list(self._wants)[:MAX_KINDS], []
+        lanes = list(self._wants)[:MAX_KINDS]
+        wants = []
         spare = MAX_WANTS - len(lanes)
         self.cores.kept.clear()
         for lane in lanes:
@@ -279,7 +298,8 @@ class Plan:
             count = 1
             while count < len(lane.tasks) and spare and self.cores.fit(self.blocked[lane]):
                 self.cores.take(self.blocked[lane])
-                count, spare = count + 1, spare - 1
+                count = count + 1
+                spare = spare - 1
             early = self._precedence(self.blocked[lane])
             wants.append(
                 replace(

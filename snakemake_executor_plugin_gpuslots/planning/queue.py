@@ -81,13 +81,16 @@ class Task:
 
 class Lane:
     def __init__(self, key: Hashable, task: Task, now: float) -> None:
-        self.key, self.rule = key, "+".join(job.rule for job in task.jobs)
+        self.key = key
+        self.rule = "+".join(job.rule for job in task.jobs)
         self.gpus = frozenset(uuid for request in task.requests for uuid in request.gpus)
-        self.priority, self.feeds = task.rank.priority, task.feeds
+        self.priority = task.rank.priority
+        self.feeds = task.feeds
         self.tasks: list[Task] = []  # the first to go is last, where removal is cheap
         self.arrivals: Counter[float] = Counter()
         self.sizes: Counter[tuple[int, Needs]] = Counter()
-        self.least_mib, self.least_needs = math.inf, dict(task.needs)  # no task has less
+        self.least_mib = math.inf
+        self.least_needs = dict(task.needs)  # no task has less
         # What the last round found.
         self.wants_gpus = self.lacks_cores = False
         self.wait: Wait | None = None
@@ -118,7 +121,8 @@ class Lane:
     def note(self, wait: Wait | None, now: float) -> None:
         if wait == self.wait:
             return
-        self._blame, self._noted = self.blame(now), now
+        self._blame = self.blame(now)
+        self._noted = now
         if not wait or not self.wait or wait.cause is not self.wait.cause:
             self.changed = now
         self.wait = wait
@@ -163,7 +167,8 @@ class Queue:
 
     def remove(self, task: Task, now: float) -> None:
         self._leave(task, now)
-        waits, waited_for = defaultdict[str, float](float), defaultdict[str, float](float)
+        waits = defaultdict[str, float](float)
+        waited_for = defaultdict[str, float](float)
         blame = task.blame if task.requests else {(WaitCause.CORES, ""): now - task.since}
         for (cause, who), seconds in blame.items():
             waits[cause.value] += seconds
@@ -174,7 +179,8 @@ class Queue:
             self.by_output.pop(job.output_key, None)
 
     def start(self, task: Task, now: float) -> None:
-        own, size = task.lane, task.size
+        own = task.lane
+        size = task.size
         for lane in self.gpu_lanes:
             if not task.requests:
                 lane.passed += bool(lane.wait and lane.wait.cause is WaitCause.CORES)
@@ -185,9 +191,11 @@ class Queue:
                 lane.passed += bool(lane.gpus & own.gpus)
             elif lane is own:
                 lane.served(now)
-                lane.back_off.keep, lane.back_off.learnt = None, 0
+                lane.back_off.keep = None
+                lane.back_off.learnt = 0
             elif lane.gpus >= own.gpus:  # the run has had a turn, and chose to spend it so
-                lane.passed_by_others, lane.overdue = 0, None
+                lane.passed_by_others = 0
+                lane.overdue = None
         own.note(None, now)
         self.remove(task, now)
         task.since = now
@@ -196,7 +204,9 @@ class Queue:
     def update(self, change: Callable[[Task], None], now: float) -> None:
         """Let `change` give each task another rank, estimate or request."""
         for task in list(self):
-            lane, requests, priority = task.lane, task.requests, task.rank.priority
+            lane = task.lane
+            requests = task.requests
+            priority = task.rank.priority
             change(task)
             if task.requests == requests and task.rank.priority == priority:
                 continue

@@ -8,10 +8,12 @@ from .queue import Task
 def appraise(task: Task, forecast: Forecast) -> tuple[Request, ...]:
     """Give a waiting task its rank and its estimate. Returns what it should ask for."""
     nodes = [forecast.graph[job.handle] for job in task.jobs]
-    path, feeds = max(node.path for node in nodes), any(node.feeds for node in nodes)
+    path = max(node.path for node in nodes)
+    feeds = any(node.feeds for node in nodes)
     # Whatever keeps the GPUs going stands before all of their work, not just its own chain.
     urgency = max(path, forecast.gpu_work) if task.requests or feeds else path
-    task.rank, task.feeds = task.rank._replace(urgency=urgency, path=path), feeds and not task.requests
+    task.rank = task.rank._replace(urgency=urgency, path=path)
+    task.feeds = feeds and not task.requests
     estimates = [node.seconds for node in nodes]
     task.seconds = None if None in estimates else max(seconds or 0 for seconds in estimates)
     if task.jobs[1:]:

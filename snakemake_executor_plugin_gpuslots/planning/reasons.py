@@ -21,7 +21,9 @@ Clock = Callable[[float], str]  # a time as people read it
 
 
 def explain(task: Task, board: Board, clock: Clock) -> Wait:
-    me, requests, limits = board.me, task.requests, board.limits(board.me)
+    me = board.me
+    requests = task.requests
+    limits = board.limits(board.me)
     if limit := board.exceeded(requests):
         paused = "this run is paused, until `gpuslots limit all`"
         return Wait(WaitCause.LIMIT, f"it needs more, but {_in_words(limit)}" if limit.most else paused)
@@ -112,7 +114,8 @@ def _holders(taken: States, me: Ticket, blame: Counter[tuple[WaitCause, str]]) -
                 for le in state.leases
             }
         )
-    texts, last_verb = [], None
+    texts = []
+    last_verb = None
     for (own, verb, who), count in sorted(counts.items()):
         blame[WaitCause.OWN if own else WaitCause.OTHERS, f"{verb} {who}"] += count
         texts.append(f"{count} {verb.removeprefix('held ') if verb == last_verb else verb} {who}")

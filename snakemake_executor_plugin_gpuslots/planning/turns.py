@@ -47,13 +47,16 @@ class Standing:
         self, leases: Iterable[Lease], rivals: Sequence[Ticket], lanes: list[Lane], limit: int, now: float
     ) -> None:
         """Take note of the leases that have come and gone. A job is overdue after `limit` passes."""
-        me, before = self.me, self._leases
+        me = self.me
+        before = self._leases
         self._leases = {lease.id: lease for lease in leases if lease.confirmed}
         if not self._joined or before.keys() != self._leases.keys():
             self.changed = now
         if not self._joined:
             shared = [t.served for t in rivals if t.user == me.user and t.served]
-            me.since, me.served, self._joined = self.asked or now, max(shared, default=now), True
+            me.since = self.asked or now
+            me.served = max(shared, default=now)
+            self._joined = True
         for key in before.keys() - self._leases.keys():
             self._note_served(before[key], now)
         for lease in sorted(
@@ -93,7 +96,8 @@ def _age(lane: Lane, lease: Lease, user: str, limit: int) -> None:
     if lease.since < lane.since:
         return
     if lease.user == user and 0 < lease.asked <= lane.since:
-        lane.passed_by_others, lane.overdue = 0, None
+        lane.passed_by_others = 0
+        lane.overdue = None
     elif not lane.gpus.isdisjoint(part.uuid for part in lease.parts):
         lane.passed += lane.lacks_cores
         lane.passed_by_others += lane.wants_gpus
@@ -105,11 +109,15 @@ class Turns:
     """Plays the moves of the rivals who are ahead of us on our board."""
 
     def __init__(self, board: Board, place: Standing, rivals: Sequence[Ticket], keep_for: float) -> None:
-        self._board, self._place, self._keep_for = board, place, keep_for
-        self._me, self._now = place.me, board.now
+        self._board = board
+        self._place = place
+        self._keep_for = keep_for
+        self._me = place.me
+        self._now = board.now
         self.guessed = False  # whether we have left GPUs to a rival that has not said yet that it keeps them
         rivals = [ticket for ticket in rivals if ticket.wants]
-        self._offers, place.offers = place.offers, {}
+        self._offers = place.offers
+        place.offers = {}
         self._held: defaultdict[str, float] = defaultdict(float)  # by user and by run
         for state in board.gpus.values() if rivals else ():
             for lease, part in zip(state.leases, state.parts, strict=True):
@@ -154,7 +162,9 @@ class Turns:
             self._had_overdue_turn.add(run.user)
 
     def _move(self, rival: Ticket, want: Want, early: Precedence | None) -> None:
-        board, now, keep = self._board, self._now, want.keep
+        board = self._board
+        now = self._now
+        keep = want.keep
         if leases := board.find(want.requests, rival, want.seconds):
             self._place.offers[rival.run] = since = self._offers.get(rival.run, now)
             if now - since < UNTAKEN_SECONDS or (keep and now < keep.start):
@@ -168,7 +178,8 @@ class Turns:
 
     def _would_keep(self, rival: Ticket, want: Want) -> Reservation | None:
         """What the rival is about to keep, once it has seen what we see."""
-        board, old = self._board, self._place.old_releases.get(rival.run)
+        board = self._board
+        old = self._place.old_releases.get(rival.run)
         if not want.may_keep or (not old and (rival.looked or 0) >= self._place.changed):
             return None
         patience = old or BackOff()
@@ -188,7 +199,8 @@ class Turns:
 
     def _first(self) -> Ticket:
         def order(t: Ticket) -> tuple[float, float, float, float, str]:
-            held, served = self._held, self._served
+            held = self._held
+            served = self._served
             return round(held[t.user], 6), served.get(t.user, 0), round(held[t.run], 6), served[t.run], t.run
 
         return min([self._me, *(ticket for ticket, wants in self._wants.values() if wants)], key=order)

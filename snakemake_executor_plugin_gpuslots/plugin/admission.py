@@ -34,8 +34,11 @@ class Admission:
         so_far: Callable[[Job, float], Outcome],
         messages: Messages,
     ) -> None:
-        self._journal, self._so_far = journal, so_far
-        self._broker, self._failures, self._messages = broker, failures, messages
+        self._journal = journal
+        self._so_far = so_far
+        self._broker = broker
+        self._failures = failures
+        self._messages = messages
         self._workflow = Workflow(broker, messages)
         self.progress = Progress(dag, self._workflow, broker)
         self._forecast = self.progress.forecast
@@ -57,10 +60,12 @@ class Admission:
             self._follow(scheduler)
             self._follow_failures()
             try:
-                tasks, late = self._broker.admit(self._free_now(scheduler)), self._broker.waitlist.timed_out()
+                tasks = self._broker.admit(self._free_now(scheduler))
+                late = self._broker.waitlist.timed_out()
             except Refusal as refusal:
                 # Raising would abandon the jobs that are running.
-                tasks, late = [], {task: str(refusal) for task in self._broker.queue if task.gpu_jobs}
+                tasks = []
+                late = {task: str(refusal) for task in self._broker.queue if task.gpu_jobs}
             for task in tasks:
                 del self._waiting[task.handle]
                 self.admitted |= {job.handle: job for job in task.jobs}
@@ -90,7 +95,8 @@ class Admission:
     def cancel(self, jobs: list[Job], scheduler: Scheduler) -> tuple[list[Job], list[Job], list[Job]]:
         """Returns those that run and must be ended, those that waited, and those that depend on either."""
         jobs = self.progress.with_pipes(jobs)
-        named, gone = set(jobs), self._abandon(jobs, scheduler)
+        named = set(jobs)
+        gone = self._abandon(jobs, scheduler)
         self._cancelled.update(job.label for job in jobs)
         admitted = self.admitted.copy()
         running = [admitted[job.handle] for job in jobs if job.handle in admitted]
@@ -124,7 +130,10 @@ class Admission:
 
     def _follow(self, scheduler: Scheduler) -> None:
         """Bring our queue in step with Snakemake's ready jobs."""
-        ready, progress, tasks, refused = scheduler.ready(), self.progress, [], {}
+        ready = scheduler.ready()
+        progress = self.progress
+        tasks = []
+        refused = {}
         changed = not all(map(scheduler.is_running, self._checkpoints))
         self._checkpoints = list(filter(scheduler.is_running, self._checkpoints))
         # Only we and checkpoints take jobs off that set, so most rounds need not look through it.
@@ -159,10 +168,8 @@ class Admission:
             self._broker.queue.add(task, now)
 
     def _task(self, handle: Handle, scheduler: Scheduler) -> Task:
-        task, limits = (
-            Task(self._workflow.ready_jobs(handle), scheduler.needs(handle), handle=handle),
-            scheduler.limits,
-        )
+        task = Task(self._workflow.ready_jobs(handle), scheduler.needs(handle), handle=handle)
+        limits = scheduler.limits
         for name, amount in task.needs:
             if amount > limits[name]:
                 raise Refusal(
@@ -183,7 +190,8 @@ class Admission:
         task.requests = self._failures.adapt(task, appraise(task, self._forecast))
 
     def refresh(self, scheduler: Scheduler) -> None:
-        failed, now = scheduler.failed, time.monotonic()
+        failed = scheduler.failed
+        now = time.monotonic()
         self.progress.give_up(failed - self._given_up)
         self._given_up = failed
         running = {

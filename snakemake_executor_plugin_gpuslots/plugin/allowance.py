@@ -10,7 +10,9 @@ _BURST_SECONDS = 0.2  # the most that can be saved up
 class Allowance:
     def __init__(self, part: float) -> None:
         """In the long run, the work takes at most this `part` of the time."""
-        self._part, self._seconds, self._counted = part, _BURST_SECONDS, time.monotonic()
+        self._part = part
+        self._seconds = _BURST_SECONDS
+        self._counted = time.monotonic()
 
     def is_left(self) -> bool:
         now = time.monotonic()

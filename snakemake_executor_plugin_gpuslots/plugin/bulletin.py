@@ -18,7 +18,8 @@ from .failures import Reruns
 from .journal import Journal
 from .progress import Progress
 
-_LEAST_PAUSE, _MOST_PAUSE = 60, 3600  # between two lines on the time left
+_LEAST_PAUSE = 60
+_MOST_PAUSE = 3600  # between two lines on the time left
 _MAX_RULES = 5
 
 
@@ -26,33 +27,45 @@ class Bulletin:
     def __init__(
         self, broker: Broker, failures: Reruns, journal: Journal, messages: Messages, started_in: str
     ) -> None:
-        self._broker, self._failures, self._journal, self._messages = broker, failures, journal, messages
+        self._broker = broker
+        self._failures = failures
+        self._journal = journal
+        self._messages = messages
         self._file = RunFile(broker.ledger.directory, broker.me.run)
         self._run = Run(os.getpid(), Path.cwd().name[:MAX_LABEL])
         self._run.directories = list(filter(None, map(directory_key, (".", started_in))))
         self._troubles: dict[str, str] = {}
-        self._began, self._said, self._said_end = time.monotonic(), -math.inf, math.inf
+        self._began = time.monotonic()
+        self._said = -math.inf
+        self._said_end = math.inf
 
     def update(self, progress: Progress, running: int) -> None:
         run = self._run
-        run.suspects, run.limit = self._failures.suspects, self._broker.me.max_gpus
-        run.jobs_done, run.jobs_running, run.jobs_total = progress.done, running, progress.total
-        run.ends, run.untimed = progress.ends, progress.untimed[:_MAX_RULES]
+        run.suspects = self._failures.suspects
+        run.limit = self._broker.me.max_gpus
+        run.jobs_done = progress.done
+        run.jobs_running = running
+        run.jobs_total = progress.total
+        run.ends = progress.ends
+        run.untimed = progress.untimed[:_MAX_RULES]
         self._note_troubles()
         with suppress(Refusal):  # a job that needs the ledger will say what is wrong with it
             self._file.write(run)
 
     def tell_time_left(self) -> None:
         """As soon as we know it, when it has changed much, and else now and then."""
-        run, now = self._run, time.monotonic()
+        run = self._run
+        now = time.monotonic()
         if run.ends is None:
             due = self._said == -math.inf and now - self._began >= _LEAST_PAUSE
         else:
-            left, quiet = run.ends - now, now - self._said
+            left = run.ends - now
+            quiet = now - self._said
             due = abs(run.ends - self._said_end) > left / 4 or quiet > min(left / 5, _MOST_PAUSE)
             due = due and quiet >= _LEAST_PAUSE and left >= 1
         if due:
-            self._said, self._said_end = now, run.ends or math.inf
+            self._said = now
+            self._said_end = run.ends or math.inf
             self._messages.say(words.progress(run))
 
     def tell_of(self, order: Order, answer: Answer) -> None:
@@ -70,6 +83,7 @@ class Bulletin:
         machine = self._broker.machine
         labels = {gpu.uuid: gpu.label for gpu in machine.gpus}
         suspected = {u: f"GPU {labels[u]} is avoided: {why}" for u, why in self._failures.suspects.items()}
-        before, self._troubles = self._troubles, suspected | machine.lost
+        before = self._troubles
+        self._troubles = suspected | machine.lost
         for uuid in sorted(before.keys() ^ self._troubles.keys()):
             self._journal.notice(self._troubles.get(uuid, f"GPU {labels[uuid]} is in use again"))

@@ -14,7 +14,8 @@ from ..model.errors import Refusal
 from ..settings.options import Options
 from ..settings.table import SETTINGS, parse_options
 
-OLDEST, NEWEST = "8.30", "9.27"  # the versions of Snakemake that we have tested
+OLDEST = "8.30"
+NEWEST = "9.27"  # the versions of Snakemake that we have tested
 
 # As the local executor's, so that -j counts cores and no job starts a Snakemake of its own.
 common_settings = CommonSettings(

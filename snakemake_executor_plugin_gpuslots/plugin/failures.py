@@ -65,7 +65,8 @@ class Reruns:
             stuck = lane.wait and lane.wait.cause is WaitCause.OUTSIDE
             if stuck or (lane.blocked_since and now - lane.blocked_since > self._broker.options.keep_for):
                 news |= any([self._failed_on.pop(job.handle, None) for job in lane.first.jobs])  # noqa: C419
-        before, self._avoided = self._avoided, (frozenset(self.suspects), frozenset(self._broker.unavailable))
+        before = self._avoided
+        self._avoided = (frozenset(self.suspects), frozenset(self._broker.unavailable))
         return news or before != self._avoided
 
     def _without(self, requests: tuple[Request, ...], uuids: Collection[str]) -> tuple[Request, ...] | None:
@@ -79,7 +80,8 @@ class Reruns:
 
     def _of_hardware(self, job: Job, outcome: Outcome) -> str | None:
         """Quick failures alone prove nothing: bad jobs all land on the GPU that they keep freeing."""
-        machine, handle = self._broker.machine, job.handle
+        machine = self._broker.machine
+        handle = job.handle
         machine.read(load=True)
         lost = [machine.lost[gpu.uuid] for gpu in job.gpus if gpu.uuid in machine.lost]
         if not lost and not (outcome.hardware_error and len(job.gpus) == 1):
@@ -90,7 +92,8 @@ class Reruns:
                 del self._accusations[handle]
                 return "failed alike on a second GPU, so neither is blamed for it."
             return None
-        outcome.cause, outcome.note = Failure.BROKEN_GPU, lost[0] if lost else outcome.hardware_error
+        outcome.cause = Failure.BROKEN_GPU
+        outcome.note = lost[0] if lost else outcome.hardware_error
         if not lost:
             self._accusations[handle] = job.gpus[0].uuid, f"{job.label} failed there with '{outcome.note}'"
         assert job.request

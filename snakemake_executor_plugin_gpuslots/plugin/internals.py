@@ -132,14 +132,17 @@ class Scheduler:
         _require(scheduler, "running", "_open_jobs", "_errors", "_user_kill", "_error_jobs", "_handle_error")
         if scheduler.job_rate_limiter:
             _require(scheduler.job_rate_limiter, "_jobs")
-        self._scheduler, self._dag = scheduler, scheduler.workflow.dag
+        self._scheduler = scheduler
+        self._dag = scheduler.workflow.dag
         self._starts_left = sys.maxsize  # as `free` last told
         self._timer: threading.Timer | None = None
         self._attempts: dict[Handle, int] = {}
         self.cancelled: frozenset[Handle] = frozenset()  # single jobs, with all that depend on them
         scheduler._schedule_reevalutation = self._wake_later
-        self._handle_error, scheduler._handle_error = scheduler._handle_error, self._after_failure
-        self._error_jobs, scheduler._error_jobs = scheduler._error_jobs, self._before_round
+        self._handle_error = scheduler._handle_error
+        scheduler._handle_error = self._after_failure
+        self._error_jobs = scheduler._error_jobs
+        scheduler._error_jobs = self._before_round
 
     @property
     def limits(self) -> Mapping[str, int]:
@@ -205,7 +208,8 @@ class Scheduler:
 
     def stop(self) -> None:
         """Let running jobs finish, and start no others, even under --keep-going."""
-        self._scheduler._errors, self._scheduler.keepgoing = True, False
+        self._scheduler._errors = True
+        self._scheduler.keepgoing = False
 
     def retry_for_free(self, job: Handle) -> None:
         """For `handle_job_error`. Snakemake retries any job at attempt 0; `ready` puts the number back."""
@@ -219,7 +223,8 @@ class Scheduler:
         self._scheduler._open_jobs.release()
 
     def _after_failure(self, job: Handle, **options: Any) -> None:
-        scheduler, errors = self._scheduler, self._scheduler._errors
+        scheduler = self._scheduler
+        errors = self._scheduler._errors
         self._handle_error(job, **options)
         if self.is_cancelled(job):
             scheduler._errors = errors
@@ -306,7 +311,8 @@ def reads_temp_file(job: Handle) -> bool:
 
 def input_bytes(job: Handle) -> int | None:
     """Of its local files. Of very many, a sample stands for the rest."""
-    step, sizes = len(job.input) // _MAX_SIZES + 1, []
+    step = len(job.input) // _MAX_SIZES + 1
+    sizes = []
     for number in range(0, len(job.input), step):
         with suppress(OSError, ValueError):
             if not (file := job.input[number]).is_storage and stat.S_ISREG((info := os.stat(file)).st_mode):

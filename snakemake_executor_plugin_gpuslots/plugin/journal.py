@@ -17,14 +17,17 @@ from ..report.words import tally
 
 class Journal:
     def __init__(self, broker: Broker, history: History, messages: Messages) -> None:
-        self._broker, self._history, self._messages = broker, history, messages
+        self._broker = broker
+        self._history = history
+        self._messages = messages
         self.run = RunStart(0, os.getpid())  # until it begins
         self._open = False
         self._jobs: dict[tuple[str, float], Outcome] = {}  # on GPUs
         self._unstarted: list[Outcome] = []
         self._cancelled: list[Job] = []
         self._skipped: list[Job] = []
-        self._failed, self._offset = False, time.time() - time.monotonic()
+        self._failed = False
+        self._offset = time.time() - time.monotonic()
 
     def now(self) -> float:
         """The time of day, but free of any step that the clock has made since the run began."""
@@ -32,21 +35,20 @@ class Journal:
 
     def begin(self) -> None:
         """Says nothing new unless GPUs have come into play since the last call."""
-        broker, options = self._broker, self._broker.options
+        broker = self._broker
+        options = self._broker.options
         if self._open and (self.run.gpus or not broker.pool_size):
             return
         pool = broker.pool if broker.pool_size else []
-        self._open, self.run = (
-            True,
-            RunStart(
-                self.run.started or self.now(),
-                os.getpid(),
-                psutil.Process().create_time(),
-                tuple(GpuInfo(gpu.label, gpu.name, gpu.memory_mib) for gpu in pool),
-                broker.caps.most or None,
-                bool(pool) and broker.machine.pretend,
-                options.lock_dir,
-            ),
+        self._open = True
+        self.run = RunStart(
+            self.run.started or self.now(),
+            os.getpid(),
+            psutil.Process().create_time(),
+            tuple(GpuInfo(gpu.label, gpu.name, gpu.memory_mib) for gpu in pool),
+            broker.caps.most or None,
+            bool(pool) and broker.machine.pretend,
+            options.lock_dir,
         )
         self._history.append(Entry(broker.me.run, begin=self.run))
         if pool:
@@ -86,7 +88,8 @@ class Journal:
     def end(self) -> None:
         if not self._open:
             return
-        self._open, now = False, self.now()
+        self._open = False
+        now = self.now()
         self._history.append(Entry(self._broker.me.run, end=now))
         if self._jobs or self._unstarted:
             run = PastRun(self.run, list(self._jobs.values()), self._unstarted, now, "ended")

@@ -17,7 +17,9 @@ _BULLETIN_SECONDS = 0.2
 
 class Lookout:
     def __init__(self, admission: Admission, broker: Broker, runner: Runner, bulletin: Bulletin) -> None:
-        self._admission, self._broker, self._bulletin = admission, broker, bulletin
+        self._admission = admission
+        self._broker = broker
+        self._bulletin = bulletin
         self._runner = runner
         self._mailbox = Mailbox(broker.ledger.directory, broker.me.run)
         self._closed = threading.Event()
@@ -38,10 +40,8 @@ class Lookout:
         self._bulletin.close()
 
     def _run(self, scheduler: Scheduler) -> None:
-        admission, steering = (
-            self._admission,
-            Steering(self._admission, self._broker, self._runner, scheduler),
-        )
+        admission = self._admission
+        steering = Steering(self._admission, self._broker, self._runner, scheduler)
         while not self._closed.wait(POLL_SECONDS):
             with admission.lock:
                 answers = [(order, steering.obey(order)) for order in self._mailbox.orders()]
@@ -57,7 +57,8 @@ class Lookout:
                 self._bulletin.tell_time_left()
 
     def _publish(self, scheduler: Scheduler, changed: bool) -> None:
-        admission, progress = self._admission, self._admission.progress
+        admission = self._admission
+        progress = self._admission.progress
         self._published = time.monotonic()
         self._broker.caps.follow()
         if changed or progress.for_time_left.is_left():  # time alone changes it too, as jobs run late

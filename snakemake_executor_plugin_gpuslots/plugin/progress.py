@@ -20,7 +20,9 @@ from .workflow import Workflow, wildcards_of
 
 class Progress:
     def __init__(self, dag: Any, workflow: Workflow, broker: Broker) -> None:
-        self._dag, self._workflow, self._broker = dag, workflow, broker
+        self._dag = dag
+        self._workflow = workflow
+        self._broker = broker
         self.forecast = Forecast(Estimates())
         self._foreseen: dict[Handle, Job] = {}
         self.done = self.total = 0  # jobs, without those that run nothing
@@ -31,7 +33,8 @@ class Progress:
         self._prioritized: list[Collection[str]] = []
         self._checkpoints: set[Handle] = set()
         # Both go over all the jobs that are left. Only the first helps them to end sooner.
-        self.for_ordering, self.for_time_left = Allowance(part=0.02), Allowance(part=0.005)
+        self.for_ordering = Allowance(part=0.02)
+        self.for_time_left = Allowance(part=0.005)
 
     def preflight(self) -> None:
         """Refuse what can never run, before anything does."""
@@ -48,11 +51,13 @@ class Progress:
 
     def lay_out(self, ready: Iterable[Job]) -> None:
         """At the start, and whenever a checkpoint has changed the DAG."""
-        graph, known = internals.jobs_to_run(self._dag), self._foreseen | self.forecast.jobs
+        graph = internals.jobs_to_run(self._dag)
+        known = self._foreseen | self.forecast.jobs
         graph = {job.handle: [] for job in ready} | graph
         jobs = [known.get(handle) or self._foresee(handle) for handle in sorted(graph, key=lambda h: h.jobid)]
         self.forecast.lay_out(jobs, graph)
-        self._foreseen, self._checkpoints = {}, {handle for handle in graph if handle.is_checkpoint}
+        self._foreseen = {}
+        self._checkpoints = {handle for handle in graph if handle.is_checkpoint}
         self.total = self.done + sum(not job.runs_nothing for job in jobs)
         self.hurry()
         for number, labels in enumerate(self._prioritized):
@@ -81,14 +86,16 @@ class Progress:
 
     def give_up(self, handles: Iterable[Handle]) -> list[Job]:
         """Forget jobs that will not run, and all that wait for them. Returns them all."""
-        known, gone = self.forecast.jobs, list[Job]()
+        known = self.forecast.jobs
+        gone = list[Job]()
         todo = [member for handle in handles for member in internals.members(handle)]
         while jobs := self.with_pipes([known[handle] for handle in todo if handle in known]):
             todo = [follower for job in jobs for follower in self.forecast.graph[job.handle].followers]
             for job in jobs:
                 self.forecast.remove(job.handle)
                 self._checkpoints.discard(job.handle)
-            gone, self.has_news = gone + jobs, True
+            gone = gone + jobs
+            self.has_news = True
         return gone
 
     def hurry(self) -> None:
@@ -105,7 +112,8 @@ class Progress:
         """After a `refresh`."""
         left, self.untimed = self.forecast.time_left(self._broker.gpus_open_to_us)
         if self._checkpoints:  # nobody knows what they will add
-            left, self.untimed = None, sorted({*self.untimed, *(h.rule.name for h in self._checkpoints)})
+            left = None
+            self.untimed = sorted({*self.untimed, *(h.rule.name for h in self._checkpoints)})
         self.ends = None if left is None else time.monotonic() + left
 
     def _boost(self, labels: Collection[str], number: int) -> list[Job]:

@@ -131,7 +131,8 @@ def _memory(given: Mapping[str, str], overridden: Collection[str]) -> tuple[int 
     """In MiB, and as it was written."""
     sizes = []
     for name in filter(given.get, [name for name in _MEMORY if name in overridden] or _MEMORY):
-        text, unit = given[name], _MEMORY[name]
+        text = given[name]
+        unit = _MEMORY[name]
         try:
             if unit and not re.fullmatch("[0-9]{1,15}", text):
                 raise Refusal('it is not a whole number. Write one, or a size like gpu_mem="8GB".')

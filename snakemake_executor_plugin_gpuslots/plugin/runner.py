@@ -38,9 +38,13 @@ class Runner:
         learn: Callable[[Job, Outcome], None],
         messages: Messages,
     ) -> None:
-        self._broker, self._journal, self._failures = broker, journal, failures
-        self._learn, self._messages = learn, messages
-        self.launcher, self.monitor = Launcher(), Monitor(messages)
+        self._broker = broker
+        self._journal = journal
+        self._failures = failures
+        self._learn = learn
+        self._messages = messages
+        self.launcher = Launcher()
+        self.monitor = Monitor(messages)
         self._running: dict[Job, JobProcesses] = {}
         self._watches: dict[Job, Watch] = {}
         self._unconfirmed: dict[Handle, tuple[Outcome, list[bytes]]] = {}  # Snakemake checks their outputs
@@ -105,7 +109,8 @@ class Runner:
             self.monitor.cpu_jobs[job.label] = pid
 
     def _run_on_cpu(self, job: Job, processes: JobProcesses, body: Body) -> None:
-        outcome, processes.variables = job.outcome(self._journal.now()), without_gpus() if job.hidden else {}
+        outcome = job.outcome(self._journal.now())
+        processes.variables = without_gpus() if job.hidden else {}
         try:
             self._execute(body, processes, outcome)
         finally:
@@ -114,11 +119,14 @@ class Runner:
             self._journal.record(outcome)
 
     def _run_on_gpus(self, job: Job, lease: Lease, processes: JobProcesses, body: Body) -> None:
-        broker, file, where = self._broker, self._broker.files[job], in_words(job.gpus)
+        broker = self._broker
+        file = self._broker.files[job]
+        where = in_words(job.gpus)
         share = f", with {lease.declared or size(job.share_mib)} of it" if job.share_mib else ""
         self._messages.say(f"{job.label} starts on {where}{share}")
         outcome = job.outcome(self._journal.now())
-        processes.log, processes.locks = self._open_log(job, outcome), file.fds
+        processes.log = self._open_log(job, outcome)
+        processes.locks = file.fds
         processes.variables = variables_of(job, broker.machine, broker.options)
         opening = self._journal.record(outcome)
         processes.orphan = orphan.instructions(
@@ -149,7 +157,9 @@ class Runner:
                 self._messages.error(f"the output of {job.label} is in {outcome.log}")
 
     def _execute(self, body: Body, processes: JobProcesses, outcome: Outcome) -> None:
-        began, handle, error = time.monotonic(), processes.job.handle, None
+        began = time.monotonic()
+        handle = processes.job.handle
+        error = None
         try:
             with self.launcher.running(processes):
                 body(processes.popen)
@@ -162,7 +172,8 @@ class Runner:
             raise
         finally:
             processes.await_end()
-            outcome.seconds, last = round(time.monotonic() - began, 3), processes.last
+            outcome.seconds = round(time.monotonic() - began, 3)
+            last = processes.last
             supervised = last if isinstance(last, Supervised) else None
             if supervised and supervised.returncode is None:  # Snakemake gave up on it half way
                 supervised.terminate()

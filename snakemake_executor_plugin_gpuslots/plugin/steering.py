@@ -20,8 +20,11 @@ class Steering:
     """Call it under the admission's lock."""
 
     def __init__(self, admission: Admission, broker: Broker, runner: Runner, scheduler: Scheduler) -> None:
-        self._admission, self._broker, self._scheduler = admission, broker, scheduler
-        self._runner, self._forecast = runner, admission.progress.forecast
+        self._admission = admission
+        self._broker = broker
+        self._scheduler = scheduler
+        self._runner = runner
+        self._forecast = admission.progress.forecast
 
     def obey(self, order: Order) -> Answer:
         if order.command == "queue":
@@ -43,7 +46,8 @@ class Steering:
         return self._cancel(jobs) if order.command == "cancel" else self._prioritize(jobs)
 
     def _cancel(self, jobs: list[Job]) -> Answer:
-        admitted, answer = self._admission.admitted, Answer()
+        admitted = self._admission.admitted
+        answer = Answer()
         inside = {
             j
             for j in jobs
@@ -70,7 +74,8 @@ class Steering:
         admitted = self._admission.admitted
         if not (waiting := [job for job in jobs if job.handle not in admitted]):
             return Answer([f"Already running: {_named(jobs)}."])
-        moved, named = self._admission.progress.prioritize({job.label for job in waiting}), set(waiting)
+        moved = self._admission.progress.prioritize({job.label for job in waiting})
+        named = set(waiting)
         self._admission.reconsider()
         needed = [
             job for job in moved if job not in named and job.handle not in admitted and not job.runs_nothing
@@ -99,7 +104,9 @@ class Steering:
         return Answer(done)
 
     def _queue(self) -> Answer:
-        admitted, queue, now = self._admission.admitted, self._broker.queue, time.monotonic()
+        admitted = self._admission.admitted
+        queue = self._broker.queue
+        now = time.monotonic()
         running = [
             _listed(job, now - task.since, task.ends - now if task.ends and task.ends > now else None, None)
             for task in sorted(queue.running, key=lambda task: task.since)
@@ -114,7 +121,8 @@ class Steering:
         ]
         known = {job.handle for task in queue for job in task.jobs}.union(admitted.copy())
         later = [job for key, job in self._forecast.jobs.items() if key not in known and not job.runs_nothing]
-        boosts, nodes = self._admission.progress.boosts, self._forecast.graph
+        boosts = self._admission.progress.boosts
+        nodes = self._forecast.graph
         first = heapq.nlargest(
             MAX_LISTED, later, key=lambda job: (boosts.get(job.handle, 0), nodes[job.handle].path)
         )

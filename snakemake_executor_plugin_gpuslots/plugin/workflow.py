@@ -35,7 +35,8 @@ def _batch_of(handle: Handle) -> Recipe | None:
 
 class Workflow:
     def __init__(self, broker: Broker, messages: Messages) -> None:
-        self._broker, self._messages = broker, messages
+        self._broker = broker
+        self._messages = messages
         self._of_rule: dict[str, Job] = {}  # for rules whose jobs all ask alike
         self._resolved: dict[Request, Request] = {}
         self._looked_over: set[str] = set()
@@ -90,14 +91,17 @@ class Workflow:
             )
 
     def _read(self, handle: Handle, job: Job) -> None:
-        rule, broker, warn = handle.rule, self._broker, self._messages.warn
+        rule = handle.rule
+        broker = self._broker
+        warn = self._messages.warn
         if internals.runs_nothing(handle):
             job.runs_nothing = True
             return
         resources = internals.resources_of(handle)
         runtime = resources.get("runtime")
         job.runtime = runtime if isinstance(runtime, int) and 0 < runtime < 10**9 else None
-        own, overridden = internals.set_in_rule(rule), internals.set_on_command_line(rule)
+        own = internals.set_in_rule(rule)
+        overridden = internals.set_on_command_line(rule)
         try:
             request = request_of(resources, own, overridden, Fraction(1, broker.options.jobs_per_gpu or 1))
         except BadSize as refusal:

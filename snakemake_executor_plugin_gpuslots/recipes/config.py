@@ -94,7 +94,8 @@ class Config:
 
 def _as_typed(key: str) -> str | None:
     """From the command line itself: --config strips a closing quote, folds lines and cuts at ` #`."""
-    typed, in_config = None, False
+    typed = None
+    in_config = False
     for argument in sys.argv[1:]:
         if argument.startswith("-"):
             flag, _, argument = argument.partition("=")

@@ -66,7 +66,8 @@ def parse(path: str, text: str, columns: list[str], flags: list[str]) -> dict[st
     jobs: dict[str, _Job] = {}
     lines: dict[str, int] = {}
     for line, cells in rows:
-        where, arguments = f"{path}, line {line}", []
+        where = f"{path}, line {line}"
+        arguments = []
         for column, cell, flag in zip(columns, cells, is_flag, strict=True):
             option = column if column.startswith("-") else f"--{column}"
             if cell and flag and cell.lower() not in _SWITCHES:
@@ -80,7 +81,8 @@ def parse(path: str, text: str, columns: list[str], flags: list[str]) -> dict[st
         if name in jobs:
             raise Refusal(f"{where} repeats line {lines[name]}. Remove it, or add a column such as a seed.")
         settings = {columns[i].lstrip("-"): _short(cells[i]) for i in telling if cells[i]}
-        jobs[name], lines[name] = (arguments, settings), line
+        jobs[name] = (arguments, settings)
+        lines[name] = line
     return jobs
 
 

@@ -25,7 +25,8 @@ _NUMERIC_OPTION = re.compile(
 @refusing_plainly
 def command_lines(values: Mapping[str, object]) -> Recipe:
     config = Config(values, "commands")
-    recipe, seen = Recipe(config, program=["bash", "-c"]), Counter[str]()
+    recipe = Recipe(config, program=["bash", "-c"])
+    seen = Counter[str]()
     path, text = config.file("commands", "cmds.txt")
     for count, (number, line) in enumerate(_lines(text), 1):
         require_few(count, path)

@@ -48,7 +48,8 @@ def mpi(values: Mapping[str, object]) -> Recipe:
     gpus = config.number("gpus", 0, least=0)
     if bool(gpus) == config.has("n_procs"):
         raise Refusal("give either gpus=N, for one rank on each GPU, or n_procs=N, for ranks on CPUs.")
-    recipe, ranks = Recipe(config, gpus), gpus or config.number("n_procs", None)
+    recipe = Recipe(config, gpus)
+    ranks = gpus or config.number("n_procs", None)
     recipe.threads = config.number("threads", ranks)
     # Unbound, or jobs that run at once would all sit on the first cores.
     launcher = [

@@ -38,7 +38,8 @@ def read(path: str, text: str, columns: list[str]) -> tuple[list[str], list[Row]
         ) from None
     where = "columns="
     if rows and (not columns or _lower(_trimmed(rows[0].cells)) == _lower(columns)):
-        where, columns = f"{path}, line {rows[0].line}", _trimmed(rows.pop(0).cells)
+        where = f"{path}, line {rows[0].line}"
+        columns = _trimmed(rows.pop(0).cells)
     elif [row for row in rows if sum(map(bool, row.cells)) == 1 < len(columns)] == rows[:1] != rows:
         raise Refusal(
             f"{path}, line {rows[0].line}: its one filled cell may be a title. If so, remove the line. "
@@ -81,7 +82,8 @@ def odd_rows(rows: list[Row]) -> list[tuple[int, str]]:
 
 class _Broken(Exception):
     def __init__(self, line: int, error: csv.Error) -> None:
-        self.line, self.error = line, error
+        self.line = line
+        self.error = error
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:

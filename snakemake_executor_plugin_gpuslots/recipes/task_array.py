@@ -10,7 +10,8 @@ from .recipe import Recipe
 def task_array(values: Mapping[str, object]) -> Recipe:
     config = Config(values, "n_tasks", "tasks_per_job")
     recipe = Recipe(config)
-    tasks, step = config.number("n_tasks", None), config.number("tasks_per_job", 1)
+    tasks = config.number("n_tasks", None)
+    step = config.number("tasks_per_job", 1)
     firsts = range(1, tasks + 1, step)
     require_few(len(firsts), f"n_tasks={tasks}")
     for first in firsts:

@@ -21,7 +21,8 @@ def advise(jobs: list[Outcome], run: RunStart, sharing: Sharing) -> tuple[str | 
     # Its peak is only how far such a job got.
     if starved := [job for job in jobs if job.out_of_memory and job.label not in done]:
         return None, _of_starved(starved[-1])
-    line, reason = None, f"Advice needs {ENOUGH_JOBS} successful jobs; this rule has {len(good)}."
+    line = None
+    reason = f"Advice needs {ENOUGH_JOBS} successful jobs; this rule has {len(good)}."
     if len(good) >= ENOUGH_JOBS:
         resources, reason = _how_to_share(
             good, Peaks([Observation.of(job, run) for job in jobs]), run, sharing
@@ -76,7 +77,8 @@ def _how_to_share(
     """The resources that say it, or None to leave the rule as it is, and the reason."""
     name, by_value = peaks.by_wildcard() or ("", {})
     if not 0 < len(by_value) <= _MAX_VALUES:
-        name, by_value = "", {"": peaks.largest}
+        name = ""
+        by_value = {"": peaks.largest}
         booked = [job.booked_mib for job in good if job.booked_mib and not job.guessed]
         if booked and max(booked) > 1.1 * min(booked):
             return None, "It declares a size for each job, and no one wildcard tells it better."

@@ -80,13 +80,15 @@ def gpu_time(run: PastRun) -> tuple[float, float, float]:
     for job in run.jobs:
         for gpu in job.gpus:
             by_gpu[gpu].append(span(job, run.until))
-    seconds, used = max(0, run.until - run.begin.started), sum(map(_covered, by_gpu.values()))
+    seconds = max(0, run.until - run.begin.started)
+    used = sum(map(_covered, by_gpu.values()))
     gpus = min(len(run.begin.gpus) or len(by_gpu), run.begin.max_gpus or math.inf)
     return seconds, used, max(0, gpus * seconds - used)
 
 
 def summarise(run: PastRun, earlier: Sequence[PastRun] = ()) -> Summary:
-    estimates, rules = Estimates(), []
+    estimates = Estimates()
+    rules = []
     for past in [*earlier, run]:
         estimates.learn_run(past.jobs, past.begin)
     estimates.update(to_come=run.jobs)
@@ -115,7 +117,8 @@ def by_value(
 
 def _covered(spans: Iterable[tuple[float, float]]) -> float:
     """Jobs that share a GPU count once."""
-    total, reached = 0.0, -math.inf
+    total = 0.0
+    reached = -math.inf
     for start, end in sorted(spans):
         total += max(0, end - max(start, reached))
         reached = max(reached, end)

@@ -15,7 +15,8 @@ from .summary import RuleSummary, Summary, result, waited_for, waits_of
 
 COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation")
 
-_MAX_NAMED, _MAX_NOTICES = 5, 20
+_MAX_NAMED = 5
+_MAX_NOTICES = 20
 _STATES = {"ended": "took", "running": "is still going after", "killed": "was killed after at least"}
 _VERBS = {"done": "finished", "unfinished": "is unfinished", "never started": "never started"}
 _FAILURES: dict[str | None, str] = {
@@ -39,7 +40,8 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
     lines += [
         f"At {moment(notice.time, '%H:%M')}, {plain(notice.text)}." for notice in run.notices[:_MAX_NOTICES]
     ]
-    used, idle = summary.gpu_seconds_used, summary.gpu_seconds_idle
+    used = summary.gpu_seconds_used
+    idle = summary.gpu_seconds_idle
     if not used + idle:
         return [*lines, "No job used a GPU."]
     share = f"{used / (used + idle):.0%} used"
@@ -48,10 +50,8 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
 
 
 def progress(run: Run) -> str:
-    done, left = (
-        f"{run.jobs_done} of {counted(run.jobs_total, 'job')} done",
-        run.seconds_left(time.monotonic()),
-    )
+    done = f"{run.jobs_done} of {counted(run.jobs_total, 'job')} done"
+    left = run.seconds_left(time.monotonic())
     rules = f"{'rules' if run.untimed[1:] else 'rule'} {plain(', '.join(run.untimed)[:200])}"
     if left is None:
         why = f"until more is known of {rules}" if run.untimed else "while the run can use no GPU"
@@ -63,7 +63,8 @@ def progress(run: Run) -> str:
 
 def tally(run: PastRun) -> str:
     """Of jobs, not attempts."""
-    counts, tries = Counter(map(result, run.last_attempts)), Counter(job.label for job in run.jobs)
+    counts = Counter(map(result, run.last_attempts))
+    tries = Counter(job.label for job in run.jobs)
     order = ("done", "failed", "cancelled", "interrupted", "unfinished", "never started")
     parts = [f"{counts[name]} {name}" for name in order if counts[name]]
     if again := [tries[job.label] for job in run.last_attempts if job.succeeded and tries[job.label] > 1]:
@@ -73,7 +74,8 @@ def tally(run: PastRun) -> str:
 
 def what_happened(job: Outcome, where: str = "") -> str:
     """Such as "failed with exit code 139 on GPU 0: killed by SIGSEGV"."""
-    name, details = result(job), [_FAILURES.get(job.failure), job.note and plain(job.note)]
+    name = result(job)
+    details = [_FAILURES.get(job.failure), job.note and plain(job.note)]
     if name != "failed":
         return _VERBS.get(name, f"was {name}") + where
     if job.failure == Failure.SIGNAL and not job.note:

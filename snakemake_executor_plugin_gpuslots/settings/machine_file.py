@@ -13,7 +13,8 @@ from ..model.text import plain
 from .options import Options
 from .table import SETTINGS, parse_count, parse_flag
 
-VARIABLE, DEFAULT_PATH = "GPUSLOTS_CONFIG", "/etc/gpuslots.toml"
+VARIABLE = "GPUSLOTS_CONFIG"
+DEFAULT_PATH = "/etc/gpuslots.toml"
 MAX_BYTES = 64 * 1024
 _DEFAULTS = (
     "busy_mem",
@@ -41,8 +42,10 @@ def path() -> str:
 
 def with_machine_settings(options: Options, warn: Callable[[str], None], strict: bool = True) -> Options:
     """Unless `strict`, a broken file draws a warning, and what can be understood of it counts."""
-    file, errors = path(), list[str]()
-    data, values = _read(file, errors), {}
+    file = path()
+    errors = list[str]()
+    data = _read(file, errors)
+    values = {}
     if data is None and os.environ.get(VARIABLE) and not errors:
         warn(f"{VARIABLE} names {plain(file)}, which does not exist, so the machine has no settings.")
     elif data:
@@ -59,12 +62,15 @@ class Follower:
     """Keeps a live run's caps, and the GPUs that are out of service, in step with the file."""
 
     def __init__(self, options: Options, warn: Callable[[str], None]) -> None:
-        self._options, self._warn = options, warn
+        self._options = options
+        self._warn = warn
         self._data: bytes | None = None
         self._blank_since: float | None = None
 
     def update(self) -> None:
-        options, errors, now = self._options, list[str](), time.monotonic()
+        options = self._options
+        errors = list[str]()
+        now = time.monotonic()
         if not options.config or (
             (data := _read(options.config, errors) or b"") == self._data and not errors
         ):
@@ -73,7 +79,8 @@ class Follower:
         self._blank_since = None if data or errors else self._blank_since or now
         if self._blank_since and now - self._blank_since < _BLANK_SECONDS:
             return
-        values, self._data = _parse(options.config, data, errors) if data else {}, None if errors else data
+        values = _parse(options.config, data, errors) if data else {}
+        self._data = None if errors else data
         if errors:
             self._warn(f"{errors[0]} This run keeps the settings that it has.")
             return

@@ -169,13 +169,17 @@ SETTINGS = {
 
 
 def parse_options(given: Mapping[str, object], prefix: str) -> Options:
-    values, sources = {}, {}
+    values = {}
+    sources = {}
     for name, setting in SETTINGS.items():
-        value, source = given.get(name), prefix + name.replace("_", "-")
+        value = given.get(name)
+        source = prefix + name.replace("_", "-")
         if name == "lock_dir" and value is None:
-            value, source = os.environ.get(LOCK_DIR_VARIABLE) or None, LOCK_DIR_VARIABLE
+            value = os.environ.get(LOCK_DIR_VARIABLE) or None
+            source = LOCK_DIR_VARIABLE
         if value is not None and value is not False:
-            values[name], sources[name] = parse_flag(source, str(value), setting.parse), source
+            values[name] = parse_flag(source, str(value), setting.parse)
+            sources[name] = source
     return Options(prefix, **values, sources=sources)
 
 
