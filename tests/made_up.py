@@ -3,7 +3,7 @@
 import heapq
 import random
 
-from snakemake_executor_plugin_gpuslots.history.file import Entry, History
+from snakemake_executor_plugin_gpuslots.history.file import FOLDER, Entry, History
 from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Outcome, RunStart
 from snakemake_executor_plugin_gpuslots.model.messages import Messages
 
@@ -12,7 +12,7 @@ QUIET = Messages(lambda level, line: None)
 
 def write_history(folder, jobs, rules=("train", "finetune", "evaluate")):
     """Four GPUs, the last two with two slots each. Every seventh job of a small run fails."""
-    history, rng, began = History(folder, QUIET), random.Random(0), 1_700_000_000.0
+    history, rng, began = History(folder / FOLDER, QUIET), random.Random(0), 1_700_000_000.0
     gpus = tuple(GpuInfo(str(index), "GPU", 24576) for index in range(4))
     history.append(Entry("r", begin=RunStart(began, 1, gpus=gpus)))
     slots = [(began, gpu) for gpu in "012233"]

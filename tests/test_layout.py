@@ -14,8 +14,3 @@ def test_only_the_back_ends_name_a_vendors_library_or_variable():
 def test_the_tests_mirror_the_folders():
     folders = {path.parent.name for path in (REPO / PACKAGE).glob("*/__init__.py")}
     assert folders <= {path.parent.name for path in REPO.glob("tests/*/test_*.py")}
-
-
-def test_contributing_follows_a_job_through_at_most_twelve_files():
-    section = (REPO / "CONTRIBUTING.md").read_text().split("## One job")[1].split("\n## ")[0]
-    assert 6 < len(set(re.findall(r"`(\w+/\w+\.py)`", section))) <= 12

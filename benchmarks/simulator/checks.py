@@ -104,19 +104,22 @@ def safety(world):
 def no_waste(world):
     """A job that fits waits only behind a job that keeps what it needs, and that one not for ever."""
     placed = [(job, job.uuids) for _, job in running(world)]
-    keeps = [keep for ticket in world.tickets.values() for keep in ticket.keeps]
+    keeps = [keep for ticket in world.tickets.values() for keep in ticket.reservations]
     busy = {str(gpu) for gpu, start, end in world.outsiders if start <= world.now < end}
     for run in world.places:
-        own = [lane.back_off for lane in run.queue.lanes.values() if lane.back_off.keep]
-        for patience in own:
-            keep, limit = patience.keep, 2 * (KEEP_FOR + 3 * LONGEST) if patience.learnt else KEEP_FOR
+        own = [lane.back_off for lane in run.queue.lanes.values() if lane.back_off.reservation]
+        for back_off in own:
+            keep, limit = (
+                back_off.reservation,
+                2 * (KEEP_FOR + 3 * LONGEST) if back_off.next_try_seconds else KEEP_FOR,
+            )
             assert keep.label and world.now <= max(keep.since, keep.start) + limit + 0.01, (
                 "it keeps for too long"
             )
         for task in run.queue:
             job = task.handle
             if job.threads > world.free_cores(run) or any(
-                not p.keep.admits(job.estimate, world.now + 0.001) for p in own
+                not p.reservation.admits(job.estimate, world.now + 0.001) for p in own
             ):
                 continue
             closed = busy.union(
@@ -146,7 +149,7 @@ def progress(world, job):
 
 def never_passed(world):
     """While a job keeps GPUs, no job that came later starts on them, unless it may fill the gap."""
-    keeps = {keep.label: keep for ticket in world.tickets.values() for keep in ticket.keeps}
+    keeps = {keep.label: keep for ticket in world.tickets.values() for keep in ticket.reservations}
     before, world.keeps_before = getattr(world, "keeps_before", {}), keeps
     for job in (job for _, job in running(world) if job.started == world.now):
         for old, new in ((old, keeps[label]) for label, old in before.items() if label in keeps):

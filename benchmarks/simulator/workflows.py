@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
 from snakemake_executor_plugin_gpuslots.estimates.forecast import Forecast
 from snakemake_executor_plugin_gpuslots.estimates.observations import Observation
-from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Job, RunStart
+from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Job, RunStart, Spec
 from snakemake_executor_plugin_gpuslots.planning.queue import CORES, Rank, Task
 from snakemake_executor_plugin_gpuslots.planning.ranking import appraise
 
@@ -33,30 +34,30 @@ class Workflow(Run):
         for step in self.works:
             for before in step.after:
                 followers[before].append(step)
-        jobs = [
-            Job(step.rule, step.wildcards, world.request(work), auto=self.auto, handle=step)
-            for step, work in self.works.items()
-        ]
-        for job in jobs:
-            job.runtime = job.handle.runtime * self.declared or None
-            self.forecast.host_parts[job.rule] = 1 / self.cores
-        self.forecast.lay_out(jobs, followers)
+        self.jobs = {}
+        for step, work in self.works.items():
+            spec = Spec(world.request(work), auto=self.auto, runtime=step.runtime * self.declared or None)
+            self.jobs[step] = Job(step.rule, step.wildcards, spec, handle=step)
+            self.forecast.host_parts[step.rule] = 1 / self.cores
+        self.forecast.lay_out(
+            {job: [self.jobs[after] for after in followers[step]] for step, job in self.jobs.items()}
+        )
         self._go_on([step for step in self.works if not step.after], world)
 
     def finished(self, task, world):
         (job,), step = task.jobs, self.steps[task.handle]
         outcome = self._so_far(task, world)
-        outcome.exit_code, followers = 0, self.forecast.graph[step].followers
-        self.overbooked += (job.share_mib or math.inf) < (step.mib or 0)
+        outcome.exit_code, followers = 0, [after.handle for after in self.forecast.graph[job].followers]
+        self.overbooked += (outcome.booked_mib or math.inf) < (step.mib or 0)
         self.forecast.estimates.learn(outcome, self.start)
-        self.forecast.remove(step)
-        self._go_on([f for f in followers if not any(b in self.forecast.jobs for b in f.after)], world)
+        self.forecast.remove(job)
+        self._go_on(
+            [f for f in followers if not any(self.jobs[b] in self.forecast.jobs for b in f.after)], world
+        )
 
     def _so_far(self, task, world):
         (job,), step, work = task.jobs, self.steps[task.handle], task.handle
-        job.gpus = [world.gpus[uuid] for uuid in work.uuids]
-        job.share_mib = job.lease and job.lease.parts[0].memory_mib
-        outcome = job.outcome(work.started)
+        outcome = job.outcome(work.started, job.grant)
         outcome.seconds, outcome.peak_mib, outcome.utilisation = (
             world.now - work.started,
             step.mib,
@@ -68,19 +69,17 @@ class Workflow(Run):
     def _go_on(self, ready, world):
         forecast = self.forecast
         for step in ready:
-            forecast.jobs[step].input_bytes = step.input_bytes
-        running = {
-            t.jobs[0].handle: Observation.of(self._so_far(t, world), self.start) for t in self.queue.running
-        }
+            self.jobs[step].spec = replace(self.jobs[step].spec, input_bytes=step.input_bytes)
+        running = {t.jobs[0]: Observation.of(self._so_far(t, world), self.start) for t in self.queue.running}
         forecast.refresh(running, list(world.gpus.values()), len(world.gpus))
         self.queue.update(self._appraise, world.now)
         for task in self.queue.running:
-            task.seconds = forecast.expected(running[task.jobs[0].handle])
-            for job in task.gpu_jobs:
-                job.lease.ends = task.ends
+            task.seconds = forecast.expected(running[task.jobs[0]])
+            for lease in task.leases:
+                lease.ends = task.ends
         for step in ready:
             rank = Rank(serial=self.serials[step])
-            task = Task([forecast.jobs[step]], ((CORES, 1),), rank=rank, handle=self.works[step])
+            task = Task([self.jobs[step]], ((CORES, 1),), rank=rank, handle=self.works[step])
             self._appraise(task)
             self.queue.add(task, world.now)
         self.forecasts.append((world.now, forecast.time_left(len(world.gpus))[0]))

@@ -10,7 +10,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from snakemake_executor_plugin_gpuslots.model.gpu import Gpu
-from snakemake_executor_plugin_gpuslots.model.job import Job
+from snakemake_executor_plugin_gpuslots.model.job import Grant, Job, Spec
 from snakemake_executor_plugin_gpuslots.model.lease import Ticket
 from snakemake_executor_plugin_gpuslots.model.request import WHOLE, Request
 from snakemake_executor_plugin_gpuslots.model.waiting import Wait, WaitCause
@@ -60,7 +60,8 @@ class Run:
 
     def enqueue(self, work, world):
         jobs = [
-            Job(work.rule, {"i": str(next(world.serials))}, world.request(work)) for _ in range(work.piped)
+            Job(work.rule, {"i": str(next(world.serials))}, Spec(world.request(work)))
+            for _ in range(work.piped)
         ]
         task = Task(jobs, ((CORES, work.threads),), seconds=work.estimate, handle=work)
         self.appraise(task)
@@ -144,7 +145,7 @@ class World:
             raise AssertionError("the runs keep changing their minds")
         deadlines = [since + UNTAKEN_SECONDS for run in waiting for since in self.places[run].offers.values()]
         for lane in (lane for run in waiting for lane in run.queue.lanes.values()):
-            deadlines += [lane.back_off.keep.until] if lane.back_off.keep else []
+            deadlines += [lane.back_off.reservation.until] if lane.back_off.reservation else []
         soonest = min((moment for moment in deadlines if moment > self.now), default=math.inf)
         if soonest < min(self._events[0][0] if self._events else math.inf, 1e12):
             self.at(soonest + 1e-3)
@@ -159,7 +160,10 @@ class World:
         plan, lanes = Plan(queue, place, given), len(queue.lanes)
         for task, leases in plan.starts.items():
             for job, lease in zip(task.gpu_jobs, leases, strict=True):
-                lease.id, job.lease = f"lease {next(self.serials)}", lease
+                lease.id = f"lease {next(self.serials)}"
+                job.grant = Grant(
+                    lease, tuple(self.gpus[part.uuid] for part in lease.parts), lease.parts[0].memory_mib
+                )
                 self.leases[lease.id] = lease
         plan.carry_out()
         self._stirred = len(queue.lanes) > lanes or bool(plan.starts and run.more)
@@ -177,7 +181,7 @@ class World:
     def _start(self, run, task):
         work = task.handle
         work.started = self.now
-        work.uuids = tuple(part.uuid for job in task.gpu_jobs for part in job.lease.parts)
+        work.uuids = tuple(part.uuid for lease in task.leases for part in lease.parts)
         if work.nested:  # the ledger lets them see only the lease, and each other
             sizes = [self.gpus[uuid].memory_mib for uuid in work.uuids]
             inside = World(
@@ -192,14 +196,20 @@ class World:
         self.at(self.now + task.handle.seconds, lambda: self.finish(run, task))
 
     def finish(self, run, task):
-        for job in task.gpu_jobs:
-            del self.leases[job.lease.id]
+        for lease in task.leases:
+            del self.leases[lease.id]
         del run.queue.running[task]
         run.finished(task, self)
 
 
 def _gist(ticket):
     return ticket and [
-        (w.requests, w.count, w.may_keep, w.early, w.keep and (w.keep.gpus, round(w.keep.start, 2)))
+        (
+            w.requests,
+            w.count,
+            w.reservable,
+            w.early,
+            w.reservation and (w.reservation.gpus, round(w.reservation.start, 2)),
+        )
         for w in ticket.wants
     ]

@@ -4,10 +4,12 @@ from ..model.errors import Refusal
 from ..model.lease import Ticket
 from ..model.messages import Messages
 from ..settings.machine_file import Follower
-from ..settings.options import Options
+from ..settings.table import Options
 
 
 class Caps:
+    """Keeps the caps that are in force on our ticket, where planning finds them."""
+
     def __init__(self, options: Options, me: Ticket, messages: Messages) -> None:
         self._options = options
         self._me = me
@@ -29,14 +31,12 @@ class Caps:
     def require(self, count: int) -> None:
         for name, most in self.ceilings.items():
             if count > most:
-                fix = (
-                    f"or set {self._options.prefix}max-gpus higher"
-                    if name == "max_gpus"
-                    else "or ask to have it raised"
-                )
+                fix = "ask to have it raised"
+                if name == "max_gpus":
+                    fix = f"set {self._options.flag(name)} higher"
                 raise Refusal(
                     f"it asks for {count} GPUs, and {self._options.origin(name)} allows {most}. "
-                    f"Ask for fewer, {fix}."
+                    f"Ask for fewer, or {fix}."
                 )
 
     def follow(self) -> None:

@@ -1,6 +1,6 @@
 """Turning a plan's leases into real ones, while others may be doing the same."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from ..jobs.environment import free_port
@@ -21,40 +21,68 @@ def claim(
     user_max_gpus: int | None,
 ) -> dict[str, LeaseFile] | None:
     """Each lease's file, by its id, or None if someone else got in the way of any."""
-    ports = {lease.port for lease in before.everything}
-    files = {}
     with ExitStack() as undo:
-        for lease in leases:
-            lease.parents = before.parents
-            lease.port = free_port(ports)
-            ports.add(lease.port)
-            file = LeaseFile(ledger, lease)
-            files[lease.id] = file
-            undo.callback(file.release)
+        files = _publish(ledger, leases, before, undo)
         after = ledger.read([state.gpu for state in gpus.values() if state.gpu.name != UNSEEN])
-        held = {part.uuid for lease in after.leases if lease.user == leases[0].user for part in lease.parts}
-        if not _still_fit(leases, before, after, gpus) or len(held) > (user_max_gpus or len(held)):
+        if not _still_fit(leases, before, after, gpus) or _breaks_cap(leases[0].user, after, user_max_gpus):
             return None
-        if other_locks and not before.parents:  # an enclosing lease has them already
-            wanted = ((lease, gpus[part.uuid].gpu) for lease in leases for part in lease.parts)
-            if not all(files[lease.id].take(other_locks, gpu) for lease, gpu in wanted):
-                return None
+        needs_other_locks = other_locks and not before.parents  # an enclosing lease has them already
+        if needs_other_locks and other_locks and not _take_all(other_locks, leases, files, gpus):
+            return None
         if not all(file.confirm() for file in files.values()):
             return None
         undo.pop_all()
     return files
 
 
+def _publish(
+    ledger: Ledger, leases: Sequence[Lease], before: Snapshot, undo: ExitStack
+) -> dict[str, LeaseFile]:
+    ports = {lease.port for lease in before.everything}
+    files = {}
+    for lease in leases:
+        lease.parents = before.parents
+        lease.port = free_port(ports)
+        ports.add(lease.port)
+        file = LeaseFile(ledger, lease)  # which gives the lease its id
+        files[lease.id] = file
+        undo.callback(file.release)
+    return files
+
+
+def _breaks_cap(user: str, snapshot: Snapshot, most: int | None) -> bool:
+    held = {part.uuid for lease in snapshot.leases if lease.user == user for part in lease.parts}
+    return most is not None and len(held) > most
+
+
+def _take_all(
+    locks: OtherLocks, leases: Sequence[Lease], files: Mapping[str, LeaseFile], gpus: States
+) -> bool:
+    return all(files[lease.id].take(locks, gpus[part.uuid].gpu) for lease in leases for part in lease.parts)
+
+
 def _still_fit(leases: Sequence[Lease], before: Snapshot, after: Snapshot, gpus: States) -> bool:
     """Beside everything that has appeared since we planned."""
+    if after.parents != before.parents:
+        return False
     known = {lease.id for lease in [*before.leases, *leases]}
     newcomers = [lease for lease in after.leases if lease.id not in known]
-    for number, mine in enumerate(leases if newcomers else ()):
-        if any(other.port == mine.port or other.output_key == (mine.output_key or "") for other in newcomers):
+    if not newcomers:
+        return True
+    if any(_clash(mine, other) for mine in leases for other in newcomers):
+        return False
+    return all(_fits(mine, [*newcomers, *leases[:number]], gpus) for number, mine in enumerate(leases))
+
+
+def _clash(mine: Lease, other: Lease) -> bool:
+    writes_the_same_files = mine.output_key is not None and other.output_key == mine.output_key
+    return other.port == mine.port or writes_the_same_files
+
+
+def _fits(mine: Lease, others: Sequence[Lease], gpus: States) -> bool:
+    for part in mine.parts:
+        state = gpus[part.uuid].plus(*others)
+        request = Request(1, (), part.share, part.memory_mib, mine.guessed, company=mine.company)
+        if any(other.slot == part.slot for other in state.parts) or not state.fits(request, mine.run):
             return False
-        for part in mine.parts:
-            state = gpus[part.uuid].plus(*newcomers, *leases[:number])
-            request = Request(1, (), part.share, part.memory_mib, mine.guessed, company=mine.company)
-            if any(other.slot == part.slot for other in state.parts) or not state.fits(request, mine.run):
-                return False
-    return after.parents == before.parents
+    return True

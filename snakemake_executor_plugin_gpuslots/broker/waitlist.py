@@ -1,8 +1,8 @@
 """What we say of our waiting jobs, to the user and to other runs, and when we give up on them."""
 
-import math
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
 
 from ..ledger.ledger import Snapshot
 from ..model.lease import MAX_LABEL, Waiting
@@ -11,22 +11,39 @@ from ..model.text import duration
 from ..model.waiting import Wait, WaitCause
 from ..planning.queue import Lane, Queue, Task
 from ..planning.reasons import NO_CORES
-from ..settings.options import Options
+from ..settings.table import Options
 
 MAX_LISTED = 20  # kinds of job on a ticket
 MAX_REASON = 500
-_QUIET_SECONDS = 60
-LOST_SECONDS = 15  # a job that needs a GPU which does not answer fails after this long
+_QUIET_SECONDS = 60  # before we say a reason of the same kind again
+
+
+@dataclass
+class _Said:
+    """What we have told the user of one rule's wait."""
+
+    gist: Hashable = None
+    times: dict[Hashable, float] = field(default_factory=dict)  # by kind of wait
+
+    def note_if_new(self, wait: Wait, now: float) -> bool:
+        self.times = {kind: when for kind, when in self.times.items() if now - when < _QUIET_SECONDS}
+        if wait.gist == self.gist or wait.kind in self.times:
+            return False
+        self.gist = wait.gist
+        self.times[wait.kind] = now
+        return True
 
 
 class Waitlist:
+    """It belongs to the thread that works on the queue."""
+
     def __init__(self, queue: Queue, options: Options, messages: Messages) -> None:
         self._queue = queue
         self._options = options
         self._say = messages.say
         self._held_back: dict[Task, Wait] = {}
-        self._said: dict[str, tuple[object, dict[object, float]]] = {}  # by rule: last gist, kinds' times
-        self._short_of_cores: set[str] = set()
+        self._said: dict[str, _Said] = {}  # by rule
+        self._short_of_cores: set[str] = set()  # the rules of which we have said so
 
     def behind_earlier_starts(self, snapshot: Snapshot, run: str) -> Collection[Task]:
         """Our jobs whose files an earlier start, orphaned by a kill, may still be writing."""
@@ -42,33 +59,14 @@ class Waitlist:
 
     def note(self, waits: Mapping[Lane, Wait], now: float) -> tuple[Waiting, ...]:
         """Say what is new, and return the lines for our ticket."""
-        current: set[str] = set()
-        listed = [(task, wait, 1) for task, wait in self._held_back.items()]
-        for lane in self._queue.lanes.values():
-            rule = lane.rule
-            wait = waits.get(lane)
-            lane.note(wait or self._held_back.get(lane.first), now)
-            if wait is None:
-                continue
-            listed.append((lane.first, wait, len(lane.tasks)))
-            if wait.cause is WaitCause.CORES:
-                # Cores come and go with every job; once is enough.
-                if rule not in self._short_of_cores:
-                    self._short_of_cores.add(rule)
-                    self._say(_sentence(lane, wait))
-            elif rule not in current:
-                current.add(rule)
-                gist, times = self._said.get(rule, (None, {}))
-                if wait.gist != gist and now - times.get(_kind(wait), -math.inf) >= _QUIET_SECONDS:
-                    recent = {kind: when for kind, when in times.items() if now - when < _QUIET_SECONDS}
-                    self._said[rule] = wait.gist, recent | {_kind(wait): now}
-                    self._say(_sentence(lane, wait))
-        waiting = {lane.rule for lane in self._queue.lanes.values()}
-        self._said = {rule: said for rule, said in self._said.items() if rule in waiting}
-        return tuple(
-            Waiting(task.label[:MAX_LABEL], wait.public_text[:MAX_REASON], jobs, task.since, wait.cause)
-            for task, wait, jobs in listed[:MAX_LISTED]
-        )
+        lanes = self._queue.lanes.values()
+        for lane in lanes:
+            lane.note(waits.get(lane) or self._held_back.get(lane.first), now)
+        waiting = {lane: waits[lane] for lane in lanes if lane in waits}
+        self._say_what_is_new(waiting, now)
+        listed = [_for_others(task, wait, 1) for task, wait in self._held_back.items()]
+        listed += [_for_others(lane.first, wait, len(lane.tasks)) for lane, wait in waiting.items()]
+        return tuple(listed[:MAX_LISTED])
 
     def reason(self, task: Task) -> str:
         wait = self._held_back.get(task) or (task.lane.wait if task.requests else NO_CORES)
@@ -77,32 +75,51 @@ class Waitlist:
     def timed_out(self) -> dict[Task, str]:
         """The jobs to give up on, each with its message."""
         now = time.monotonic()
-        timeout = self._options.timeout
-        late: dict[Task, str] = {}
-        waits = {task: wait for task, wait in self._held_back.items() if task in task.lane.tasks}
+        late = self._past_timeout(now)
         for lane in self._queue.lanes.values():
             wait = lane.wait
-            if wait and wait.cause is WaitCause.LOST and now - lane.changed >= LOST_SECONDS:
-                late |= dict.fromkeys(
-                    lane.tasks, f"{wait.text}. See what `gpuslots doctor` says, then try again."
-                )
-            elif timeout is not None and wait and lane.blocked_since and now - lane.blocked_since >= timeout:
-                waits |= dict.fromkeys(lane.tasks, wait)
-        for task, wait in waits.items():
-            if timeout is not None and now - task.since >= timeout:
-                fix = f"Try later, or raise {self._options.origin('timeout')}."
-                late[task] = f"timed out after waiting {duration(timeout)}: {wait.text}. {fix}"
+            if wait and wait.give_up_after and now - lane.changed >= wait.give_up_after:
+                why = f"{wait.text}. See what `gpuslots doctor` says, then try again."
+                late |= dict.fromkeys(lane.tasks, why)
         return {task: f"{task.label}: {why}" for task, why in late.items()}
 
+    def _past_timeout(self, now: float) -> dict[Task, str]:
+        timeout = self._options.timeout
+        if timeout is None:
+            return {}
+        waits = {task: wait for task, wait in self._held_back.items() if task in task.lane.tasks}
+        for lane in self._queue.lanes.values():
+            if lane.wait and lane.blocked_since and now - lane.blocked_since >= timeout:
+                waits |= dict.fromkeys(lane.tasks, lane.wait)
+        fix = f"Try later, or raise {self._options.origin('timeout')}."
+        return {
+            task: f"timed out after waiting {duration(timeout)}: {wait.text}. {fix}"
+            for task, wait in waits.items()
+            if now - task.since >= timeout
+        }
 
-def _kind(wait: Wait) -> object:
-    """Its gist without who holds or keeps what, which among several users changes with every job."""
-    rest = [who for _, who, _ in wait.blame if not who.startswith(("held by", "promised to"))]
-    return (
-        frozenset("kept" if who.startswith("kept for") else who for who in rest) if wait.blame else wait.text
-    )
+    def _say_what_is_new(self, waits: Mapping[Lane, Wait], now: float) -> None:
+        rules_seen = set()
+        for lane, wait in waits.items():
+            if wait.cause is WaitCause.CORES:
+                is_new = lane.rule not in self._short_of_cores  # cores come and go with every job
+                self._short_of_cores.add(lane.rule)
+            else:
+                said = self._said.setdefault(lane.rule, _Said())
+                is_new = lane.rule not in rules_seen and said.note_if_new(wait, now)
+                rules_seen.add(lane.rule)
+            if is_new:
+                self._say(_sentence(lane, wait))
+        still_waiting = {lane.rule for lane in self._queue.lanes.values()}
+        self._said = {rule: said for rule, said in self._said.items() if rule in still_waiting}
+
+
+def _for_others(task: Task, wait: Wait, jobs: int) -> Waiting:
+    reason = wait.text_for_others or wait.text
+    return Waiting(task.public_label[:MAX_LABEL], reason[:MAX_REASON], jobs, task.since, wait.cause)
 
 
 def _sentence(lane: Lane, wait: Wait) -> str:
     more = len(lane.tasks) - 1
-    return f"{lane.first.label} {f'and {more} more wait' if more else 'waits'}: {wait.text}."
+    verb = f"and {more} more wait" if more else "waits"
+    return f"{lane.first.label} {verb}: {wait.text}."

@@ -1,20 +1,19 @@
 """The `gpuslots` command: one file for each subcommand."""
 
-import os
 import time
-from contextlib import suppress
 
+from ..jobs.printer import Printer
 from ..model.messages import Messages
 
-STARTED = (
-    time.monotonic()
-)  # before the slow imports, so that commands are served in the order of their starts
+# Before the slow imports, so that commands are served in the order of their starts.
+STARTED = time.monotonic()
+
+stderr = Printer(2)  # since stdout belongs to the command or to a script
 
 
-def _to_stderr(level: str, line: str) -> None:
-    """Since stdout belongs to the command or to a script."""
-    with suppress(OSError):  # the terminal may be gone
-        os.write(2, f"{line}\n".encode(errors="replace"))  # at once, or lines of several commands would mix
+def _print(level: str, line: str) -> None:
+    stderr.write(f"{line}\n")
+    stderr.flush()
 
 
-messages = Messages(_to_stderr)
+messages = Messages(_print)

@@ -19,8 +19,8 @@ from ..ledger.locks import try_lock
 from ..model.errors import Refusal
 from ..model.text import plain
 from ..recipes.config import MAX_FILE_BYTES
-from ..settings.options import Options
-from ..settings.table import SETTINGS, parse_count, parse_flag, parse_mib
+from ..settings.parsing import parse_count, parse_flag, parse_mib
+from ..settings.table import Options, flags_of
 from . import messages
 from .batch_output import BatchOutput, in_our_flags
 from .children import cannot_start
@@ -122,7 +122,7 @@ def _snakemake_flags(arguments: Namespace, kind: _Kind) -> list[str]:
     if arguments.gpu_mem is not None:
         parse_flag("--gpu-mem", arguments.gpu_mem, parse_mib)
         flags += ["--set-resources", f"{kind.rule}:gpu_mem='{arguments.gpu_mem.strip()}'"]
-    for name, setting in SETTINGS.items():
+    for name, setting in flags_of("batch").items():
         if (value := getattr(arguments, name, None)) not in (None, False) and name != "log_dir":
             flags.append(f"--gpuslots-{name.replace('_', '-')}" + (f"={value}" if setting.metavar else ""))
     return flags

@@ -11,7 +11,7 @@ from collections import deque
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
-from ..history.file import History, PastRun
+from ..history.file import FOLDER, History, PastRun
 from ..ledger.ledger import Ledger
 from ..ledger.runs import live_runs
 from ..model.errors import Refusal
@@ -19,7 +19,7 @@ from ..model.job import Failure
 from ..model.text import counted, job_label, plain
 from ..recipes import Recipe
 from ..report import words
-from ..settings.options import Options
+from ..settings.table import Options
 from . import messages
 
 _PROGRESS_SECONDS = 0.5
@@ -73,7 +73,9 @@ class BatchOutput(io.TextIOBase):
             self._ended.set()
             progress.join()
         runs = (
-            run for run in History(Path.cwd(), messages).runs(time.time()) if run.begin.pid == os.getpid()
+            run
+            for run in History(Path.cwd() / FOLDER, messages).runs(time.time())
+            if run.begin.pid == os.getpid()
         )
         run = next((run for run in runs if run.begin.started > began - 1), None)
         if failed:

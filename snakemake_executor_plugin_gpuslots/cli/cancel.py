@@ -6,7 +6,7 @@ from ..model.errors import Refusal
 from ..model.lease import MAX_LABEL
 from ..model.steering import Order
 from ..model.text import plain
-from ..settings.options import Options
+from ..settings.table import Options
 from .steer import Runs, listing, own, show
 
 
@@ -17,7 +17,7 @@ def main(arguments: Namespace, options: Options) -> int:
     label = plain(" ".join(arguments.job))[:MAX_LABEL]
     named = [command for command in commands if command.name == label]
     if arguments.run is not None or not named or (not own(named) and own(runs.workflows)):
-        run = runs.choose(arguments.run, commands)
+        run = runs.choose_to_change(arguments.run, commands)
         return show(run, runs.ask(run, order))
     # A job of this directory's run goes before a command that has its name.
     if len(here := own(runs.here)) == 1 and (answer := runs.ask(here[0], order)).matched:

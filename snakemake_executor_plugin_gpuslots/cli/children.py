@@ -4,11 +4,9 @@ import os
 import select
 import shutil
 import signal
-import subprocess
 import termios
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 from ..jobs.causes import shell_code
 from ..jobs.supervised import Supervised, is_passed_on
@@ -55,21 +53,17 @@ class Children:
         self._signals = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, we could not wait for a child
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
-        self._ctrl_c = self._interactive = False
+        self._ctrl_c = False
+        self._interactive = False
 
-    def start(
-        self, command: Sequence[str], environment: Mapping[str, str], null: Sequence[str] = (), **more: Any
-    ) -> Supervised:
-        """The streams named in `null` are /dev/null. `more` is for `Supervised`."""
-        more |= dict.fromkeys(null, subprocess.DEVNULL)
+    def start(self, command: Sequence[str], start: Callable[..., Supervised]) -> Supervised:
+        """`start` takes the command, and options for `Supervised`."""
         try:
-            child = Supervised(
+            child = start(
                 command,
-                environment,
                 inherited=_other_descriptors(),
                 patience=_PATIENCE_SECONDS,
                 blocked_signals=list(self._mask),
-                **more,
             )
         except OSError as error:
             self._end_all()
@@ -82,23 +76,14 @@ class Children:
     def wait(self, cancelled: Callable[[], bool] = bool) -> tuple[int, Supervised | None]:
         """The first failure's exit code and command, or 0 and None. Only success may leave a process."""
         while self.running:
-            poller = select.poll()
-            for child in self.running:
-                poller.register(child, select.POLLIN)
-            ended = {fd for fd, _ in poller.poll(_POLL_MILLISECONDS)}
-            # Never with a timeout: if a stop outlasts it, CPython returns uninitialised memory as a signal.
-            heard = list(iter(lambda: signal.sigtimedwait(self._signals, 0), None))
-            # After the signals, so that we know of a prompt that opened just before its Ctrl-C.
-            self._interactive = self._interactive or _reads_keys()
-            for info in heard:
-                self._pass_on(info)
+            ended = self._poll()
+            self._pass_on_signals()
             if cancelled():
                 for child in self.running:
                     child.terminate()
-            for child in [child for child in self.running if child.fileno() in ended]:
-                code = child.wait()
+            for child in ended:
                 self.running.remove(child)
-                if code:
+                if code := child.wait():
                     self._end_all()
                     return shell_code(code), child
         return 0, None
@@ -110,6 +95,21 @@ class Children:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             signal.raise_signal(signal.SIGINT)
         return code
+
+    def _poll(self) -> list[Supervised]:
+        poller = select.poll()
+        for child in self.running:
+            poller.register(child, select.POLLIN)
+        ready = {fd for fd, _ in poller.poll(_POLL_MILLISECONDS)}
+        return [child for child in self.running if child.fileno() in ready]
+
+    def _pass_on_signals(self) -> None:
+        # Never with a timeout: if a stop outlasts it, CPython returns uninitialised memory as a signal.
+        heard = list(iter(lambda: signal.sigtimedwait(self._signals, 0), None))
+        # After the signals, so that we know of a prompt that opened just before its Ctrl-C.
+        self._interactive = self._interactive or _reads_keys()
+        for info in heard:
+            self._pass_on(info)
 
     def _end_all(self) -> None:
         for child in self.running:

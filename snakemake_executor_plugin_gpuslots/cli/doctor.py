@@ -23,13 +23,12 @@ from ..jobs.supervised import Supervised, room_for_jobs
 from ..ledger.mounts import mount_of
 from ..model.errors import Refusal
 from ..model.messages import Messages
-from ..model.text import counted, duration, plain, size
+from ..model.text import counted, plain
 from ..settings import machine_file
-from ..settings.options import LOCK_DIR_VARIABLE, Options
+from ..settings.table import LOCK_DIR_VARIABLE, SETTINGS, Options
 from .doctor_gpus import Check, try_gpus
 
 _ENOUGH_JOBS = 64
-_TIMES = ("keep_for", "stagger", "timeout", "time_limit")
 # A job that must see no GPU needs both of our hooks, and neither a GPU nor the ledger.
 _SNAKEFILE = f"""
 rule check:
@@ -39,37 +38,61 @@ rule check:
 """
 
 
+# It has a thread and leaves an orphan, since some sandboxes list those in their own way.
+_TRIAL_COMMAND = """
+import os, threading, time
+if not os.fork():
+    os.fork() and os._exit(0)
+    time.sleep(0.05)
+    os._exit(0)
+threading.Thread(target=time.sleep, args=(0.3,)).start()
+time.sleep(0.3)
+raise SystemExit(7)
+"""
+
+
+class _Warnings(Messages):
+    """Keeps warnings for the list of checks, where each GPU has an entry already."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda level, line: None)
+        self.texts: dict[str, None] = {}
+
+    def warn(self, text: str) -> None:
+        self.texts[text] = None
+
+    def warn_of_gpu(self, text: str) -> None:
+        pass
+
+
 def main(arguments: Namespace, options: Options) -> int:
-    warnings: list[str] = []
-    messages = Messages(lambda level, line: warnings.append(line) if level == "warning" else None)
-    options, settings = _settings(options, messages)
-    broker = Broker(replace(options, usage_dir=None, max_gpus=None), messages)
-    with ThreadPoolExecutor(1) as pool:
-        hooks = pool.submit(lambda: list(_snakemake()))  # it takes longest
-        machine = [_ledger(broker), *_drivers_and_gpus(broker)]
-        checks = [
-            _versions(),
-            *settings,
-            *hooks.result(),
-            _supervisor(),
-            *machine,
-            _limits(),
-            *_surroundings(),
-        ]
-    texts = (line.removeprefix("gpuslots: warning: ") for line in warnings)
-    checks += [
-        Check("set-up", "warning", text) for text in texts if not re.match(r"GPU \S+ (is|does) ", text)
-    ]
+    checks = _checks(options)
     if arguments.json:
         print(json.dumps({"version": 1, "checks": [check._asdict() for check in checks]}, indent=2))
     else:
         for name, result, detail in checks:
-            print(
-                textwrap.fill(
-                    f"{result:8} {name}: {detail}", 100, subsequent_indent=" " * 9, break_on_hyphens=False
-                )
-            )
-    return int(any(check.result == "failed" for check in checks))
+            line = f"{result:8} {name}: {detail}"
+            print(textwrap.fill(line, 100, subsequent_indent=" " * 9, break_on_hyphens=False))
+    return 1 if any(check.result == "failed" for check in checks) else 0
+
+
+def _checks(options: Options) -> list[Check]:
+    warnings = _Warnings()
+    options, settings = _settings(options, warnings)
+    broker = Broker(replace(options, usage_dir=None, max_gpus=None), warnings)
+    with ThreadPoolExecutor(1) as pool:
+        snakemake = pool.submit(_snakemake)  # it takes longest
+        machine = [_ledger(broker), *_drivers_and_gpus(broker)]
+        return [
+            _versions(),
+            *settings,
+            snakemake.result(),
+            _supervisor(),
+            *machine,
+            _limits(),
+            *_surroundings(),
+            *(Check("set-up", "warning", text) for text in warnings.texts),
+        ]
 
 
 def _versions() -> Check:
@@ -97,58 +120,60 @@ def _settings(options: Options, messages: Messages) -> tuple[Options, list[Check
         for name in machine_file.NAMES
     )
     checks.append(Check("settings", "ok", plain("; ".join(values)) + "."))
-    if folder := options.usage_dir:
-        sticky = os.path.isdir(folder) and not ~os.stat(folder).st_mode & (stat.S_IRWXO | stat.S_ISVTX)
-        checks.append(
-            Check("usage", "ok", f"Everyone can record in {plain(folder)}.")
-            if sticky
-            else Check(
-                "usage",
-                "warning",
-                f"Not everyone can record usage. Run `install -d -m 1777 {plain(folder)}` as root.",
-            )
-        )
+    if options.usage_dir:
+        checks.append(_usage(options.usage_dir))
     return options, checks
+
+
+def _usage(folder: str) -> Check:
+    if os.path.isdir(folder) and _is_like_tmp(folder):
+        return Check("usage", "ok", f"Everyone can record in {plain(folder)}.")
+    fix = f"Run `install -d -m 1777 {plain(folder)}` as root."
+    return Check("usage", "warning", f"Not everyone can record usage. {fix}")
+
+
+def _is_like_tmp(folder: str) -> bool:
+    """Open to all, and sticky."""
+    wanted = stat.S_IRWXO | stat.S_ISVTX
+    return os.stat(folder).st_mode & wanted == wanted
 
 
 def _setting(name: str, options: Options) -> str:
     value = getattr(options, name)
-    if isinstance(value, dict):
-        return ", ".join(f"{gpu}: {why}" for gpu, why in value.items()) or "none"
-    if value is None:
-        return "none"
-    return size(value) if name == "busy_mem" else duration(value) if name in _TIMES else str(value)
+    return "none" if value is None else SETTINGS[name].show(value)
 
 
-def _snakemake() -> Iterator[Check]:
-    environment = {name: v for name, v in os.environ.items() if not name.startswith("SNAKEMAKE_")}
+def _snakemake() -> Check:
+    findings = _trial_workflow()
+    if error := findings.get("error"):
+        return Check("Snakemake", "failed", plain(f"{_version('snakemake')}: {error}"))
+    worked = "A trial workflow ran, and Snakemake called our hooks."
+    if warning := findings.get("warning"):
+        return Check("Snakemake", "warning", f"{warning} {worked} If runs misbehave, go back to that.")
+    return Check("Snakemake", "ok", f"{_version('snakemake')}. {worked}")
+
+
+def _trial_workflow() -> dict[str, str | None]:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SNAKEMAKE_")}
     environment[machine_file.VARIABLE] = os.devnull  # the file has a check of its own
+    environment[cuda.VISIBLE] = "0"
+    command = [sys.executable, "-m", f"{__name__.partition('.')[0]}.plugin.trial", "findings"]
     with tempfile.TemporaryDirectory(prefix="gpuslots-doctor-") as folder:
         Path(folder, "Snakefile").write_text(_SNAKEFILE)
-        command = [sys.executable, "-m", "snakemake", "--executor", "gpuslots", "--cores", "1"]
-        run = subprocess.run(
-            command, cwd=folder, env=environment | {cuda.VISIBLE: "0"}, capture_output=True, errors="replace"
-        )
-        hidden = run.returncode == 0 and Path(folder, "seen").read_text() == "\n"
-    ours = re.findall(r"gpuslots: (?:warning: )?(.*Snakemake (?:[0-9].*newer|.*support).*)", run.stderr)
-    if not hidden:
-        last = (run.stderr.strip().splitlines() or ["it printed nothing"])[-1]
-        fix = ours[-1] if ours else f"a trial workflow failed ({last}). Reinstall Snakemake and gpuslots."
-        yield Check("Snakemake", "failed", plain(f"{_version('snakemake')}: {fix}"))
-    else:
-        worked = "A trial workflow ran, and Snakemake called our hooks."
-        detail = (
-            f"{ours[0]} {worked} If runs misbehave, go back to that."
-            if ours
-            else f"{_version('snakemake')}. {worked}"
-        )
-        yield Check("Snakemake", "warning" if ours else "ok", detail)
+        run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, errors="replace")
+        if run.returncode:
+            last = run.stderr.strip().rpartition("\n")[2]
+            return {"error": f"a trial workflow failed ({last}). Reinstall Snakemake and gpuslots."}
+        findings: dict[str, str | None] = json.loads(Path(folder, "findings").read_text())
+        if "error" not in findings and Path(folder, "seen").read_text() != "\n":
+            return {"error": "a trial job saw a GPU that it should not. Reinstall Snakemake and gpuslots."}
+    return findings
 
 
 def _supervisor() -> Check:
     try:
-        if Supervised(["/bin/sh", "-c", "exit 7"], {}, patience=0).wait() == 7:
-            return Check("supervisor", "ok", "A command ran under one.")
+        if Supervised([sys.executable, "-ISc", _TRIAL_COMMAND], os.environ, patience=0).wait() == 7:
+            return Check("supervisor", "ok", "A command with a thread and an orphan ran under one.")
         why = "it lost a command's exit code"
     except OSError as error:
         why = str(error.strerror)
@@ -163,10 +188,8 @@ def _ledger(broker: Broker) -> Check:
         return Check("ledger", "failed", f"We {refusal}")
     mount = mount_of(path)
     move = f"Set {LOCK_DIR_VARIABLE} to one directory on a local disk, for everyone."
-    private = re.search(r"systemd-private|slurm|/\.?[0-9]+$|tmp-inst", mount.source_path) and mount.point in (
-        "/tmp",
-        "/var/tmp",
-    )
+    is_tmp = mount.point in ("/tmp", "/var/tmp")
+    private = is_tmp and re.search(r"systemd-private|slurm|/\.?[0-9]+$|tmp-inst", mount.source_path)
     if mount.is_network:
         problem = f"is on {mount.kind}, where locks work differently and other machines see them. {move}"
     elif private or (mount.point == "/" and _in_container()):
@@ -174,7 +197,7 @@ def _ledger(broker: Broker) -> Check:
         problem = f"is private to this {owner}, so runs outside it miss our leases. {move}"
     elif os.path.realpath(path).startswith("/dev/shm/"):
         problem = f"may be cleared when you log out. {move}"
-    elif ~os.stat(path).st_mode & (stat.S_IRWXO | stat.S_ISVTX):
+    elif not _is_like_tmp(path):
         problem = "is not open to all users, or does not keep their files apart. Run `chmod 1777` on it."
     else:
         return Check("ledger", "ok", f"{plain(path)} takes files and locks, on {mount.kind}.")

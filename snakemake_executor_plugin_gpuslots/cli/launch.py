@@ -1,14 +1,18 @@
 """`gpuslots launch`: one process for each visible GPU."""
 
 import os
+import subprocess
 from argparse import Namespace
+from functools import partial
+from typing import Any
 
 from ..gpus.cuda import plainly_listed
 from ..gpus.machine import Machine
 from ..jobs.environment import for_containers_too, free_port, merged
 from ..jobs.ranks import filled, threads_for_each
+from ..jobs.supervised import Supervised
 from ..ledger.directory import new_id
-from ..settings.options import Options
+from ..settings.table import Options
 from . import messages
 from .children import Children, cannot_start, command_in
 
@@ -33,11 +37,18 @@ def main(arguments: Namespace, options: Options) -> int:
         environment = merged(
             os.environ, for_containers_too(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         )
-        null = [] if rank == 0 else ["stdin"] if arguments.all_output else ["stdin", "stdout"]
-        ranks.append(children.start(own, environment, null=null))
+        start = partial(Supervised, environment=environment, **_streams(rank, arguments.all_output))
+        ranks.append(children.start(own, start))
     code, culprit = children.wait()
     if culprit is not None:
         messages.say(
             f"rank {ranks.index(culprit)} of {world_size} ended with exit code {code}, which ends the launch."
         )
     return children.exit_like(code)
+
+
+def _streams(rank: int, all_output: bool) -> dict[str, Any]:
+    """Rank 0 has the terminal."""
+    if rank == 0:
+        return {}
+    return {"stdin": subprocess.DEVNULL, "stdout": None if all_output else subprocess.DEVNULL}

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import errno
 import io
 import os
 import sys
@@ -9,10 +10,11 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ..model.errors import Refusal
+from ..model.terms import Terms
 from ..model.text import plain
 from ..settings.machine_file import with_machine_settings
 from ..settings.table import parse_options
-from . import messages
+from . import messages, stderr
 from .parser import parse
 
 # A broken settings file must not hide the machine, or keep anyone from steering a live run.
@@ -26,24 +28,54 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # labels may not fit the locale
     arguments, unknown = parse(list(sys.argv[1:] if argv is None else argv))
     try:
-        if unknown:
-            raise _not_an_option(unknown[0], arguments)
-        options = parse_options(vars(arguments), prefix="--")
-        if arguments.subcommand not in _READ_NO_SETTINGS:
-            strict = arguments.subcommand in _NEED_SOUND_SETTINGS or vars(arguments).get("free", False)
-            options = with_machine_settings(options, messages.warn, strict)
-        # Only the chosen command is imported, so that `run` does not pay for rich or Jinja.
-        code: int = import_module(f"{__package__}.{arguments.subcommand}").main(arguments, options)
-        sys.stdout.flush()
+        return _run(arguments, unknown)
     except Refusal as refusal:
         messages.error(str(refusal))
         return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as in `gpuslots status | head -1`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        _drop_output()
         return 141
+    except ImportError as error:
+        messages.error(f"a library that we need cannot be imported ({error}). Install gpuslots again.")
+        return 2
+    except OSError as error:
+        _drop_output()
+        messages.error(_in_words(error))
+        return 2
+    finally:
+        stderr.drain()
+
+
+def _run(arguments: argparse.Namespace, unknown: list[str]) -> int:
+    if unknown:
+        raise _not_an_option(unknown[0], arguments)
+    options = parse_options(vars(arguments), Terms.COMMAND)
+    if arguments.subcommand not in _READ_NO_SETTINGS:
+        strict = arguments.subcommand in _NEED_SOUND_SETTINGS or vars(arguments).get("free", False)
+        options = with_machine_settings(options, messages.warn, strict)
+    # Only the chosen command is imported, so that `run` does not pay for rich or Jinja.
+    code: int = import_module(f"{__package__}.{arguments.subcommand}").main(arguments, options)
+    sys.stdout.flush()
     return code
+
+
+def _drop_output() -> None:
+    """Or Python would try again as it exits, and print a traceback."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _in_words(error: OSError) -> str:
+    try:
+        os.getcwd()
+    except OSError:
+        return "the working directory has been deleted. Change to another with `cd`."
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    if error.filename is None and is_full:
+        return f"cannot write the output: {error.strerror}. Free some space, or send it elsewhere."
+    where = f"{plain(str(error.filename))}: " if error.filename else ""
+    return f"{where}{error.strerror or error}."
 
 
 def _fill_closed_streams() -> None:

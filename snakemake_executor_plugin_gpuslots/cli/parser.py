@@ -2,7 +2,8 @@
 
 import argparse
 
-from ..settings.table import SETTINGS
+from ..model.terms import Terms
+from ..settings.table import flags_of
 
 
 class _Version(argparse.Action):
@@ -48,7 +49,6 @@ def build_parser() -> argparse.ArgumentParser:
     form.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
     form.add_argument("--watch", action="store_true", help="Keep the screen up to date, until Ctrl-C.")
     form.add_argument("--free", action="store_true", help="Print the idle GPUs that you may use, like 0,2.")
-    _add_settings(status, "devices", "busy_mem", "lock_dir", "lock_pattern", "fallback_gpus")
 
     run = command(
         "run",
@@ -81,20 +81,6 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--label", metavar="TEXT", help="What `status` calls the job. Default: the program's name."
     )
-    _add_settings(
-        run,
-        "devices",
-        "max_gpus",
-        "timeout",
-        "time_limit",
-        "keep_for",
-        "stagger",
-        "busy_mem",
-        "ignore_busy",
-        "lock_dir",
-        "lock_pattern",
-        "fallback_gpus",
-    )
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     batch = command(
@@ -117,7 +103,6 @@ def build_parser() -> argparse.ArgumentParser:
         ),
         (["--retries"], "N", "Try a failed job again, up to N times. Default: 0."),
         (["--outdir"], "DIR", "Where logs, results and the record of what is done go. Default: in batches/."),
-        (["--log-dir"], "DIR", "Where the logs go instead."),
         (["--prologue"], "LINES", "Shell lines to run before each job, like 'source venv/bin/activate'."),
         (["--columns"], "A,B", "The names of a table's columns, if it has no header."),
         (["--flags"], "A,B", "A table's columns of 1 and 0, or yes and no, that stand for a flag."),
@@ -125,7 +110,6 @@ def build_parser() -> argparse.ArgumentParser:
         batch.add_argument(*flags, metavar=metavar, help=text)
     batch.add_argument("-n", "--dry-run", action="store_true", help="List what would run, and run nothing.")
     batch.add_argument("--force", action="store_true", help="Run the jobs that are done too.")
-    _add_settings(batch, *(name for name in SETTINGS if name not in ("log_dir", "hide_gpus")))
 
     recipe = command("recipe", "list the shipped Snakefiles, or print one", "Save it with > Snakefile.")
     recipe.add_argument("name", metavar="NAME", nargs="?", help="The recipe to print.")
@@ -144,7 +128,6 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="Show every rank's output, not just rank 0's and the others' errors.",
     )
-    _add_settings(launch, "fallback_gpus")
     launch.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     which = "It acts on the run of this directory, or else on your only run."
@@ -169,7 +152,6 @@ def build_parser() -> argparse.ArgumentParser:
         steering.add_argument(
             "--run", metavar="ID", help="The run's id as `gpuslots status` shows it, or its PID."
         )
-        _add_settings(steering, "lock_dir")
 
     report = command(
         "report",
@@ -200,15 +182,15 @@ def build_parser() -> argparse.ArgumentParser:
         "It tries each idle GPU for a moment, and exits with 1 if a check fails.",
     )
     doctor.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
-    _add_settings(doctor, "devices", "busy_mem", "lock_dir", "lock_pattern", "fallback_gpus")
+    for name, own in commands.choices.items():
+        _add_settings(own, name)
     return parser
 
 
-def _add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
-    for name in names:
-        flag = f"--{name.replace('_', '-')}"
-        (metavar, _, text) = SETTINGS[name]
-        if metavar:
-            parser.add_argument(flag, metavar=metavar, help=text)
+def _add_settings(parser: argparse.ArgumentParser, command: str) -> None:
+    for name, setting in flags_of(command).items():
+        flag = Terms.COMMAND.flag(name)
+        if setting.metavar:
+            parser.add_argument(flag, metavar=setting.metavar, help=setting.help)
         else:
-            parser.add_argument(flag, action="store_true", help=text)
+            parser.add_argument(flag, action="store_true", help=setting.help)

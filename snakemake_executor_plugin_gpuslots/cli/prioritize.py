@@ -3,11 +3,11 @@
 from argparse import Namespace
 
 from ..model.steering import Order
-from ..settings.options import Options
+from ..settings.table import Options
 from .steer import Runs, show
 
 
 def main(arguments: Namespace, options: Options) -> int:
     runs = Runs(options)
-    run = runs.choose(arguments.run)
+    run = runs.choose_to_change(arguments.run)
     return show(run, runs.ask(run, Order("prioritize", arguments.job)))

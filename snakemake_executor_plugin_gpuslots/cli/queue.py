@@ -7,7 +7,7 @@ from ..model.steering import Listed, Order
 from ..model.stored import fields_of
 from ..model.text import counted, duration, plain, roughly
 from ..report.words import progress
-from ..settings.options import Options
+from ..settings.table import Options
 from .steer import Runs, described
 from .terminal import plain_console, table_of
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from ..model.errors import Refusal
 from ..model.text import plain
 from ..recipes import SNAKEFILES
-from ..settings.options import Options
+from ..settings.table import Options
 
 
 def main(arguments: Namespace, options: Options) -> int:

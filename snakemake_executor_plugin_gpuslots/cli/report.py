@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..history.file import History, PastRun
+from ..history.file import FOLDER, History, PastRun
 from ..ledger.directory import Directory
 from ..ledger.runs import live_runs
 from ..model.errors import Refusal
@@ -18,8 +18,8 @@ from ..model.text import duration, plain
 from ..report import words
 from ..report.summary import RuleSummary, Summary, by_value, summarise, waited_for, waits_of
 from ..report.table import write_csv
-from ..settings.options import Options
-from ..settings.table import parse_count, parse_flag
+from ..settings.parsing import parse_count, parse_flag
+from ..settings.table import Options
 from . import messages
 from .terminal import plain_console, table_of
 
@@ -27,7 +27,7 @@ _NAMED_FAILURES = 5  # in the report itself
 
 
 def main(arguments: Namespace, options: Options) -> int:
-    history = History(Path.cwd(), messages)
+    history = History(Path.cwd() / FOLDER, messages)
     runs = history.runs(time.time())
     if not runs:
         raise Refusal(

@@ -9,17 +9,18 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from ..broker.survey import Survey
-from ..gpus.backend import Reading
+from ..gpus.backend import Depth, Reading
 from ..gpus.machine import Machine
 from ..gpus.owners import Attribution
 from ..ledger.ledger import Ledger, Snapshot
-from ..ledger.runs import live_runs
+from ..ledger.other_locks import OtherLocks
+from ..ledger.runs import live_runs, suspects_of
 from ..model.lease import MAX_LABEL, Lease
 from ..model.run import Run
 from ..model.text import megabytes, plain
 from ..model.waiting import WaitCause
 from ..planning.occupancy import GpuState
-from ..settings.options import Options
+from ..settings.table import Options
 from . import messages
 
 Json = dict[str, Any]
@@ -31,7 +32,7 @@ def main(arguments: Namespace, options: Options) -> int:
     machine = Machine(options, messages)
     if arguments.free:
         snapshot = Ledger(options, os.environ.get("GPUSLOTS_LEASE")).read(machine.gpus)
-        states = Survey(machine, options, messages).states(snapshot, machine.read())
+        states = Survey(machine, options, OtherLocks.of(options)).states(snapshot, machine.read())
         kept = _kept(snapshot, time.monotonic())
         idle = (
             gpu for gpu in machine.pool() if _condition(states[gpu.uuid]) == "idle" and gpu.uuid not in kept
@@ -50,14 +51,10 @@ def _status(machine: Machine, options: Options) -> Json:
     ledger = Ledger(options, inside=None)
     snapshot = ledger.read(machine.gpus, whole_lines=True)
     runs = live_runs(ledger.directory)
-    suspects = {
-        u: plain(f"{why[: MAX_LABEL * 2]} (user {run.user})")
-        for run in runs
-        for u, why in run.suspects.items()
-    }
-    readings = machine.read(load=True)
+    suspects = suspects_of(runs)
+    readings = machine.read(depth=Depth.HEALTH)
     now = time.monotonic()
-    survey = Survey(machine, options, messages)
+    survey = Survey(machine, options, OtherLocks.of(options))
     states = survey.states(snapshot, readings)
     gpus = machine.pool() if options.devices else machine.gpus
     kept = _kept(snapshot, now)
@@ -79,7 +76,11 @@ def _status(machine: Machine, options: Options) -> Json:
         "pretend": machine.pretend,
         "devices": [
             _gpu(states[gpu.uuid], readings.get(gpu.uuid, Reading()), survey, now)
-            | {"kept_for": kept.get(gpu.uuid), "suspect": suspects.get(gpu.uuid)}
+            | {
+                "out_of_service": machine.out_of_service().get(gpu.uuid),
+                "kept_for": kept.get(gpu.uuid),
+                "suspect": suspects.get(gpu.uuid),
+            }
             for gpu in gpus
         ],
         "waiting": sorted(waiting, key=itemgetter("seconds"), reverse=True),
@@ -101,18 +102,22 @@ def _run(run: Run, now: float) -> Json:
 
 
 def _kept(snapshot: Snapshot, now: float) -> dict[str, Json]:
-    keeps = [(keep, ticket) for ticket in snapshot.tickets for keep in ticket.keeps if keep.until > now]
+    """For whom each GPU is reserved."""
+    reserved = [
+        (own, ticket) for ticket in snapshot.tickets for own in ticket.reservations if own.until > now
+    ]
+    reserved.sort(key=lambda pair: pair[0].since, reverse=True)  # the oldest stands
     offset = time.time() - now
     return {
         uuid: {
-            "label": plain(keep.label[:MAX_LABEL]),
+            "label": plain(reservation.label[:MAX_LABEL]),
             "user": ticket.user,
             "pid": ticket.pid,
-            "expected_start": round(keep.start + offset, 1) if keep.start > now else None,
-            "until": round(keep.until + offset, 1),
+            "expected_start": round(reservation.start + offset, 1) if reservation.start > now else None,
+            "until": round(reservation.until + offset, 1),
         }
-        for keep, ticket in sorted(keeps, key=lambda pair: -pair[0].since)  # the oldest stands
-        for uuid in keep.gpus
+        for reservation, ticket in reserved
+        for uuid in reservation.gpus
     }
 
 
@@ -125,7 +130,6 @@ def _gpu(state: GpuState, reading: Reading, survey: Survey, now: float) -> Json:
         "name": gpu.name,
         "state": _condition(state),
         "note": state.obstacle.text if state.obstacle else None,
-        "out_of_service": survey.out_of_service().get(gpu.uuid),
         "memory_total_mb": _mb(gpu.memory_mib),
         "memory_used_mb": _mb(reading.used_mib),
         "utilisation": reading.utilisation,
@@ -150,7 +154,9 @@ def _gpu(state: GpuState, reading: Reading, survey: Survey, now: float) -> Json:
 def _condition(state: GpuState) -> str:
     if state.obstacle and state.obstacle.cause is WaitCause.LOST:
         return "lost"
-    return "leased" if state.own_leases else "busy" if state.obstacle else "idle"
+    if state.own_leases:
+        return "leased"
+    return "busy" if state.obstacle else "idle"
 
 
 def _lease(lease: Lease, state: GpuState, now: float) -> Json:

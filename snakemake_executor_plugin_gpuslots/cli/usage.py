@@ -11,8 +11,8 @@ from ..ledger.usage import totals
 from ..model.errors import Refusal
 from ..model.text import plain
 from ..report.words import hours, moment
-from ..settings.options import Options
-from ..settings.table import parse_flag, parse_limit
+from ..settings.parsing import parse_flag, parse_limit
+from ..settings.table import Options
 from . import messages
 from .terminal import plain_console, table_of
 

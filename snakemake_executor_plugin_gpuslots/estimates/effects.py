@@ -1,21 +1,38 @@
 """Splits a figure, such as the logarithm of a job's time, into what each of the job's traits adds to it.
 
-An effect is shrunk towards nothing unless jobs that share the trait agree more than the others do.
+This is an additive model with random effects, fitted by backfitting:
+
+    figure = mean + slope * (size - usual size) + one effect for each trait's value + noise
+
+Each trait in turn is fitted to the residuals that the others leave. An effect is shrunk towards nothing
+unless jobs that share the value agree more than the others do. Variances are of the figure, so 0.1**2 on a
+logarithm means "about 10% either way".
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-# What we assume before jobs show otherwise, as variances of a logarithm. Each counts as part of a job.
-BETWEEN = 0.6**2
-_WITHIN = 0.1**2
-_PRIOR_JOBS = 0.3
+# What we assume before jobs show otherwise.
+BETWEEN = 0.6**2  # another value of a wildcard changes a job's time by a factor of about 2
+_WITHIN = 0.1**2  # jobs with the same value differ by about 10%
+_PRIOR_JOBS = 0.3  # how many jobs these assumptions count as, so that the first real ones outweigh them
+_NEW_VALUE = BETWEEN / 4  # for a trait that all jobs so far have had alike
+
+_SWEEPS = 6  # of backfitting
+_CLEAR_ERRORS = 2  # standard errors, beyond which an effect counts where we are wary
+
+# We look at the slope again after every job, so chance has many tries and we ask for strong evidence.
+_LOG_ODDS_AGAINST_SIZE = 4  # about 50 to 1, before we believe that size does not matter
+_SLOPE_ERRORS = 3  # standard errors, before we believe in a slope other than 0 or 1
 _SLOPE_DOUBT = 0.1**2
-_SWEEPS = 6
+_LEAST_SLOPE = -1
+_MOST_SLOPE = 2
 
 Traits = Mapping[str, Hashable]
+Column = Sequence[Hashable]  # one trait's value for each point
 
 
 class Point(NamedTuple):
@@ -30,36 +47,77 @@ class Guess(NamedTuple):
     variance: float
 
 
+@dataclass(slots=True)
+class _Group:
+    """Weighted sums over the jobs that share a value."""
+
+    mass: float = 0
+    total: float = 0
+    squares: float = 0
+    heaviest: float = 0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.mass
+
+    @property
+    def count(self) -> float:
+        """Its newest job counts as one."""
+        return self.mass / self.heaviest
+
+    @property
+    def scatter(self) -> float:
+        return (self.squares - self.total**2 / self.mass) / self.heaviest
+
+
 class _Effects:
-    """Of one trait. If we are `wary`, only what lies beyond two standard errors counts."""
+    """One trait's effects, from a one-way analysis of variance of the residuals."""
 
     def __init__(
-        self, values: Sequence[Hashable], rest: Sequence[float], weights: Sequence[float], wary: bool = False
+        self, column: Column, residuals: Sequence[float], weights: Sequence[float], wary: bool = False
     ) -> None:
-        groups: defaultdict[Hashable, list[float]] = defaultdict(lambda: [0, 0, 0, 0])
-        for value, figure, weight in zip(values, rest, weights, strict=True):
-            sums = groups[value]
-            sums[0] += weight
-            sums[1] += weight * figure
-            sums[2] += weight * figure**2
-            sums[3] = max(sums[3], weight)
-        # A group's newest job counts as one.
-        means = {value: (total / mass, mass / most) for value, (mass, total, _, most) in groups.items()}
-        scatter = sum((squares - total**2 / mass) / most for mass, total, squares, most in groups.values())
-        self.within = _pooled(scatter, sum(count - 1 for _, count in means.values()), _WITHIN)
-        spread = sum(mean**2 - self.within / count for mean, count in means.values())
-        self.between = _pooled(spread, len(means) - 1, BETWEEN)
-        shown = self.between
-        if wary:
-            clear = sum(mean**2 - 4 * self.within / count for mean, count in means.values())
-            shown = max(0, clear) / (len(means) - 1)
+        by_value = _grouped(column, residuals, weights)
+        groups = by_value.values()
+        scatter = sum(group.scatter for group in groups)
+        self.within = _pooled(scatter, sum(group.count - 1 for group in groups), _WITHIN)
+        spread = sum(group.mean**2 - self.within / group.count for group in groups)
+        self.between = _pooled(spread, len(groups) - 1, BETWEEN)
+        believed = self._clear_spread(groups) if wary else self.between
         self.of: dict[Hashable, Guess] = {}
-        for value, (mean, count) in means.items():
-            trust = shown / (shown + self.within / count)
-            self.of[value] = Guess(trust * mean, (1 - trust) * shown)
+        for value, group in by_value.items():
+            trust = believed / (believed + self.within / group.count)
+            self.of[value] = Guess(trust * group.mean, (1 - trust) * believed)
+
+    def _clear_spread(self, groups: Collection[_Group]) -> float:
+        clear = sum(group.mean**2 - _CLEAR_ERRORS**2 * self.within / group.count for group in groups)
+        return max(0, clear) / (len(groups) - 1)
+
+
+class _Columns:
+    """The points' traits, sorted by what they can tell."""
+
+    def __init__(self, points: Sequence[Point], conditions: Collection[str], own: str) -> None:
+        self.of: dict[str, Column] = {}
+        self.repeated: list[str] = []  # some value occurs twice
+        self.unique: list[str] = []  # each job has its own value
+        self.constant: dict[str, Hashable] = {}
+        for name in dict.fromkeys(name for point in points for name in point.traits if name != own):
+            column = [point.traits.get(name) for point in points]
+            self.of[name] = column
+            values = len(set(column))
+            if 1 < values < len(points):
+                self.repeated.append(name)
+            elif name in conditions:
+                continue
+            elif values == 1:
+                self.constant[name] = column[0]
+            else:
+                self.unique.append(name)
 
 
 class Fit:
+    """The model, fitted to some points."""
+
     def __init__(
         self, points: Sequence[Point], conditions: Collection[str] = (), own: str = "", noisy: bool = False
     ) -> None:
@@ -68,42 +126,24 @@ class Fit:
         If the figures are `noisy`, one job proves nothing of its traits.
         """
         self._mean = 0.0
-        self._rest = [point.figure for point in points]
-        self._effects: dict[str, _Effects] = {}
-        self._latest = {name: points[-1].traits.get(name) for name in conditions}
-        sizes = [point.size for point in points if point.size is not None]
-        self._centre = fmean(sizes) if sizes else None
         self._slope = 1.0
-        offsets = [self._offset(point.size) for point in points]
-        self._add([-offset for offset in offsets])
-
-        names = dict.fromkeys(name for point in points for name in point.traits if name != own)
-        columns = {name: [point.traits.get(name) for point in points] for name in names}
-        counts = {name: len(set(column)) for name, column in columns.items()}
-        repeated = [name for name in names if 1 < counts[name] < len(points)]
-        single = [name for name in names if 1 < counts[name] == len(points) and name not in conditions]
-        # While each model has run only once, a seed must not get the blame for what sets them apart.
-        self._wary_of = set(repeated).difference(conditions) if single and not noisy else set()
-        even = [1.0] * len(points)
+        self._effects: dict[str, _Effects] = {}
+        self._residuals = [point.figure for point in points]
+        self._latest = {name: points[-1].traits.get(name) for name in conditions}
+        self._usual_size = _usual_size(points)
+        columns = _Columns(points, conditions, own)
+        self._constant = columns.constant
+        unique = [] if noisy else columns.unique
+        # While each model has run only once, a seed must not get the blame for what sets the models apart.
+        self._wary_of = set(columns.repeated).difference(conditions) if unique else set()
         weights = [point.weight for point in points]
-        for sweep in range(_SWEEPS if len(repeated) + any(offsets) > 1 else 1):
-            self._fit_slope(offsets)
-            if not sweep:  # where two traits could explain the same, the one that does it better goes first
-                repeated.sort(key=lambda name: _Effects(columns[name], self._rest, even).within)
-            for name in repeated:
-                self._fit_trait(name, columns[name], even)
-        # Only now do newer jobs count for more: it takes old and new alike to tell what a condition does.
-        for name in (name for name in repeated if name not in conditions and weights != even):
-            self._fit_trait(name, columns[name], weights)
-        # Values that were each seen once could all be the cause, so they share what is left.
-        for done, name in enumerate(() if noisy else single):
-            self._fit_trait(name, columns[name], even, 1 / (len(single) - done))
-        self._constant = {n: columns[n][0] for n in names if counts[n] == 1 and n not in conditions}
-        self._noise = _pooled(sum(figure**2 for figure in self._rest), len(points) - 1, _WITHIN)
-        if own and not single:
-            self._fit_trait(own, [point.traits[own] for point in points], weights)
-            self._effects[own].between = self._noise
-            self._noise = self._effects[own].within
+
+        self._backfit(columns, [self._offset(point.size) for point in points])
+        self._favour_newer_jobs(columns, conditions, weights)
+        self._share_out_residuals(columns, unique)
+        self._noise = _pooled(sum(residual**2 for residual in self._residuals), len(points) - 1, _WITHIN)
+        if own and not columns.unique:
+            self._fit_each_job(own, [point.traits[own] for point in points], weights)
 
     def guess(self, traits: Traits, size: float | None = None) -> Guess:
         """A condition that is left out is the average one. One never seen is the latest."""
@@ -111,52 +151,106 @@ class Fit:
         variance = self._noise
         for name, value in traits.items():
             if effects := self._effects.get(name):
-                found = effects.of.get(value) or effects.of.get(self._latest.get(name, self))
-                effect, doubt = found or (0, effects.between)
-                mean = mean + effect
-                variance = variance + doubt
+                effect = effects.of.get(value)
+                if not effect and name in self._latest:
+                    effect = effects.of.get(self._latest[name])
+                mean += effect.mean if effect else 0
+                variance += effect.variance if effect else effects.between
             elif self._constant.get(name, value) != value:
-                variance += BETWEEN / 4
+                variance += _NEW_VALUE
         return Guess(mean, variance)
 
     def doubt(self, name: str) -> float:
         """How far off we may be for a value of this trait that we have not seen."""
         return self._effects[name].between if name in self._effects else BETWEEN
 
+    def _backfit(self, columns: _Columns, offsets: Sequence[float]) -> None:
+        self._add([-offset for offset in offsets])
+        even = [1.0] * len(offsets)
+        terms = len(columns.repeated) + (1 if any(offsets) else 0)
+        for sweep in range(_SWEEPS if terms > 1 else 1):
+            self._fit_slope(offsets)
+            if sweep == 0:  # where two traits could explain the same, the one that does it better goes first
+                columns.repeated.sort(
+                    key=lambda name: _Effects(columns.of[name], self._residuals, even).within
+                )
+            for name in columns.repeated:
+                self._fit_trait(name, columns.of[name], even)
+
+    def _favour_newer_jobs(
+        self, columns: _Columns, conditions: Collection[str], weights: list[float]
+    ) -> None:
+        """Only after backfitting, since it takes old and new jobs alike to tell what a condition does."""
+        if any(weight != 1 for weight in weights):
+            for name in columns.repeated:
+                if name not in conditions:
+                    self._fit_trait(name, columns.of[name], weights)
+
+    def _share_out_residuals(self, columns: _Columns, names: list[str]) -> None:
+        """Traits whose values were each seen once could all be the cause, so each gets an equal part."""
+        even = [1.0] * len(self._residuals)
+        for done, name in enumerate(names):
+            self._fit_trait(name, columns.of[name], even, part=1 / (len(names) - done))
+
+    def _fit_each_job(self, name: str, column: Column, weights: Sequence[float]) -> None:
+        """A job that has run before is known better than the noise among jobs suggests."""
+        self._fit_trait(name, column, weights)
+        effects = self._effects[name]
+        effects.between = self._noise
+        self._noise = effects.within
+
     def _offset(self, size: float | None) -> float:
-        return 0 if size is None or self._centre is None else size - self._centre
+        return 0 if size is None or self._usual_size is None else size - self._usual_size
 
     def _add(self, amounts: Sequence[float]) -> None:
-        rest = [figure + amount for figure, amount in zip(self._rest, amounts, strict=True)]
-        mean = fmean(rest)
-        self._mean = self._mean + mean
-        self._rest = [figure - mean for figure in rest]
+        """To the residuals, whose mean stays 0."""
+        residuals = [residual + amount for residual, amount in zip(self._residuals, amounts, strict=True)]
+        mean = fmean(residuals)
+        self._mean += mean
+        self._residuals = [residual - mean for residual in residuals]
 
     def _fit_slope(self, offsets: Sequence[float]) -> None:
         """Time is taken to be in proportion to size, or free of it, unless the jobs clearly say otherwise."""
-        if (spread := sum(offset**2 for offset in offsets)) < 1e-12:
+        spread = sum(offset**2 for offset in offsets)
+        if spread < 1e-12:
             return
-        pairs = list(zip(offsets, self._rest, strict=True))
-        change = sum(offset * figure for offset, figure in pairs) / spread
-        scatter = sum((figure - change * offset) ** 2 for offset, figure in pairs)
+        pairs = list(zip(offsets, self._residuals, strict=True))
+        change = sum(offset * residual for offset, residual in pairs) / spread
+        scatter = sum((residual - change * offset) ** 2 for offset, residual in pairs)
         seen = self._slope + change
-        error = _pooled(scatter, len(pairs) - 2, BETWEEN / 2) / spread
-        # We look again after every job, so we ask for odds of 50 to 1, and for three standard errors.
-        usual = 1 if seen > 0.5 - 4 * error else 0
-        doubt = max(_SLOPE_DOUBT, (seen - usual) ** 2 - 9 * error)
-        slope = min(2, max(-1, usual + (seen - usual) * doubt / (doubt + error)))
+        variance = _pooled(scatter, len(pairs) - 2, BETWEEN / 2) / spread
+        usual = 1 if seen > 0.5 - _LOG_ODDS_AGAINST_SIZE * variance else 0
+        doubt = max(_SLOPE_DOUBT, (seen - usual) ** 2 - _SLOPE_ERRORS**2 * variance)
+        shrunk = usual + (seen - usual) * doubt / (doubt + variance)
+        slope = min(_MOST_SLOPE, max(_LEAST_SLOPE, shrunk))
         self._add([(self._slope - slope) * offset for offset in offsets])
         self._slope = slope
 
-    def _fit_trait(
-        self, name: str, values: Sequence[Hashable], weights: Sequence[float], part: float = 1
-    ) -> None:
+    def _fit_trait(self, name: str, column: Column, weights: Sequence[float], part: float = 1) -> None:
         if before := self._effects.get(name):
-            self._add([before.of[value].mean for value in values])
-        rest = self._rest if part == 1 else [part * figure for figure in self._rest]
-        self._effects[name] = effects = _Effects(values, rest, weights, name in self._wary_of)
-        self._add([-effects.of[value].mean for value in values])
+            self._add([before.of[value].mean for value in column])
+        residuals = [part * residual for residual in self._residuals]
+        effects = _Effects(column, residuals, weights, wary=name in self._wary_of)
+        self._effects[name] = effects
+        self._add([-effects.of[value].mean for value in column])
+
+
+def _usual_size(points: Sequence[Point]) -> float | None:
+    sizes = [point.size for point in points if point.size is not None]
+    return fmean(sizes) if sizes else None
+
+
+def _grouped(column: Column, figures: Sequence[float], weights: Sequence[float]) -> dict[Hashable, _Group]:
+    groups: defaultdict[Hashable, _Group] = defaultdict(_Group)
+    for value, figure, weight in zip(column, figures, weights, strict=True):
+        group = groups[value]
+        group.mass += weight
+        group.total += weight * figure
+        group.squares += weight * figure**2
+        group.heaviest = max(group.heaviest, weight)
+    return groups
 
 
 def _pooled(squares: float, jobs: float, prior: float) -> float:
+    """A variance, from what so many jobs have shown and from what we assumed."""
     return (max(0, squares) + _PRIOR_JOBS * prior) / (max(0, jobs) + _PRIOR_JOBS)

@@ -5,8 +5,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
+from itertools import islice
 from operator import attrgetter
 from statistics import median
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,19 +19,55 @@ from .peaks import Peaks, since_last_change, with_headroom
 from .sharing import Sharing
 from .times import Times, seconds_of
 
+# Models are fitted to so many of a rule's latest jobs, so that a long history costs no more than a short one.
+FITTED_JOBS = 200
 _KEPT_OF_A_JOB = 3  # observations
+_KEPT_SCALES = 100
+
+
+class _JobsPast(NamedTuple):
+    serial: int  # in the order in which we first heard of the jobs
+    observations: list[Observation]
+
+
+class _RulesPast:
+    """What we remember of one rule's jobs."""
+
+    def __init__(self) -> None:
+        self._by_label: dict[str, _JobsPast] = {}  # the one that ran last is last
+
+    def add(self, observation: Observation) -> None:
+        past = self._by_label.pop(observation.label, None) or _JobsPast(len(self._by_label), [])
+        self._by_label[observation.label] = past
+        past.observations.append(observation)
+        if len(past.observations) > _KEPT_OF_A_JOB:
+            # Those that a newer one repeats go first, so that we remember what other steps were like.
+            kinds = [(old.job.succeeded, old.step) for old in past.observations]
+            repeated = (number for number, kind in enumerate(kinds) if kind in kinds[number + 1 :])
+            del past.observations[next(repeated, 0)]
+
+    def latest(self) -> list[Observation]:
+        """Oldest first."""
+        jobs = sorted(islice(reversed(self._by_label.values()), FITTED_JOBS), key=attrgetter("serial"))
+        observations = [observation for job in jobs for observation in job.observations]
+        return sorted(observations, key=attrgetter("run", "job.started"))
+
+    def last_success(self, label: str) -> Outcome | None:
+        past = self._by_label.get(label)
+        outcomes = (observation.job for observation in reversed(past.observations)) if past else ()
+        return next((outcome for outcome in outcomes if outcome.succeeded), None)
 
 
 class RuleEstimates:
     """As of one moment. Each part is worked out when it is first needed."""
 
-    def __init__(
-        self, observations: Sequence[Observation], running: Sequence[Observation], by_runtime: bool
-    ) -> None:
-        self._observations = observations
+    def __init__(self, past: _RulesPast, running: Sequence[Observation], by_runtime: bool) -> None:
+        self._past = past
+        self._observations = past.latest()
+        self._labels = {observation.label for observation in self._observations}
         self._running = running
         self._by_runtime = by_runtime
-        self._good = [observation for observation in observations if observation.job.succeeded]
+        self._good = [observation for observation in self._observations if observation.job.succeeded]
 
     @cached_property
     def times(self) -> Times | None:
@@ -45,37 +83,34 @@ class RuleEstimates:
 
     @cached_property
     def seen(self) -> set[tuple[str, str]]:
-        return {
-            pair
-            for observation in [*self._good, *self._running]
-            for pair in observation.job.wildcards.items()
-        }
+        """The wildcards' values that have been tried."""
+        return {pair for own in [*self._good, *self._running] for pair in own.job.wildcards.items()}
+
+    def from_long_ago(self, job: Described) -> Outcome | None:
+        """What this very job took on the same input, if that was before the jobs that we have fitted."""
+        if job.label in self._labels:
+            return None
+        outcome = self._past.last_success(job.label)
+        return outcome if outcome and job.input_bytes in (None, outcome.input_bytes) else None
 
 
 class Estimates:
     """What it learns counts from the next `update` on."""
 
     def __init__(self) -> None:
-        self._observations: defaultdict[str, dict[str, list[Observation]]] = defaultdict(
-            dict
-        )  # by rule and by job
+        self._past: defaultdict[str, _RulesPast] = defaultdict(_RulesPast)
         self._rules: dict[str, RuleEstimates] = {}
         self._outdated: set[str] = set()
         self._running: dict[str, list[Observation]] = {}
-        self._by_runtime: set[str] = set()
-        self._scales: deque[float] = deque(maxlen=100)  # real seconds for each declared minute
+        self._by_runtime: set[str] = set()  # the rules whose jobs declare different runtimes
+        self._scales: deque[float] = deque(maxlen=_KEPT_SCALES)  # real seconds for each declared minute
         self._scale = 60.0
 
     def learn(self, job: Outcome, run: RunStart) -> None:
+        """Of a job that is not done, only its memory."""
         if job.seconds is None or not (job.succeeded or job.peak_mib or job.out_of_memory):
             return
-        observation = Observation.of(job, run)
-        own = self._observations[job.rule].setdefault(observation.label, [])
-        own.append(observation)
-        if len(own) > _KEPT_OF_A_JOB:
-            # Those that a newer one repeats go first, so that we remember what other steps were like.
-            kinds = [(old.job.succeeded, old.step) for old in own]
-            del own[next((n for n, kind in enumerate(kinds) if kind in kinds[n + 1 :]), 0)]
+        self._past[job.rule].add(Observation.of(job, run))
         self._outdated.add(job.rule)
         if job.succeeded and job.runtime:
             self._scales.append(job.seconds / job.runtime)
@@ -87,13 +122,9 @@ class Estimates:
     def update(self, running: Iterable[Observation] = (), to_come: Iterable[Described] = ()) -> None:
         self._outdated.update(self._running)
         self._running = {}
-        runtimes = dict[str, float]()
         for observation in running:
             self._running.setdefault(observation.job.rule, []).append(observation)
-        for job in to_come:
-            if job.runtime and runtimes.setdefault(job.rule, job.runtime) != job.runtime:
-                self._outdated.update({job.rule} - self._by_runtime)
-                self._by_runtime.add(job.rule)
+        self._note_runtimes(to_come)
         for rule in self._outdated.union(self._running):
             self._rules.pop(rule, None)
         self._outdated = set()
@@ -101,34 +132,49 @@ class Estimates:
 
     def of(self, rule: str) -> RuleEstimates:
         if rule not in self._rules:
-            observations = [observation for own in self._observations[rule].values() for observation in own]
-            observations.sort(key=attrgetter("run", "job.started"))
-            self._rules[rule] = RuleEstimates(
-                observations, self._running.get(rule, ()), rule in self._by_runtime
-            )
+            running = self._running.get(rule, ())
+            self._rules[rule] = RuleEstimates(self._past[rule], running, rule in self._by_runtime)
         return self._rules[rule]
 
     def seconds(self, job: Described) -> float | None:
         """What to expect on average. Until a job of its rule has ended, that is `runtime`, to scale."""
-        if times := self.of(job.rule).times:
-            return times.seconds(job)
+        rule = self.of(job.rule)
+        if outcome := rule.from_long_ago(job):
+            return outcome.seconds
+        if rule.times:
+            return rule.times.seconds(job)
         return job.runtime and seconds_of(math.log(job.runtime * self._scale or 1e-3))
 
     def knows_size(self, rule: str) -> bool:
         """Whether `seconds` tells the rule's large jobs from its small ones, as far as that can be done."""
-        return rule in self._by_runtime or bool((times := self.of(rule).times) and times.has_sizes)
+        times = self.of(rule).times
+        return rule in self._by_runtime or bool(times and times.has_sizes)
 
     def request(
         self, job: Job, request: Request, sizes: Mapping[str, int | None], most_to_try: float = math.inf
     ) -> Request:
         """A share for a job that declared none, or a whole GPU while we can't tell. `sizes` are the GPUs'."""
         rule = self.of(job.rule)
-        if (peak := rule.peaks.most(job)) is None:
+        outcome = rule.from_long_ago(job)
+        peak = max(rule.peaks.most(job) or 0, (outcome.peak_mib or 0) if outcome else 0)
+        if not peak:
             return request
-        gpus = tuple(uuid for uuid in request.gpus if (sizes[uuid] or math.inf) >= peak) or request.gpus
-        if (together := rule.sharing.jobs_per_gpu(job, most_to_try)) == 1:
+        together = rule.sharing.jobs_per_gpu(job, most_to_try)
+        if together == 1:
             return request
-        # Slots stand for compute here.
+        large_enough = tuple(uuid for uuid in request.gpus if (sizes.get(uuid) or math.inf) >= peak)
         return replace(
-            request, gpus=gpus, share=Fraction(1, together), memory_mib=with_headroom(peak), guessed=True
+            request,
+            gpus=large_enough or request.gpus,
+            share=Fraction(1, together),  # slots stand for compute here
+            memory_mib=with_headroom(peak),
+            guessed=True,
         )
+
+    def _note_runtimes(self, jobs: Iterable[Described]) -> None:
+        first: dict[str, float] = {}
+        for job in jobs:
+            differs = job.runtime and first.setdefault(job.rule, job.runtime) != job.runtime
+            if differs and job.rule not in self._by_runtime:
+                self._by_runtime.add(job.rule)
+                self._outdated.add(job.rule)

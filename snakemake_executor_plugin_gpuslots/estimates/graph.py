@@ -2,16 +2,20 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+
+from ..model.job import Job
+
+_SLACK = 1e-6  # so that three thirds fit
 
 
 @dataclass(eq=False, slots=True)
 class Node:
     """A job that has yet to end."""
 
-    followers: Sequence[Hashable]
+    followers: Sequence[Job]
     gpus: float = 0  # how much GPU it takes; 0 for a CPU job
     host: float = 0  # its part of the run's cores, or of whatever else limits it more
     seconds: float | None = None  # that it has left
@@ -26,49 +30,67 @@ class Node:
         return self.weight * max(self.gpus, 1) + self.tail
 
 
-Graph = Mapping[Hashable, Node]  # each job comes after its followers
+Graph = Mapping[Job, Node]  # each job comes after its followers
+_Heap = list[tuple[float, int, Node]]
 
 
 def look_ahead(graph: Graph) -> None:
     for node in graph.values():
-        if followers := [graph[key] for key in node.followers if key in graph]:
+        if followers := [graph[job] for job in node.followers if job in graph]:
             node.tail = max(follower.path for follower in followers)
             node.feeds = any(follower.gpus or follower.feeds for follower in followers)
 
 
 def play_out(graph: Graph, gpus: int) -> float:
     """The seconds until all have ended, if each starts as soon as there is room, the longest path first."""
-    awaited = Counter(key for node in graph.values() for key in node.followers)
-    queues: tuple[list[tuple[float, int, Node]], ...] = [], []  # of GPU jobs, and of CPU jobs
-    ending: list[tuple[float, int, Node]] = []
-    now = 0.0
-    free_gpus = gpus + 1e-6
-    free_host = 1 + 1e-6
-    serial = count()
+    awaited = Counter(job for node in graph.values() for job in node.followers)
+    schedule = _ListSchedule(gpus)
+    for job, node in graph.items():
+        if node.running:
+            schedule.start(node)
+        elif not awaited[job]:
+            schedule.offer(node)
+    while node_that_ended := schedule.advance():
+        for job in node_that_ended.followers:
+            awaited[job] -= 1
+            if not awaited[job] and job in graph and not graph[job].running:
+                schedule.offer(graph[job])
+    return schedule.now
 
-    def start(node: Node) -> None:
-        nonlocal free_gpus, free_host
-        free_gpus = free_gpus - node.gpus
-        free_host = free_host - node.host
-        heapq.heappush(ending, (now + (node.seconds or 0), next(serial), node))
 
-    def offer(node: Node) -> None:
-        heapq.heappush(queues[not node.gpus], (-node.path, next(serial), node))
+class _ListSchedule:
+    """A rough copy of the run, in which all GPUs are one pool."""
 
-    for key, node in graph.items():
-        if node.running or not awaited[key]:
-            (start if node.running else offer)(node)
-    while ending or any(queues):
-        for queue in queues:
-            while queue and (
-                not ending or (queue[0][2].gpus <= max(0, free_gpus) and queue[0][2].host <= free_host)
-            ):
-                start(heapq.heappop(queue)[2])
-        now, _, node = heapq.heappop(ending)
-        free_gpus = free_gpus + node.gpus
-        free_host = free_host + node.host
-        for key in node.followers:
-            awaited[key] -= 1
-            if not awaited[key] and key in graph and not graph[key].running:
-                offer(graph[key])
-    return now
+    def __init__(self, gpus: int) -> None:
+        self.now = 0.0
+        self._free_gpus = gpus + _SLACK
+        self._free_host = 1 + _SLACK
+        self._gpu_queue: _Heap = []
+        self._cpu_queue: _Heap = []
+        self._ending: _Heap = []
+        self._serials = count()
+
+    def offer(self, node: Node) -> None:
+        queue = self._gpu_queue if node.gpus else self._cpu_queue
+        heapq.heappush(queue, (-node.path, next(self._serials), node))
+
+    def start(self, node: Node) -> None:
+        self._free_gpus -= node.gpus
+        self._free_host -= node.host
+        heapq.heappush(self._ending, (self.now + (node.seconds or 0), next(self._serials), node))
+
+    def advance(self) -> Node | None:
+        """Start what fits, and go on to the next end."""
+        for queue in (self._gpu_queue, self._cpu_queue):
+            while queue and self._may_start(queue[0][-1]):
+                self.start(heapq.heappop(queue)[-1])
+        if not self._ending:
+            return None
+        self.now, _, node = heapq.heappop(self._ending)
+        self._free_gpus += node.gpus
+        self._free_host += node.host
+        return node
+
+    def _may_start(self, node: Node) -> bool:
+        fits = node.gpus <= max(0, self._free_gpus) and node.host <= self._free_host
+        return fits or not self._ending

@@ -8,6 +8,7 @@ from ..model.job import Outcome, RunStart
 
 _SMALL_FILE = 4096  # bytes; settings files of 100 and 300 bytes say nothing of the work
 _EARLIER_RUN = 0.15  # how much a run counts beside the next one
+_RUNS_THAT_FADE = 3  # all runs before these count alike
 
 
 class Described(Protocol):
@@ -41,7 +42,9 @@ class Observation(NamedTuple):
     @property
     def together(self) -> float | None:
         """How many jobs were on its GPU, on average. None if it had neighbours that we did not count."""
-        return 1 + self.job.neighbours if self.job.neighbours else None if self.job.shared else 1
+        if self.job.neighbours:
+            return 1 + self.job.neighbours
+        return None if self.job.shared else 1
 
     @property
     def step(self) -> int | None:
@@ -55,4 +58,4 @@ def log_size(job: Described) -> float | None:
 
 def weights_by_run(observations: Iterable[Observation]) -> dict[Hashable, float]:
     newest_first = sorted({observation.run for observation in observations}, reverse=True)
-    return {run: _EARLIER_RUN ** min(age, 3) for age, run in enumerate(newest_first)}
+    return {run: _EARLIER_RUN ** min(age, _RUNS_THAT_FADE) for age, run in enumerate(newest_first)}

@@ -14,11 +14,21 @@ from typing import NamedTuple
 
 from .observations import Described, Observation, log_size
 
+# How many values of a wildcard must agree before a new one is taken to be like them.
 _SEVERAL_NUMBERS = 3
-_SEVERAL_NAMES = 5  # values that must agree before a new one is taken to be like them
+_SEVERAL_NAMES = 5
 _MUCH_LARGER = 1.25
+_HEADROOM = 1.1  # peaks within this factor, and the noise, count as the same
 _NOISE_MIB = 256
+_LEEWAY_PER_VALUE = 0.05
+_ODD_JOBS = 10  # one in so many may differ from its group
 _MAX_GROUPINGS = 32
+
+# A later job contradicts an earlier run if its peak is outside these parts of what that run suggests.
+_FAR_BELOW = 0.6
+_FAR_ABOVE = 1.2
+_WITNESSES = 20  # the later jobs that we ask
+_VOTES = 3  # that it takes to drop a run. The very same job has them all.
 
 
 class _Peak(NamedTuple):
@@ -43,8 +53,10 @@ class _Group:
         """The more values we have seen, the better we know the worst, and the more they may differ."""
         values = min((len(own) for own in self.values.values() if len(own) > 1), default=1)
         pairs = zip(self.peaks, self._most, strict=True)
-        odd = sum(most > (1.1 + 0.05 * values) * peak.mib + _NOISE_MIB for peak, most in pairs)
-        return odd <= len(self.peaks) // 10
+        odd = sum(
+            most > (_HEADROOM + _LEEWAY_PER_VALUE * values) * peak.mib + _NOISE_MIB for peak, most in pairs
+        )
+        return odd <= len(self.peaks) // _ODD_JOBS
 
     def most(self, size: float | None) -> float | None:
         """Of those with smaller inputs, and of the next few with larger ones."""
@@ -93,27 +105,16 @@ class _Grouping:
 
 
 class Peaks:
+    """Tries each small set of wildcards as the ones that matter, and keeps those that the jobs bear out."""
+
     def __init__(self, observations: Sequence[Observation]) -> None:
         """`observations` are of one rule, oldest first."""
-        latest = {
-            observation.label: observation
-            for observation in observations
-            if observation.job.succeeded and observation.job.peak_mib
-        }
+        latest = {own.label: own for own in observations if own.job.succeeded and own.job.peak_mib}
         self._group(latest.values())
         self._margin = 1.0
-        for observation in (observation for observation in observations if not observation.job.succeeded):
-            job = observation.job
-            later = latest.get(observation.label)
-            if later and later.job.succeeded and later.job.started > job.started:
-                # It fitted its share when it ran again, so the rule has spikes that sampling misses.
-                if (
-                    _least_mib(observation) > (job.booked_mib or math.inf) >= (later.job.peak_mib or 0)
-                    and job.out_of_memory
-                ):
-                    self._margin = _MUCH_LARGER
-            elif _least_mib(observation) > 1.1 * (self._most(job) or math.inf):
-                latest[observation.label] = observation
+        for observation in observations:
+            if not observation.job.succeeded:
+                self._note_lower_bound(observation, latest)
         if not all(observation.job.succeeded for observation in latest.values()):
             self._group(latest.values())
 
@@ -128,28 +129,44 @@ class Peaks:
 
     def by_wildcard(self) -> tuple[str, dict[str, float]] | None:
         """The wildcard that alone tells how much a job takes, if any, and the most for each value."""
-        for grouping in (grouping for grouping in self._groupings if len(grouping.names) == 1):
-            most = {
-                key[0] or "": (group.most(None) or 0) * self._margin for key, group in grouping.groups.items()
-            }
-            least = min(most.values())
-            repeated = any(len(group.peaks) > 1 for group in grouping.groups.values())
-            if (
-                least
-                and max(most.values()) > _MUCH_LARGER * least + _NOISE_MIB
-                and (repeated or not self._groupings[-1].names[1:])
-            ):
+        for grouping in self._groupings:
+            if len(grouping.names) == 1 and (most := self._most_by_value(grouping)):
                 return grouping.names[0], most
         return None
+
+    def _most_by_value(self, grouping: _Grouping) -> dict[str, float] | None:
+        """None unless the values clearly differ."""
+        most = {
+            value or "": (group.most(None) or 0) * self._margin for (value,), group in grouping.groups.items()
+        }
+        least = min(most.values())
+        if not least or max(most.values()) <= _MUCH_LARGER * least + _NOISE_MIB:
+            return None
+        is_only_wildcard = len(self._groupings[-1].names) == 1
+        has_repeats = any(len(group.peaks) > 1 for group in grouping.groups.values())
+        return most if has_repeats or is_only_wildcard else None
+
+    def _note_lower_bound(self, observation: Observation, latest: dict[str, Observation]) -> None:
+        """Of a job that failed or still runs. It joins `latest` if it has taken more than we would guess."""
+        job = observation.job
+        later = latest.get(observation.label)
+        if later and later.job.succeeded and later.job.started > job.started:
+            booked = job.booked_mib or math.inf
+            if job.out_of_memory and _least_mib(observation) > booked >= (later.job.peak_mib or 0):
+                # It fitted its share when it ran again, so the rule has spikes that sampling misses.
+                self._margin = _MUCH_LARGER
+        elif _least_mib(observation) > _HEADROOM * (self._most(job) or math.inf):
+            latest[observation.label] = observation
 
     def _most(self, job: Described) -> float | None:
         return min(filter(None, (grouping.most(job) for grouping in self._groupings)), default=None)
 
     def _group(self, observations: Iterable[Observation]) -> None:
-        self._peaks = peaks = [
+        peaks = [
             _Peak(log_size(observation.job) or math.inf, _least_mib(observation), observation)
             for observation in observations
         ]
+        self._peaks = peaks
         names = tuple(dict.fromkeys(name for peak in peaks for name in peak.observation.job.wildcards))
         fewer = chain.from_iterable(combinations(names, count) for count in range(len(names)))
         groupings = (
@@ -164,25 +181,35 @@ def since_last_change(observations: Sequence[Observation]) -> list[Observation]:
     kept: list[Observation] = []
     for _, own in groupby(sorted(observations, key=attrgetter("run"), reverse=True), attrgetter("run")):
         earlier = list(own)
-        verdicts = []
-        peaks = Peaks(earlier) if kept else None
-        labels = {observation.label for observation in earlier}
-        for observation in kept[-20:]:
-            if peaks and (expected := peaks.most(observation.job)):
-                mib = _least_mib(observation)
-                off = mib > 1.2 * expected + _NOISE_MIB or (
-                    observation.job.succeeded and 0 < mib < 0.6 * expected - _NOISE_MIB
-                )
-                verdicts += [off] * (3 if observation.label in labels else 1)  # the very same job tells most
-        if sum(verdicts) >= max(3, len(verdicts) / 2):
+        if kept and _is_contradicted(earlier, kept[-_WITNESSES:]):
             break
         kept = earlier + kept
     return kept
 
 
+def _is_contradicted(run: list[Observation], witnesses: list[Observation]) -> bool:
+    peaks = Peaks(run)
+    labels = {observation.label for observation in run}
+    votes = 0
+    against = 0
+    for witness in witnesses:
+        if expected := peaks.most(witness.job):
+            own_votes = _VOTES if witness.label in labels else 1
+            votes += own_votes
+            against += own_votes if _is_far_from(expected, witness) else 0
+    return against >= max(_VOTES, votes / 2)
+
+
+def _is_far_from(expected: float, observation: Observation) -> bool:
+    mib = _least_mib(observation)
+    if mib > _FAR_ABOVE * expected + _NOISE_MIB:
+        return True
+    return observation.job.succeeded and 0 < mib < _FAR_BELOW * expected - _NOISE_MIB
+
+
 def with_headroom(mib: float) -> int:
     """Sampling misses short spikes, and the next job may be a little larger."""
-    return math.ceil(int(mib) * 1.1) + 256
+    return math.ceil(int(mib) * _HEADROOM) + _NOISE_MIB
 
 
 def _least_mib(observation: Observation) -> float:

@@ -13,7 +13,8 @@ STEPS = (2, 4, 8, 16)
 BUSY_PERCENT = 80  # a neighbour could only take turns with such a job
 _UNKNOWN_PERCENT = 70  # so that, where times prove nothing either, jobs go no further than pairs
 _WORTH_IT = 0.15  # twice the jobs must finish 2**0.15 times as much, or 11% more
-_DOUBT_OF_UTILISATION = 0.6**2
+_DOUBT_OF_UTILISATION = 0.6**2  # a gain that utilisation suggests may be off by a factor of about 2
+_ALONE = 1.1  # jobs on its GPU, on average; a moment's overlap does not count
 
 
 class Trial(NamedTuple):
@@ -28,38 +29,18 @@ class _Step(NamedTuple):
 
 
 class Sharing:
+    """What a rule's jobs gained at each step, beside the time that they would have taken alone."""
+
     def __init__(self, observations: Sequence[Observation], by_runtime: bool) -> None:
         """`observations` are of one rule's successful jobs."""
-        alone = [observation for observation in observations if (observation.together or 2) < 1.1]
+        alone = [own for own in observations if own.together and own.together < _ALONE]
+        shared = [own for own in observations if own.step in STEPS]
         # Neighbours take turns on a GPU, so jobs that ran alone tell best how much they compute.
         self._loads = _loads(alone) or _loads(observations)
-        self._steps: dict[int, _Step] = {}
-        shared = [observation for observation in observations if observation.step in STEPS]
-        times = Times(alone, by_runtime) if alone and shared else None
-        weights = weights_by_run(shared)
-        for step in {observation.step or 0 for observation in shared}:
-            own = list(
-                {
-                    observation.label: observation for observation in shared if observation.step == step
-                }.values()
-            )
-            together = fmean(observation.together or 0 for observation in own)
-            self._steps[step] = _Step(together, None, 0)
-            if times:
-                guesses = [times.usual(observation) for observation in own]
-                points = [
-                    Point(
-                        observation.job.wildcards,
-                        None,
-                        guess.mean
-                        + math.log((observation.together or 1) / max(observation.job.seconds or 0, 0.01)),
-                        weights[observation.run],
-                    )
-                    for observation, guess in zip(own, guesses, strict=True)
-                ]
-                error = fmean(guess.variance for guess in guesses) * (1 / len(own) + 1 / len(alone))
-                trust = _DOUBT_OF_UTILISATION / (_DOUBT_OF_UTILISATION + error)
-                self._steps[step] = _Step(together, Fit(points, noisy=True), trust)
+        self._jobs_alone = len(alone)
+        self._times_alone = Times(alone, by_runtime) if alone and shared else None
+        self._weights = weights_by_run(shared)
+        self._steps = {step: self._step(latest) for step, latest in _latest_by_step(shared).items()}
 
     def utilisation(self, job: Described) -> float | None:
         if not self._loads:
@@ -87,7 +68,7 @@ class Sharing:
             if trial.gain > best.gain * (trial.together / best.together) ** _WORTH_IT:
                 step = higher
                 best = trial
-            elif trial.gain < best.gain:  # what is known of still more is of other jobs
+            elif trial.gain < best.gain:  # a gain at a still higher step must have come from other jobs
                 break
         if step == 1 and not trials:
             return 1, (self.utilisation(job) or 0) < BUSY_PERCENT
@@ -100,6 +81,29 @@ class Sharing:
     @property
     def is_measured(self) -> bool:
         return any(step.trust > 0.5 for step in self._steps.values())
+
+    def _step(self, observations: list[Observation]) -> _Step:
+        together = fmean(own.together or 0 for own in observations)
+        if not self._times_alone:
+            return _Step(together, None, 0)
+        alone = list(map(self._times_alone.usual, observations))
+        points = [self._gain(own, guess.mean) for own, guess in zip(observations, alone, strict=True)]
+        error = fmean(guess.variance for guess in alone) * (1 / len(observations) + 1 / self._jobs_alone)
+        trust = _DOUBT_OF_UTILISATION / (_DOUBT_OF_UTILISATION + error)
+        return _Step(together, Fit(points, noisy=True), trust)
+
+    def _gain(self, observation: Observation, log_seconds_alone: float) -> Point:
+        jobs_per_second = (observation.together or 1) / max(observation.job.seconds or 0, 0.01)
+        figure = log_seconds_alone + math.log(jobs_per_second)
+        return Point(observation.job.wildcards, None, figure, self._weights[observation.run])
+
+
+def _latest_by_step(observations: Sequence[Observation]) -> dict[int, list[Observation]]:
+    """Each job counts once at a step."""
+    by_step: dict[int, dict[str, Observation]] = {}
+    for observation in observations:
+        by_step.setdefault(observation.step or 0, {})[observation.label] = observation
+    return {step: list(by_label.values()) for step, by_label in by_step.items()}
 
 
 def _loads(observations: Sequence[Observation]) -> Fit | None:

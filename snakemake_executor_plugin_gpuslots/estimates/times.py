@@ -12,12 +12,18 @@ _JOB = "the job"
 _RUN = "its run"
 _GPU = "its GPU"
 _STEP = "its neighbours"
+_CONDITIONS = (_RUN, _GPU, _STEP)
+
 _LEAST_SECONDS = 0.01
 _MOST_SECONDS = 1e9
 _REFITS = 4  # at most, for the jobs that run late
+_SURELY_WRONG = 2.5  # deviations by which a job has overrun its guess
+_MOST_OVERRUN = 0.3  # such a job is taken to go on for at most about a third as long again
 
 
 class Times:
+    """A fit of the logarithm of the seconds, so that each trait is a factor."""
+
     def __init__(
         self, observations: Sequence[Observation], by_runtime: bool, running: Sequence[Observation] = ()
     ) -> None:
@@ -25,18 +31,11 @@ class Times:
         self._by_runtime = by_runtime
         weights = weights_by_run([*observations, *running])
         points = [self._point(observation, weights[observation.run]) for observation in observations]
-        self._of_finished = self._fit = Fit(points, (_RUN, _GPU, _STEP), _JOB)
         self.has_sizes = any(point.size is not None for point in points)
         self._finished = len(points)
-        # The job that is most overdue goes first, since it may explain why the others run late.
-        late = [self._point(observation, 1) for observation in running]
-        at_once = math.ceil(len(running) / _REFITS)
-        while late := sorted((point for point in late if self._overdue(point) > 0), key=self._overdue):
-            for point in late[-at_once:]:
-                guess = self._fit.guess(point.traits, point.size)
-                points.append(point._replace(figure=_beyond(guess, point.figure).mean))
-            self._fit = Fit(points, (_RUN, _GPU, _STEP), _JOB)
-            late = late[:-at_once]
+        self._of_finished = Fit(points, _CONDITIONS, _JOB)
+        self._fit = self._of_finished
+        self._add_late_jobs(points, [self._point(observation, 1) for observation in running])
 
     def seconds(self, job: Described) -> float:
         """On average, on an average GPU and with as many neighbours as of late."""
@@ -58,6 +57,19 @@ class Times:
 
     def doubt(self, wildcard: str) -> float:
         return self._fit.doubt(wildcard)
+
+    def _add_late_jobs(self, points: list[Point], running: list[Point]) -> None:
+        """A running job that is overdue counts with the time that it will probably take.
+
+        The most overdue go first, since they may explain why the others run late.
+        """
+        at_once = math.ceil(len(running) / _REFITS)
+        while late := sorted((point for point in running if self._overdue(point) > 0), key=self._overdue):
+            for point in late[-at_once:]:
+                guess = self._fit.guess(point.traits, point.size)
+                points.append(point._replace(figure=_beyond(guess, point.figure).mean))
+            self._fit = Fit(points, _CONDITIONS, _JOB)
+            running = late[:-at_once]
 
     def _overdue(self, point: Point) -> float:
         mean, variance = self._fit.guess(point.traits, point.size)
@@ -85,7 +97,7 @@ def _beyond(guess: Guess, bound: float) -> Guess:
     """What becomes of a guess once the job has run for exp(`bound`)."""
     deviation = min(1, math.sqrt(guess.variance))
     z = (bound - guess.mean) / deviation
-    if z > 2.5:  # the guess was wrong, so allow for more
-        return Guess(bound + max(deviation / 3, min(0.3, (bound - guess.mean) / 2)), 0)
+    if z > _SURELY_WRONG:
+        return Guess(bound + max(deviation / 3, min(_MOST_OVERRUN, (bound - guess.mean) / 2)), 0)
     shift = NormalDist().pdf(z) / NormalDist().cdf(-z)  # of a normal distribution that is cut off at z
     return Guess(guess.mean + deviation * shift, deviation**2 * (1 - shift * (shift - z)))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 import psutil
@@ -17,19 +17,26 @@ IN_CONTAINERS = "NVIDIA_VISIBLE_DEVICES"  # which GPUs Docker's runtime and `--n
 NO_GPU = {VISIBLE: "", IN_CONTAINERS: "none"}
 
 
-def variables(
-    gpus: Sequence[Gpu], names: Sequence[str], host_names: Sequence[str], command: str
-) -> dict[str, str]:
+def variables(names: Sequence[str], uuids: Sequence[str] | None, command: str) -> dict[str, str]:
+    """`uuids` are None where no driver has told us any."""
     result = {
         VISIBLE: ",".join(names),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        IN_CONTAINERS: ",".join(host_names),
+        IN_CONTAINERS: ",".join(uuids or names),
     }
-    nvccli = "--nvccli" in command or os.environ.keys() & {"APPTAINER_NVCCLI", "SINGULARITY_NVCCLI"}
-    if nvccli and all(map(str.isdecimal, names)):  # such a container has only these GPUs, and counts from 0
-        inside = ",".join(str(sum(other.index < gpu.index for other in gpus)) for gpu in gpus)
-        result |= {prefix + VISIBLE: inside for prefix in CONTAINER_PREFIXES}
+    if uuids and _may_renumber(command):
+        result |= {prefix + VISIBLE: ",".join(uuids) for prefix in CONTAINER_PREFIXES}
     return result
+
+
+def _may_renumber(command: str) -> bool:
+    """Under --nvccli, a container has all GPUs or only ours, by its other flags. Only a UUID suits both.
+
+    Apptainer's own settings can turn that mode on, which matters where the container is contained.
+    """
+    by_variable = os.environ.keys() & {"APPTAINER_NVCCLI", "SINGULARITY_NVCCLI"}
+    is_contained = re.search(r"--contain(all)?\b|--compat\b|--nv\s+-[cC]\b|-[cC]\s+--nv\b", command)
+    return bool("--nvccli" in command or by_variable or is_contained)
 
 
 def mps_folder() -> str:
@@ -52,9 +59,11 @@ def plainly_listed() -> int | None:
     return len(set(listed)) if all(re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w/-]+", e) for e in listed) else None
 
 
-def allowed(gpus: Sequence[Gpu], skipped: Collection[int], warn: Callable[[str], None]) -> list[Gpu] | None:
+def allowed(
+    gpus: Sequence[Gpu], skipped: Collection[int], environ: Mapping[str, str], warn: Callable[[str], None]
+) -> list[Gpu] | None:
     """Read the inherited list as CUDA does: a bad entry ends it. Those in `skipped` are good but unusable."""
-    inherited = os.environ.get(VISIBLE)
+    inherited = environ.get(VISIBLE)
     if inherited is None:
         return None
     chosen: list[Gpu] = []
@@ -67,10 +76,15 @@ def allowed(gpus: Sequence[Gpu], skipped: Collection[int], warn: Callable[[str],
         if any(gpu in chosen for gpu in found):
             raise Refusal(f"{VISIBLE}={plain(inherited)} names GPU {entry} twice. Name each GPU once.")
         chosen += found
-    mixed = chosen and len({gpu.name for gpu in gpus}) > 1
-    if mixed and inherited.strip()[0].isdigit() and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+    if chosen and _may_count_differently(gpus, environ):
         warn(
             f"{VISIBLE}={plain(inherited)} is read as nvidia-smi's indices, but CUDA may "
             "number mixed GPUs differently. To be sure, name the GPUs by UUID."
         )
     return chosen
+
+
+def _may_count_differently(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> bool:
+    are_mixed = len({gpu.name for gpu in gpus}) > 1
+    has_indices = entries(environ[VISIBLE])[0].isdecimal()
+    return are_mixed and has_indices and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"

@@ -10,13 +10,14 @@ Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
 _TICK_SECONDS = 0.1
+_AFTER_A_STALL = 0.1  # the part of the time that later calls get, since one stall often holds up all
 _FOR_THE_MAIN_THREAD = [
     getattr(signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")
 ]
 
 
 class Deadline(Generic[Key]):
-    """Each call runs in a thread that we can walk away from. A key is not tried again while one is stuck."""
+    """Calls run in a thread that we can walk away from. A key is not tried again while one is stuck."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -25,47 +26,58 @@ class Deadline(Generic[Key]):
     def each(self, call: Callable[[Key], Result], keys: Iterable[Key]) -> dict[Key, Result | Exception]:
         """What each call returned or raised. A late one gives TimeoutError."""
         results: dict[Key, Result | Exception] = dict.fromkeys(keys, TimeoutError("the driver's call hangs"))
-        todo = [key for key in results if not ((stuck := self._stuck.get(key)) and stuck.is_alive())]
+        todo = [key for key in results if not self._is_stuck(key)]
+        seconds = self._seconds
         while todo:
-            answers: queue.SimpleQueue[Result | Exception] = queue.SimpleQueue()
-            given_up = threading.Event()
-            thread = threading.Thread(target=_work, args=(call, todo[:], answers, given_up), daemon=True)
-            thread.start()
-            while todo and not given_up.is_set():
-                key = todo.pop(0)
-                if answer := self._wait(answers):
-                    results[key] = answer[0]
-                else:
-                    self._stuck[key] = thread
-                    given_up.set()
+            worker = _Worker(call, todo)
+            while todo and (answer := self._wait(worker, seconds)):
+                results[todo.pop(0)] = answer[0]
+            if todo:
+                worker.given_up = True
+                self._stuck[todo.pop(0)] = worker
+                seconds = self._seconds * _AFTER_A_STALL
         return results
 
-    def one(self, call: Callable[[], Result], key: Key) -> Result:
-        result = self.each(lambda _: call(), [key])[key]
-        if isinstance(result, Exception):
-            raise result
-        return result
+    def one(self, call: Callable[[], Result], key: Key, while_waiting: Callable[[float], None]) -> Result:
+        """`while_waiting` hears of the seconds that have passed."""
+        worker = _Worker(lambda _: call(), [key])
+        for second in range(round(self._seconds)):
+            while_waiting(second)
+            for result in self._wait(worker, 1):
+                if isinstance(result, Exception):
+                    raise result
+                return result
+        raise TimeoutError("the driver's call hangs")
 
-    def _wait(self, answers: "queue.SimpleQueue[Result]") -> list[Result]:
+    def _is_stuck(self, key: Key) -> bool:
+        return key in self._stuck and self._stuck[key].is_alive()
+
+    def _wait(self, worker: "_Worker[Key, Result]", seconds: float) -> list[Result | Exception]:
         # In ticks, so that time which we spent stopped by Ctrl-Z does not count.
-        for _ in range(round(self._seconds / _TICK_SECONDS)):
+        for _ in range(round(seconds / _TICK_SECONDS)):
             try:
-                return [answers.get(timeout=_TICK_SECONDS)]
+                return [worker.answers.get(timeout=_TICK_SECONDS)]
             except queue.Empty:
                 continue
         return []
 
 
-def _work(
-    call: Callable[[Key], Result],
-    keys: list[Key],
-    answers: "queue.SimpleQueue[Result | Exception]",
-    given_up: threading.Event,
-) -> None:
-    # A signal that came to a thread which is stuck in the driver would never be handled.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_MAIN_THREAD)
-    for key in (key for key in keys if not given_up.is_set()):
-        try:
-            answers.put(call(key))
-        except Exception as error:
-            answers.put(error)
+class _Worker(threading.Thread, Generic[Key, Result]):
+    def __init__(self, call: Callable[[Key], Result], keys: Iterable[Key]) -> None:
+        super().__init__(daemon=True)
+        self.answers: queue.SimpleQueue[Result | Exception] = queue.SimpleQueue()
+        self.given_up = False
+        self._call = call
+        self._keys = list(keys)
+        self.start()
+
+    def run(self) -> None:
+        # A signal that came to a thread which is stuck in the driver would never be handled.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_MAIN_THREAD)
+        for key in self._keys:
+            if self.given_up:
+                return
+            try:
+                self.answers.put(self._call(key))
+            except Exception as error:
+                self.answers.put(error)

@@ -1,5 +1,6 @@
 """Whose the processes and the memory on a GPU are."""
 
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,34 @@ _BYSTANDERS = (
     "kwin_",
     "plasmashell",
 )
+# These are a desktop's while they hold little, though they may be in the list of compute processes alone.
+_DESKTOP_PROGRAMS = (
+    *("soffice", "libreoffice", "oosplash", "gimp", "inkscape", "darktable", "krita"),
+    *(
+        "chrome",
+        "chromium",
+        "firefox",
+        "thunderbird",
+        "brave",
+        "msedge",
+        "electron",
+        "slack",
+        "zoom",
+        "discord",
+    ),
+    *(
+        "gnome-",
+        "nautilus",
+        "ptyxis",
+        "cosmic-",
+        "xdg-desktop",
+        "nxnode",
+        "anydesk",
+        "teamviewer",
+        "rustdesk",
+    ),
+)
+ANY_PID = 1  # under gVisor, the driver lists every process as this one
 SUPERVISOR = "gpu-supervisor"  # what `ps` calls one
 _DESKTOP_MIB = 512
 _MAX_ANCESTORS = 100
@@ -49,55 +78,84 @@ class Attribution:
         self.processes: dict[str, list[GpuProcess]] = {}  # by lease
         self.outsiders: list[Outsider] = []
         self.displays: list[GpuProcess] = []
-        job_pids = {lease.id: lease.job_pid for lease in leases}
+        self.guessed = False  # whether a lease has been given a process that we cannot see
+        self.display_mib = 0
+        self.unlisted_mib = 0  # of no process that we can put down to anybody
+        others = self._take_our_own(reading, {lease.id: lease.job_pid for lease in leases})
+        unaccounted = [lease.id for lease in here if lease.job_pid and lease.id not in self.processes]
+        for process in others:
+            self._sort_out(process, unaccounted)
+        self.mib = {
+            lease: sum(sizes) for lease, own in self.processes.items() if (sizes := _known_sizes(own))
+        }
+        self._share_out_the_rest(reading)
+
+    def _take_our_own(self, reading: Reading, job_pids: Mapping[str, int | None]) -> list[GpuProcess]:
+        """Returns the others."""
         others = []
         for process in reading.processes:
             if lease := owner_among(process.pid, job_pids):
                 self.processes.setdefault(lease, []).append(process)
             else:
                 others.append(process)
-        unaccounted = [lease.id for lease in here if lease.job_pid and lease.id not in self.processes]
-        self.guessed = False
-        unseen_mib = 0
-        for process in others:
-            outsider = _outsider(process)
-            if _only_draws(process, outsider.name if outsider else ""):
-                self.displays.append(process)
-            elif outsider or not unaccounted:
-                self.outsiders.append(outsider or Outsider(process.pid, process.mib))
-            elif unaccounted[1:]:
-                unseen_mib += process.mib or 0
-            else:
-                self.processes.setdefault(unaccounted[0], []).append(process)
-                self.guessed = True
-        self.mib = {
-            lease: sum(sizes)
-            for lease, own in self.processes.items()
-            if (sizes := [process.mib for process in own if process.mib is not None])
-        }
-        sizes = [process.mib for process in self.displays if process.mib is not None]
-        rest = max(0, (reading.used_mib or 0) - sum(process.mib or 0 for process in reading.processes))
+        return others
+
+    def _sort_out(self, process: GpuProcess, unaccounted: list[str]) -> None:
+        outsider = _outsider(process)
+        if _only_draws(process, outsider.name if outsider else ""):
+            self.displays.append(process)
+        elif outsider or not unaccounted:
+            self.outsiders.append(outsider or Outsider(process.pid, process.mib))
+        elif len(unaccounted) > 1:
+            self.unlisted_mib += process.mib or 0
+        else:
+            self.processes.setdefault(unaccounted[0], []).append(process)
+            self.guessed = True
+
+    def _share_out_the_rest(self, reading: Reading) -> None:
+        """The memory that is in use by no listed process."""
+        display_sizes = _known_sizes(self.displays)
+        self.display_mib = sum(display_sizes)
+        rest = max(0, (reading.used_mib or 0) - sum(_known_sizes(reading.processes)))
         if reading.unlisted is Unlisted.CACHE:
-            rest = 0
-        drawn = reading.unlisted is Unlisted.DISPLAY or len(sizes) < len(self.displays)
-        self.display_mib = sum(sizes) + rest * drawn
-        self.unlisted_mib = unseen_mib + rest * (not drawn)
+            return
+        if reading.unlisted is Unlisted.DISPLAY or len(display_sizes) < len(self.displays):
+            self.display_mib += rest
+        else:
+            self.unlisted_mib += rest
+
+
+def _known_sizes(processes: Iterable[GpuProcess]) -> list[int]:
+    return [process.mib for process in processes if process.mib is not None]
 
 
 def _only_draws(process: GpuProcess, name: str) -> bool:
-    """A desktop's terminals and file managers open a compute context too."""
-    small = process.draws and process.mib is not None and process.mib <= _DESKTOP_MIB
-    return small or not process.computes or name.startswith(_BYSTANDERS)
+    """A desktop's terminals, file managers and office programs open a compute context too."""
+    if not process.computes or name.startswith(_BYSTANDERS):
+        return True
+    is_small = process.mib is not None and process.mib <= _DESKTOP_MIB
+    return is_small and (process.draws or name.lower().startswith(_DESKTOP_PROGRAMS))
+
+
+def stderr_file(pid: int) -> str | None:
+    """The file to which a process has sent its errors, if they go to no pipe or terminal."""
+    with suppress(OSError):
+        path = os.readlink(f"/proc/{pid}/fd/2")
+        if path == os.devnull or os.path.isfile(path):
+            return path
+    return None
 
 
 def owner_among(pid: int, job_pids: Mapping[str, int | None]) -> str | None:
     """The lease whose job started a process. `job_pids` has each lease's first process."""
-    if not job_pids:
+    if not job_pids or pid == ANY_PID:
         return None
     by_pid = {job_pid: lease for lease, job_pid in job_pids.items()}
     for ancestor, supervised in _lineage(pid):
-        if lease := supervised[0] if supervised and supervised[0] in job_pids else by_pid.get(ancestor):
-            return lease
+        if supervised and supervised[0] in job_pids:
+            return supervised[0]
+        if ancestor in by_pid:
+            return by_pid[ancestor]
     with suppress(*_UNREADABLE):  # its supervisor may have been killed
         inherited = psutil.Process(pid).environ().get("GPUSLOTS_LEASE")
         return inherited if inherited in job_pids else None
@@ -130,6 +188,9 @@ def state_of(pid: int) -> str:
 
 
 def _outsider(found: GpuProcess) -> Outsider | None:
+    """None for a process that we cannot see."""
+    if found.pid == ANY_PID:
+        return None
     with suppress(*_UNREADABLE):
         process = psutil.Process(found.pid)
         origin = next((job for _, job in _lineage(found.pid) if job and job[1]), (None, None))

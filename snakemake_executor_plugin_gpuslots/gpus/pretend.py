@@ -2,18 +2,21 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ..model.errors import Refusal, about
 from ..model.gpu import BY_INDEX, Gpu, entries
 from ..model.text import plain
-from ..settings.options import MAX_GPUS, Options
+from ..settings.parsing import MAX_GPUS
+from ..settings.table import Options
 from . import cuda
-from .backend import Backend, Reading, Variables
+from .backend import Backend, Depth, Reading, Variables
 
 
 class Unmeasured(Backend):
+    """They are leased like any, but nothing is known of what runs on them."""
+
     variable = cuda.VISIBLE
     container_flag = "--nv"
     measures = False
@@ -22,7 +25,7 @@ class Unmeasured(Backend):
         self.unusable = {}
         self.pretend = bool(options.fallback_gpus)
         self.description = f"none ({why_none})"
-        flag = f"{options.prefix}devices"
+        flag = options.flag("devices")
         leased = os.environ.get("GPUSLOTS_UUIDS")
         if options.fallback_gpus:
             count, mib = options.fallback_gpus
@@ -35,21 +38,21 @@ class Unmeasured(Backend):
         else:
             raise Refusal(
                 f"this machine has no GPU that we can see ({why_none}). To go on without one, add "
-                f"{options.prefix}fallback-gpus 4x24GB. If it does have GPUs, name them with {flag}."
+                f"{options.flag('fallback_gpus')} 4x24GB. If it does have GPUs, name them with {flag}."
             )
 
-    def read(self, gpu: Gpu, load: bool) -> Reading:
+    def read(self, gpu: Gpu, depth: Depth) -> Reading:
         return Reading()
 
-    def allowed(self, warn: Callable[[str], None]) -> list[Gpu] | None:
+    def allowed(self, environ: Mapping[str, str], warn: Callable[[str], None]) -> list[Gpu] | None:
         if self.pretend:
-            return cuda.allowed(self.gpus, (), warn)
+            return cuda.allowed(self.gpus, (), environ, warn)
         # GPUs that are taken on trust are only some of the machine's, so an unknown entry is no fault.
-        return cuda.allowed(self.gpus, range(MAX_GPUS), lambda _: None)
+        return cuda.allowed(self.gpus, range(MAX_GPUS), environ, lambda _: None)
 
     def variables(self, gpus: Sequence[Gpu], lost: Collection[Gpu], command: str) -> Variables:
-        names = [gpu.label for gpu in gpus]
-        return cuda.variables(gpus, names, ["void"] if self.pretend else names, command)
+        variables = cuda.variables([gpu.label for gpu in gpus], None, command)
+        return variables | {cuda.IN_CONTAINERS: "void"} if self.pretend else variables
 
 
 def _on_trust(source: str, text: str) -> list[Gpu]:

@@ -10,6 +10,16 @@ import uuid
 from typing import Any
 
 MIB = 64
+_STUB_LIBRARY = 34
+
+
+class _Stub(Exception):
+    """The toolkit's libcuda, which is only for linking, was found before the driver's."""
+
+
+def _loaded(name: str) -> str:
+    with open("/proc/self/maps") as maps:
+        return next((line.split(maxsplit=5)[-1].strip() for line in maps if f"/{name}." in line), name)
 
 
 def _call(library: Any, name: str, *arguments: Any) -> None:
@@ -24,11 +34,14 @@ def cuda() -> tuple[int, str]:
     device = ctypes.c_int()
     context = ctypes.c_void_p()
     memory = ctypes.c_uint64()
+    if library.cuInit(0) == _STUB_LIBRARY:
+        raise _Stub(_loaded("libcuda"))
     _call(library, "cuInit", 0)
     _call(library, "cuDeviceGetCount", ctypes.byref(count))
     _call(library, "cuDeviceGet", ctypes.byref(device), 0)
     # Only the second version gives a MIG instance's own UUID.
-    _call(library, "cuDeviceGetUuid" + "_v2" * hasattr(library, "cuDeviceGetUuid_v2"), raw, device)
+    get_uuid = "cuDeviceGetUuid_v2" if hasattr(library, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    _call(library, get_uuid, raw, device)
     _call(library, "cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     _call(library, "cuCtxSetCurrent", context)
     _call(library, "cuMemAlloc_v2", ctypes.byref(memory), ctypes.c_size_t(MIB << 20))
@@ -53,6 +66,11 @@ def main() -> None:
     try:
         count, name = {"cuda": cuda, "hip": hip}[sys.argv[1]]()
         answer: dict[str, object] = {"count": count, "name": name}
+    except _Stub as stub:
+        answer = {
+            "error": f"it loaded {stub}, which is the CUDA toolkit's stub and not the driver's library",
+            "fix": "Take that folder out of LD_LIBRARY_PATH. The GPU is not at fault",
+        }
     except OSError as error:
         answer = {"missing": str(error)}
     except (RuntimeError, AttributeError) as error:

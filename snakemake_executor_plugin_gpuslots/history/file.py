@@ -1,7 +1,7 @@
 """The history file: JSON Lines, appended to by any number of runs. docs/internals.md describes it."""
 
 import os
-import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +17,8 @@ from ..model.messages import Messages
 from ..model.run import Run
 from ..model.stored import Real, fields_of, from_json, to_json
 
-FOLDER = Path(".snakemake/gpuslots")
+FOLDER = Path(".snakemake/gpuslots")  # of a workflow, in its working directory
+_CLOCK_OFFSET = time.time() - time.monotonic()
 MAX_BYTES = 12 * 2**20  # for each of the two files
 _CURRENT = "history.jsonl"
 _OLDER = "history.older.jsonl"
@@ -36,6 +37,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class PastRun:
+    """All entries of one run."""
+
     begin: RunStart
     jobs: list[Outcome]  # every attempt
     unstarted: list[Outcome]
@@ -48,17 +51,22 @@ class PastRun:
     @cached_property
     def last_attempts(self) -> list[Outcome]:
         """One for each job. A retry that was left waiting does not hide the failure before it."""
-        last = {job.label: job for job in [*self.unstarted, *sorted(self.jobs, key=attrgetter("started"))]}
-        return list(
-            (last | {job.label: job for job in self.unstarted if job.cause == Failure.CANCELLED}).values()
-        )
+        cancelled = [job for job in self.unstarted if job.cause == Failure.CANCELLED]
+        in_order = [*self.unstarted, *sorted(self.jobs, key=attrgetter("started")), *cancelled]
+        return list({job.label: job for job in in_order}.values())
+
+
+def wall_time() -> float:
+    """The time of day, but free of any step that the clock has made since this process began."""
+    return time.monotonic() + _CLOCK_OFFSET
 
 
 class History:
-    def __init__(self, workdir: Path, messages: Messages) -> None:
-        self.folder = workdir / FOLDER
+    """The two files in one folder."""
+
+    def __init__(self, folder: Path, messages: Messages) -> None:
+        self.folder = folder
         self._warn = messages.warn
-        self._lock = threading.Lock()
 
     def append(self, *lines: Entry) -> None:
         data = b"".join(to_json(fields_of(line)) for line in lines)
@@ -67,7 +75,7 @@ class History:
             return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with self._lock, open(path, "a+b", buffering=0) as file:
+            with open(path, "a+b", buffering=0) as file:
                 length = file.tell()
                 # A torn last line must not take ours with it. One write, so that other runs' stay apart.
                 torn = length and os.pread(file.fileno(), 1, length - 1) != b"\n"
@@ -95,24 +103,34 @@ class History:
         ]
 
 
-def _past_run(lines: list[Entry], now: float) -> PastRun:
-    # A job's later line replaces its earlier one.
-    jobs = list({(job.label, job.started): job for line in lines if (job := line.job)}.values())
-    unstarted = [line.unstarted for line in lines if line.unstarted]
-    # The opening line of a very long run may have been rotated away.
-    begins = [line.begin for line in lines if line.begin]
-    begin = begins[-1] if begins else RunStart(min(job.started for job in jobs + unstarted), pid=0)
-    until = max(job.started + (job.seconds or 0) for job in jobs + unstarted)
-    state = "killed"
-    if ends := [line.end for line in lines if line.end]:
+def _past_run(entries: list[Entry], now: float) -> PastRun:
+    jobs = _attempts(entries)
+    unstarted = [entry.unstarted for entry in entries if entry.unstarted]
+    notices = [entry.notice for entry in entries if entry.notice]
+    begin = _begin(entries, jobs + unstarted)
+    if ends := [entry.end for entry in entries if entry.end]:
         until = ends[-1]
         state = "ended"
     elif _still_runs(begin):
         until = now
         state = "running"
-    return PastRun(
-        begin, jobs, unstarted, until, state, [line.notice for line in lines if line.notice], lines[0].run
-    )
+    else:
+        until = max(job.started + (job.seconds or 0) for job in jobs + unstarted)
+        state = "killed"
+    return PastRun(begin, jobs, unstarted, until, state, notices, entries[0].run)
+
+
+def _attempts(entries: list[Entry]) -> list[Outcome]:
+    """An attempt's later entry replaces its earlier one."""
+    outcomes = (entry.job for entry in entries if entry.job)
+    return list({(job.rule, *job.wildcards.items(), job.started): job for job in outcomes}.values())
+
+
+def _begin(entries: list[Entry], jobs: list[Outcome]) -> RunStart:
+    if begins := [entry.begin for entry in entries if entry.begin]:
+        return begins[-1]
+    # The opening entry of a very long run may have been rotated away.
+    return RunStart(min(job.started for job in jobs), pid=0)
 
 
 def _still_runs(run: RunStart) -> bool:

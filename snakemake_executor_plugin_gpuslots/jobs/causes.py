@@ -1,14 +1,19 @@
 """Why a job failed, from its exit code and its last words."""
 
 import re
+import signal
 from collections.abc import Iterable, Sequence
 
 from ..gpus.errors import BROKEN_HARDWARE, OUT_OF_MEMORY
 from ..model.job import Failure, Outcome
 from .output import tail_of
 
+# What the history keeps of a failed job's output.
 MAX_LINES = 60
-MAX_CHARACTERS = 4000  # that the history keeps of a failed job's output
+MAX_CHARACTERS = 4000
+_MAX_SOURCES = 4
+
+TERMINATED = 128 + signal.SIGTERM
 
 
 def shell_code(returncode: int) -> int:
@@ -18,13 +23,15 @@ def shell_code(returncode: int) -> int:
 def explain(outcome: Outcome, tails: Sequence[bytes], logs: Iterable[str], known: Failure | None) -> None:
     """Fill in a failed job's cause, unless it is `known`, and its last lines. `logs` are the rule's own."""
     own_logs = {path: tail for path in logs if (tail := tail_of(path)) is not None}
+    # Errors come last, where they are sure to be shown: the last tail is that of stderr.
     texts = [text for text in [*tails[:-1], *own_logs.values(), *tails[-1:]] if text.strip()]
     outcome.log = outcome.log or max(own_logs, key=lambda path: bool(own_logs[path]), default=None)
-    shown = texts[-4:]
+    shown = texts[-_MAX_SOURCES:]
     outcome.last_lines = "\n".join(_last_lines(text, 1 / len(shown)) for text in shown)
-    outcome.out_of_memory = not known and any(map(OUT_OF_MEMORY.search, texts))
-    if found := next(filter(None, map(BROKEN_HARDWARE.search, texts)), None):
-        outcome.hardware_error = None if known else found[0].decode()
+    evidence = [] if known else texts
+    outcome.out_of_memory = any(map(OUT_OF_MEMORY.search, evidence))
+    found = next(filter(None, map(BROKEN_HARDWARE.search, evidence)), None)
+    outcome.hardware_error = found[0].decode() if found else None
     outcome.cause = known or outcome.failure or Failure.ERROR
 
 

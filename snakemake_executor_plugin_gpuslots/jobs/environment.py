@@ -9,39 +9,47 @@ from collections.abc import Collection
 from ..gpus.backend import CONTAINER_PREFIXES, Variables
 from ..gpus.machine import NO_GPU, Machine
 from ..model.errors import Refusal
-from ..model.job import Job
+from ..model.job import Grant, Job
 from ..model.text import MIB
-from ..settings.options import LOCK_DIR_VARIABLE, Options
+from ..settings.table import LOCK_DIR_VARIABLE, Options
 
 _JAX = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 # Below the kernel's ephemeral range, where any outgoing connection could take the port first.
 _PORTS = range(20000, 29400)
 
 
-def variables_of(job: Job, machine: Machine, options: Options) -> Variables:
-    lease = job.lease
-    assert lease
+def variables_of(job: Job, grant: Grant, machine: Machine, options: Options) -> Variables:
+    lease = grant.lease
     variables = {
-        **machine.variables(job.gpus, job.command),
-        "GPUSLOTS_COUNT": str(len(job.gpus)),
-        "GPUSLOTS_UUIDS": ",".join(gpu.uuid for gpu in job.gpus),
+        **machine.variables(grant.gpus, job.spec.command),
+        "GPUSLOTS_COUNT": str(len(grant.gpus)),
+        "GPUSLOTS_UUIDS": ",".join(gpu.uuid for gpu in grant.gpus),
         "GPUSLOTS_SLOT": str(lease.parts[0].slot),
         "GPUSLOTS_LEASE": lease.id,
         "MASTER_PORT": str(lease.port),
         "PET_MASTER_PORT": str(lease.port),
         LOCK_DIR_VARIABLE: options.lock_dir,  # so that a nested run finds this lease
     }
-    if job.share_mib:
-        # Rounded down, so that a nested job which asks for this much fits.
-        variables["GPUSLOTS_MEM_MB"] = str(job.share_mib * MIB // 10**6)
-        total = max(machine.real_size(gpu) or job.share_mib for gpu in job.gpus)
-        variables["GPUSLOTS_MEM_FRACTION"] = f"{max(1, min(1000, 1000 * job.share_mib // total)) / 1000:g}"
-    # JAX and TensorFlow take most of a GPU at once. That would also hide a job's real need from `auto`.
-    if job.auto or job.share_mib is not None:
-        variables["TF_FORCE_GPU_ALLOW_GROWTH"] = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-        if not any(name in os.environ for name in _JAX):
-            variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if grant.share_mib:
+        total_mib = max(machine.real_size(gpu) or grant.share_mib for gpu in grant.gpus)
+        variables |= _of_share(grant.share_mib, total_mib)
+    if job.spec.auto or grant.share_mib is not None:
+        variables |= _growing_memory()
     return for_containers_too(variables)
+
+
+def _of_share(mib: int, total_mib: int) -> dict[str, str]:
+    """Rounded down, so that a nested job which asks for this much fits."""
+    thousandths = max(1, min(1000, 1000 * mib // total_mib))
+    return {"GPUSLOTS_MEM_MB": str(mib * MIB // 10**6), "GPUSLOTS_MEM_FRACTION": f"{thousandths / 1000:g}"}
+
+
+def _growing_memory() -> dict[str, str]:
+    """JAX and TensorFlow take most of a GPU at once. That would also hide a job's real need from `auto`."""
+    variables = {"TF_FORCE_GPU_ALLOW_GROWTH": os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", "true")}
+    if not any(name in os.environ for name in _JAX):
+        variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return variables
 
 
 def without_gpus() -> Variables:

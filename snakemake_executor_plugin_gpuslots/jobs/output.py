@@ -16,14 +16,13 @@ from .supervisor import TAIL_BYTES
 _MAX_NAME = 200
 
 
-def prepare_log_dir(path: str) -> None:
+def prepare_log_dir(path: str, flag: str) -> None:
     try:
         os.makedirs(path, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         raise Refusal(
-            f"--gpuslots-log-dir '{plain(path)}': cannot write there ({error.strerror}). "
-            "Choose another directory."
+            f"{flag} '{plain(path)}': cannot write there ({error.strerror}). Choose another directory."
         ) from None
 
 

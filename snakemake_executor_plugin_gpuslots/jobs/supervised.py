@@ -13,12 +13,11 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 from ..gpus.owners import SUPERVISOR
 from ..model.lease import Lease
-from . import supervisor
-from .unsupervised import end_lease
+from . import supervisor, unsupervised
 
 OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)  # as the user set it; jobs get it back
 _SPARE_FILES = 64
@@ -36,6 +35,8 @@ def room_for_jobs(wanted: int) -> int:
 
 
 class Supervised:
+    """One thread waits for it. Any thread, or a signal handler, may tell it to end."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -50,6 +51,7 @@ class Supervised:
         deadline: float | None = None,
         patience: float,
         orphan: tuple[str, object] | None = None,
+        is_only_command: bool = False,
         blocked_signals: Sequence[int] = (),
         **streams: Any,
     ) -> None:
@@ -57,10 +59,13 @@ class Supervised:
 
         The streams in `copied` pass through the supervisor, into `log` if there is one. The command has
         `patience` seconds to answer an interrupt. If we die, the supervisor calls `finish` in the module that
-        `orphan` names. `streams` are for `subprocess.Popen`.
+        `orphan` names. If it `is_only_command` under its lease, the supervisor frees that when we
+        are slow to. `streams` are for `subprocess.Popen`.
         """
         self.returncode: int | None = None
-        self.timed_out = self.lost = self.ended_by_us = False
+        self.timed_out = False
+        self.lost = False  # the supervisor was killed
+        self.ended_by_us = False
         self.tails: list[bytes] = []
         self._lease = lease
         program = program or command[0]
@@ -68,7 +73,7 @@ class Supervised:
         standard = [fd for fd, name in enumerate(_STREAMS) if is_passed_on(fd) or streams.get(name)]
         spec = {
             "name": SUPERVISOR.encode(),
-            "program": os.fsencode(shutil.which(program, path=environment.get("PATH")) or program),
+            "program": os.fsencode(_found(program, environment)),
             "command": list(map(os.fsencode, command)),
             "environment": {os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
             "locks": list(locks),
@@ -79,7 +84,8 @@ class Supervised:
             "blocked_signals": list(map(int, blocked_signals)),
             "deadline": deadline,
             "patience": patience,
-            "orphan": orphan and ([os.path.abspath(path) for path in sys.path], *orphan),
+            "is_only_command": is_only_command,
+            "orphan": orphan and ([path for path in sys.path if os.path.isabs(path)], *orphan),
         }
         payload = marshal.dumps((_code(), spec))
         with _starting:
@@ -91,10 +97,7 @@ class Supervised:
         self._say(payload)
         self.pid: int = self._answer(otherwise=0)
         if self.pid <= 0:
-            if lease and not self.pid:  # it was killed, perhaps just after it started the command
-                end_lease(lease.id, None)
-            self._close(lingers=False)
-            raise OSError(number := -self.pid or errno.ECHILD, os.strerror(number))
+            self._fail_to_start()
 
     def fileno(self) -> int:
         """Readable once `wait` has the exit code."""
@@ -102,17 +105,19 @@ class Supervised:
 
     def wait(self) -> int:
         """Nothing is left of a command that failed or was ended."""
-        if self.returncode is None:
-            result = self._answer(otherwise=None)
-            self.lost = result is None
-            code, self.timed_out, self.tails = result or (-signal.SIGKILL, False, [])
-            # A trap that exits with 0 does not make up for the missing work.
-            self.returncode = code or -signal.SIGTERM * self.timed_out
-            self._say(supervisor.END if self.returncode else supervisor.LEAVE)
-            lingers = self._answer(otherwise=None)
-            if lingers is None and self.returncode:
-                end_lease(self._lease.id if self._lease else None, self.pid if self.lost else None)
-            self._close(bool(lingers))
+        if self.returncode is not None:
+            return self.returncode
+        result = self._answer(otherwise=None)
+        self.lost = result is None
+        code, self.timed_out, self.tails = result or (-signal.SIGKILL, False, [])
+        if self.timed_out and not code:  # a trap that exits with 0 does not make up for the missing work
+            code = -signal.SIGTERM
+        self.returncode = int(code)
+        self._say(supervisor.HEARD)
+        lingers = self._answer(otherwise=None)
+        if lingers is None and code:
+            self._end_in_its_place([self.pid] if self.lost else [])
+        self._close(bool(lingers))
         return self.returncode
 
     def interrupt(self) -> None:
@@ -126,6 +131,17 @@ class Supervised:
     def kill(self) -> None:
         self.ended_by_us = True
         self._say(supervisor.KILL)
+
+    def _fail_to_start(self) -> NoReturn:
+        """The supervisor has answered with an error's number, negated, or not at all."""
+        if not self.pid:  # it was killed, perhaps just after it started the command
+            self._end_in_its_place([])
+        self._close(lingers=False)
+        number = -self.pid or errno.ECHILD
+        raise OSError(number, os.strerror(number))
+
+    def _end_in_its_place(self, roots: list[int]) -> None:
+        unsupervised.end(roots, lease_ids=[self._lease.id] if self._lease else [])
 
     def _say(self, data: bytes) -> None:
         with suppress(OSError):
@@ -152,6 +168,10 @@ class Supervised:
             threading.Thread(target=self._process.wait, daemon=True).start()
         else:
             self._process.wait()
+
+
+def _found(program: str, environment: Mapping[str, str]) -> str:
+    return shutil.which(program, path=environment.get("PATH")) or program
 
 
 def _start(fd: int, size: int, lease: Lease | None, fds: list[int], streams: Any) -> "subprocess.Popen[Any]":

@@ -22,16 +22,19 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# What the owner may say. It answers the command's exit code with LEAVE or END.
+# What the owner may say.
 INTERRUPT = b"i"
 END = b"e"
 KILL = b"k"
-LEAVE = b"l"
+HEARD = b"h"  # of the command's exit code
 
 GRACE_SECONDS = 10.0  # between TERM and KILL
 TAIL_BYTES = 64 * 1024
 _CATCH_UP_SECONDS = 0.5  # for a slow reader, before we report without it
-_LAST_WORDS_SECONDS = 0.2  # for what a failed job left, such as the `tee` of `2> >(tee log)`
+# For what a command has left to end by itself, as the `tee` of `2> >(tee log)` does. And for our owner to
+# tell us of a Ctrl-C that the command has answered already.
+_LAST_WORDS_SECONDS = 0.2
+_ANSWER_SECONDS = 1.0
 _FIRST_LOCK_FD = 300  # scripts close low descriptors without a thought, as in `exec 3>log`
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -106,15 +109,20 @@ class Copier:
 
 
 class Supervisor:
+    """Its main thread does all but the copying. `spec` is as `Supervised` made it."""
+
     def __init__(self, owner: int, spec: "dict[str, Any]") -> None:
-        self._owner: int | None = owner
-        self._code: int | None = None
+        self._owner: int | None = owner  # a socket
         self._spec = spec
         self._pid = 0
-        self._timed_out = False
+        self._code: int | None = None
         self._limit = spec["deadline"] or _NEVER
-        self._term_at = self._kill_at = _NEVER
-        self._interrupted = self._ending = self._left = False
+        self._term_at = _NEVER
+        self._kill_at = _NEVER
+        self._timed_out = False
+        self._interrupted = False
+        self._ending = False  # TERM has gone out
+        self._answered = False  # the owner has heard of the command's end
         self._wakeups, writer = posix.pipe2(posix.O_NONBLOCK | posix.O_CLOEXEC)
         _signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -125,34 +133,51 @@ class Supervisor:
         try:
             self._start()
         except OSError as error:
-            return self._tell(-(error.errno or 1))
+            self._tell(-(error.errno or 1))
+            return
         self._tell(self._pid)
+        self._await_command()
+        self._tell((self._code, self._timed_out, self._tails()))
+        self._await_answer()
+        posix.waitpid(self._pid, 0)  # not sooner, since `benchmark:` looks the PID up
+        self._pid = 0
+        self._settle()
+        self._outlast_leftovers()
+
+    def _await_command(self) -> None:
         while self._code is None:
             self._step()
         if self._code == 0:
             self._limit = _NEVER
-        last_words = time.monotonic() + _LAST_WORDS_SECONDS * bool(self._code)
+        last_words = time.monotonic() + _LAST_WORDS_SECONDS
         while self._others() and (seconds := last_words - time.monotonic()) > 0:
             self._step(seconds)
         if self._interrupted or self._ending:
             self._end_tree()
-        self._tell((self._code, self._timed_out, [copier.catch_up() for copier in self._copiers]))
-        while self._owner is not None and not (self._left or self._ending):
-            self._step()
-        # Not sooner, since `benchmark:` looks the PID up.
-        posix.waitpid(self._pid, 0)
-        self._pid = 0
-        if not self._left:
-            self._settle()
+
+    def _await_answer(self) -> None:
+        """An owner that is stopped, as by Ctrl-Z, must not keep the GPUs of a job that is over."""
+        is_over = self._timed_out or self._spec["is_only_command"]
+        give_back_at = time.monotonic() + _ANSWER_SECONDS if is_over else _NEVER
+        while self._owner is not None and not self._answered:
+            self._step(give_back_at - time.monotonic())
+            if time.monotonic() >= give_back_at:
+                give_back_at = _NEVER
+                if self._code:
+                    self._end_tree()
+                self._act_for_owner("give_back")
+
+    def _outlast_leftovers(self) -> None:
+        """What a job leaves behind would die of SIGPIPE without us, and nobody could tell whose it is."""
         for fd in self._locks:
             posix.close(fd)
-        self._limit = self._term_at = self._kill_at = _NEVER
+        self._limit = _NEVER
+        self._term_at = _NEVER
+        self._kill_at = _NEVER
         self._tell(self._others() or not self._copied(_CATCH_UP_SECONDS / 10))
-        # What a job leaves behind would die of SIGPIPE without us, and nobody could tell whose it is.
         while self._others():
             self._step()
         self._copied(_NEVER)
-        return None
 
     def _start(self) -> None:
         spec = self._spec
@@ -196,31 +221,44 @@ class Supervisor:
         return inlets
 
     def _settle(self) -> None:
-        """After a failure, or with no owner to say what happens next."""
-        if self._owner is None and self._code in (-_signal.SIGKILL, 128 + _signal.SIGKILL):
+        """Only a command that succeeded undisturbed may leave a process behind."""
+        is_orphan = self._owner is None and not self._answered
+        if is_orphan and self._code in (-_signal.SIGKILL, 128 + _signal.SIGKILL):
             # Probably killed along with the owner, as a `run:` block is. What it started is the job.
             while not self._ending and self._others():
                 self._step()
-        if self._code or self._ending:
+        if self._code or self._ending or self._interrupted:
             self._end_tree()
-        if self._owner is None and self._spec["orphan"]:
-            sys.path[:], module, details = self._spec["orphan"]
-            tails = [copier.catch_up() for copier in self._copiers]
-            try:
-                __import__(module, fromlist=["finish"]).finish(
-                    details, self._locks, self._code, self._timed_out, tails
-                )
-            except Exception:  # such as after an upgrade; closing our descriptors frees the lease too
-                return
+        if is_orphan or (self._owner is None and self._code):
+            self._act_for_owner("finish", self._code, self._timed_out, self._tails())
+
+    def _act_for_owner(self, function: str, *arguments: object) -> None:
+        """See jobs/orphan.py."""
+        if not self._spec["orphan"]:
+            return
+        sys.path[:], module, details = self._spec["orphan"]
+        try:
+            getattr(__import__(module, fromlist=[function]), function)(details, self._locks, *arguments)
+        except Exception:  # such as after an upgrade; closing our descriptors frees the lease too
+            return
+
+    def _tails(self) -> list[bytes]:
+        return [copier.catch_up() for copier in self._copiers]
 
     def _step(self, most: float = _NEVER) -> None:
         """Sleep until something happens, and deal with it."""
-        now = time.monotonic()
+        self._listen(most)
+        self._keep_deadlines()
+        self._reap()
+
+    def _listen(self, most: float) -> None:
         poller = select.poll()
         poller.register(self._wakeups, select.POLLIN)
         if self._owner is not None:
             poller.register(self._owner, select.POLLIN)
-        seconds = min(self._limit - now, self._term_at - now, max(self._kill_at - now, 0.02), most, 86400)
+        now = time.monotonic()
+        until_next_kill = max(self._kill_at - now, 0.02)
+        seconds = min(self._limit - now, self._term_at - now, until_next_kill, most, 86400)
         for fd, _ in poller.poll(max(0, seconds * 1000)):
             try:
                 data = posix.read(fd, 4096)
@@ -228,6 +266,8 @@ class Supervisor:
                 data = b""
             if fd == self._owner:
                 self._hear(data)
+
+    def _keep_deadlines(self) -> None:
         now = time.monotonic()
         if now >= self._limit:
             self._timed_out = True
@@ -237,6 +277,9 @@ class Supervisor:
             self._terminate()
         if now >= self._kill_at:
             _send(_signal.SIGKILL)
+
+    def _reap(self) -> None:
+        """Adopted orphans go at once. The command itself stays a zombie for now."""
         for child in _children(posix.getpid()):
             if child != self._pid:
                 posix.waitpid(child, posix.WNOHANG)
@@ -255,7 +298,7 @@ class Supervisor:
         if KILL in data:
             self._ending = True
             self._kill_at = now
-        self._left |= LEAVE in data
+        self._answered |= HEARD in data
 
     def _terminate(self) -> None:
         self._term_at = _NEVER
@@ -296,14 +339,19 @@ class Supervisor:
 def _children(pid: int) -> list[int]:
     try:
         threads = posix.listdir(f"/proc/{pid}/task")
-        if posix.access(f"/proc/{pid}/task/{pid}/children", posix.F_OK):
-            return [int(child) for t in threads for child in _text(f"/proc/{pid}/task/{t}/children").split()]
     except OSError:
         return []
-    # Some kernels are built without that file.
-    pids = filter(str.isdigit, posix.listdir("/proc"))
-    parent = [b"%d" % pid]
-    return [int(p) for p in pids if _text(f"/proc/{p}/stat").rpartition(b")")[2].split()[1:2] == parent]
+    if not posix.access(f"/proc/{pid}/task/{pid}/children", posix.F_OK):  # some kernels are built without it
+        return [
+            int(name) for name in posix.listdir("/proc") if name.isdigit() and _status(name, b"PPid") == pid
+        ]
+    listed = (int(child) for own in threads for child in _text(f"/proc/{pid}/task/{own}/children").split())
+    return [child for child in listed if _status(child, b"Tgid") == child]  # gVisor lists their threads too
+
+
+def _status(pid: int | str, field: bytes) -> int | None:
+    _, found, rest = _text(f"/proc/{pid}/status").partition(b"\n" + field + b":")
+    return int(rest.split()[0]) if found else None
 
 
 def _text(path: str) -> bytes:

@@ -7,12 +7,16 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import psutil
 
 from .supervisor import GRACE_SECONDS
 
-Marker = tuple[int, str]  # a descriptor's number, and what /proc calls it
+
+class Marker(NamedTuple):
+    fd: int
+    name: str  # as /proc has it
 
 
 @contextmanager
@@ -27,32 +31,39 @@ def marker() -> Iterator[Marker]:
     finally:
         os.close(reader)
     try:
-        yield fd, f"pipe:[{os.fstat(fd).st_ino}]"
+        yield Marker(fd, f"pipe:[{os.fstat(fd).st_ino}]")
     finally:
         os.close(fd)
 
 
-def end_marked(roots: Collection[int], markers: Collection[Marker], hurry: Callable[[], bool]) -> None:
-    numbers = {fd for fd, _ in markers}
-    names = {name for _, name in markers}
+def end(
+    roots: Collection[int],
+    markers: Collection[Marker] = (),
+    lease_ids: Collection[str] = (),
+    hurry: Callable[[], bool] = lambda: False,
+) -> None:
+    """These processes, those that have inherited one of the markers or leases, and all their descendants."""
+    fds = {marker.fd for marker in markers}
+    names = {marker.name for marker in markers}
 
-    def is_marked(pid: int) -> bool:
-        for fd in numbers:
-            with suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{fd}") in names:
-                    return True
-        return pid in roots
+    def belongs(pid: int) -> bool:
+        if pid in roots or any(_name_of(pid, fd) in names for fd in fds):
+            return True
+        return bool(lease_ids) and _lease_of(pid) in lease_ids
 
-    _end(is_marked, hurry)
+    _end(belongs, hurry)
 
 
-def end_lease(lease_id: str | None, root: int | None) -> None:
-    def inherited_it(pid: int) -> bool:
-        with suppress(psutil.Error):
-            return pid == root or psutil.Process(pid).environ().get("GPUSLOTS_LEASE", "") == lease_id
-        return False
+def _name_of(pid: int, fd: int) -> str | None:
+    with suppress(OSError):
+        return os.readlink(f"/proc/{pid}/fd/{fd}")
+    return None
 
-    _end(inherited_it, hurry=lambda: False)
+
+def _lease_of(pid: int) -> str | None:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).environ().get("GPUSLOTS_LEASE")
+    return None
 
 
 def _end(belongs: Callable[[int], bool], hurry: Callable[[], bool]) -> None:
@@ -67,7 +78,8 @@ def _end(belongs: Callable[[int], bool], hurry: Callable[[], bool]) -> None:
     # A process in the driver may take its time to die, or never do.
     deadline = time.monotonic() + GRACE_SECONDS
     while members and time.monotonic() < deadline:
-        _send(members := _members(belongs, members), signal.SIGKILL)
+        members = _members(belongs, members)
+        _send(members, signal.SIGKILL)
         time.sleep(0.05)
 
 
@@ -79,7 +91,8 @@ def _members(belongs: Callable[[int], bool], known: list[psutil.Process]) -> lis
     for pid in set(psutil.pids()) - {os.getpid()}:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
-            children.setdefault(parent := process.ppid(), []).append(process)
+            parent = process.ppid()
+            children.setdefault(parent, []).append(process)
             if process in known_set or belongs(pid):
                 parents[process] = parent
     pids = {process.pid for process in parents}

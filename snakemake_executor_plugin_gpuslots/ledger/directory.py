@@ -18,6 +18,14 @@ _DRAFT = ".draft"
 _DRAFT_SECONDS = 60
 
 
+class LedgerError(Refusal):
+    """The ledger cannot be used, perhaps only for a moment."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem}. {fix}." if fix else problem)
+        self.problem = problem
+
+
 def new_id() -> str:
     """Never used again, so whoever finds its file dead may remove it."""
     return os.urandom(12).hex()
@@ -78,6 +86,8 @@ class OwnFile:
 
 
 class Directory:
+    """Its methods raise LedgerError."""
+
     def __init__(self, path: str, flag: str) -> None:
         self.path = path
         self._flag = flag
@@ -151,12 +161,13 @@ class Directory:
         path = os.path.join(self.path, name)
         try:
             info = os.lstat(path)
-            mine = info.st_uid == os.geteuid()
+        except FileNotFoundError:
+            return None
+        try:
             if name.endswith(_DRAFT):
                 # Never tested by locking: that could come before its writer's own lock.
-                if mine and time.time() - info.st_mtime > _DRAFT_SECONDS:
-                    with suppress(OSError):
-                        os.unlink(path)
+                if time.time() - info.st_mtime > _DRAFT_SECONDS:
+                    _remove_if_ours(path, info)
                 return None
             if stat.S_ISLNK(info.st_mode) or stat.S_ISSOCK(info.st_mode):
                 return None
@@ -167,9 +178,7 @@ class Directory:
             return LiveFile(name, info.st_uid, info.st_mtime, b"")  # we cannot prove it dead
         try:
             if try_lock(fd, fcntl.LOCK_SH):
-                if mine:
-                    with suppress(OSError):
-                        os.unlink(path)
+                _remove_if_ours(path, info)
                 return None
             info = os.fstat(fd)  # the name may have changed hands meanwhile
             data = os.read(fd, most + 1) if stat.S_ISREG(info.st_mode) else b""
@@ -192,8 +201,14 @@ class Directory:
         if os.path.islink(self.path):
             raise self._refusal("it is a symbolic link, which anyone could have planted", "Remove the link")
 
-    def _refusal(self, cause: str, fix: str) -> Refusal:
-        return Refusal(
-            f"cannot keep leases in {self.path}: {cause}. {fix}, or have everyone on this machine use "
-            f"another directory on a local disk ({self._flag})."
+    def _refusal(self, cause: str, fix: str) -> LedgerError:
+        return LedgerError(
+            f"cannot keep leases in {self.path}: {cause}",
+            f"{fix}, or have everyone on this machine use another directory on a local disk ({self._flag})",
         )
+
+
+def _remove_if_ours(path: str, info: os.stat_result) -> None:
+    if info.st_uid == os.geteuid():
+        with suppress(OSError):
+            os.unlink(path)

@@ -17,7 +17,7 @@ from .records import dump
 
 
 class LeaseFile:
-    """Starts as a claim, and counts for good once confirmed."""
+    """Starts as a claim, and counts for good once confirmed. Any thread may save or release it."""
 
     def __init__(self, ledger: Ledger, lease: Lease) -> None:
         lease.id = new_id()
@@ -40,7 +40,8 @@ class LeaseFile:
 
     def take(self, locks: OtherLocks, gpu: Gpu) -> bool:
         fd = locks.take(gpu, exclusive=self._lease.on(gpu.uuid).share == 1)
-        self.fds += [] if fd is None else [fd]
+        if fd is not None:
+            self.fds.append(fd)
         return fd is not None
 
     def confirm(self) -> bool:
@@ -57,6 +58,8 @@ class LeaseFile:
 
     def release(self) -> None:
         with self._lock:
+            if self._released:
+                return
             self._released = True
             release(self.path, self.fds)
             for fd in self.fds:

@@ -18,11 +18,11 @@ from msgspec.structs import replace
 from ..model.gpu import BY_INDEX, Gpu
 from ..model.lease import Lease, Part, Ticket
 from ..model.text import plain
-from ..settings.options import Options
+from ..settings.table import Options
 from .directory import Directory, LiveFile, OwnFile, new_id
 from .locks import is_at
 from .records import Record, dump, load_lease, load_ticket, unknown_holder
-from .root_locks import ID_DIGITS, locked_by_leases
+from .root_locks import ID_DIGITS, locked_by_leases, of_our_user
 
 # A ticket that is not refreshed, or a claim that is not confirmed, counts for this long.
 # So a process that is stopped at any point before it has its GPUs holds nobody up for longer.
@@ -47,9 +47,11 @@ def user_name(uid: int) -> str:
 
 
 class Ledger:
+    """Reads everybody's leases and tickets, and keeps this process's ticket. One thread uses it."""
+
     def __init__(self, options: Options, inside: str | None) -> None:
         """`inside` is the id of the lease that this process runs under, if any."""
-        self.directory = Directory(options.lock_dir, f"{options.prefix}lock-dir")
+        self.directory = Directory(options.lock_dir, options.flag("lock_dir"))
         self.real_path = os.path.realpath(options.lock_dir)
         self._inside = inside
         self.line: str | None = None
@@ -109,12 +111,7 @@ class Ledger:
         for _ in range(2):  # it may be caught while it changes
             for file in self.directory.live([name], (".ticket",)):
                 if ticket := load_ticket(file.data):
-                    age = (
-                        time.time() - file.touched
-                        if ticket.looked is None
-                        else time.monotonic() - ticket.looked
-                    )
-                    return _of_file(ticket, file) if abs(age) < STALE_SECONDS else None
+                    return _of_file(ticket, file) if abs(_age(ticket, file)) < STALE_SECONDS else None
         return None
 
     def _tickets(self, names: list[str], whole_lines: bool) -> list[Ticket]:
@@ -128,30 +125,32 @@ class Ledger:
         return tickets
 
     def _read(self, gpus: Collection[Gpu], whole_lines: bool) -> tuple[Snapshot, bool]:
-        # Before the files: a claim that has lapsed by now was not confirmed in time.
-        now = time.monotonic()
-        clean = True
-        leases = []
+        """Also tells whether every lease could be read."""
+        now = time.monotonic()  # before the files: a claim that has lapsed by now was not confirmed in time
         names = self.directory.names()
-        uuids = [gpu.uuid for gpu in gpus]
         files = self.directory.live(names, (".lease",))
+        leases = []
+        unknown = self._without_record(files, gpus)
         for file in files:
-            if lease := load_lease(file.data):
-                if lease.confirmed or now - lease.claimed < STALE_SECONDS:
-                    if not all(part.uuid in uuids for part in lease.parts):
-                        lease.parts = tuple(own for part in lease.parts for own in _in_our_names(part, gpus))
-                    leases.append(_of_file(lease, file))
-            else:
-                clean = False
+            lease = load_lease(file.data)
+            if not lease:
                 label = plain(f"the unreadable record {os.path.join(self.directory.path, file.name)}")
-                leases.append(_of_file(unknown_holder(label, uuids), file))
+                unknown.append(_of_file(unknown_holder(label, [gpu.uuid for gpu in gpus]), file))
+            elif lease.confirmed or now - lease.claimed < STALE_SECONDS:
+                lease.parts = tuple(own for part in lease.parts for own in _in_our_names(part, gpus))
+                leases.append(_of_file(lease, file))
+        return self._scoped(leases + unknown, self._tickets(names, whole_lines)), not unknown
 
+    def _without_record(self, files: list[LiveFile], gpus: Collection[Gpu]) -> list[Lease]:
         recorded = {file.name[:ID_DIGITS] for file in files}
-        for short_id, held in locked_by_leases(self.real_path, uuids).items():
+        leases = []
+        for short_id, uuids in locked_by_leases(self.real_path, (gpu.uuid for gpu in gpus)).items():
             if short_id not in recorded:
-                clean = False
-                leases.append(replace(unknown_holder("a job whose record was deleted", held), id=short_id))
-        return self._scoped(leases, self._tickets(names, whole_lines)), clean
+                lease = replace(unknown_holder("a job whose record was deleted", uuids), id=short_id)
+                if short_id in of_our_user(self.real_path):
+                    lease.user = user_name(os.geteuid())
+                leases.append(lease)
+        return leases
 
     def _scoped(self, leases: list[Lease], tickets: list[Ticket]) -> Snapshot:
         """Keep what is nested exactly as we are. A lease that outlives its parent moves up a level."""
@@ -189,6 +188,12 @@ def _in_our_names(part: Part, gpus: Collection[Gpu]) -> list[Part]:
     if any(gpu.uuid == part.uuid for gpu in gpus):
         return [part]
     return [replace(part, uuid=gpu.uuid) for gpu in gpus if may_be(gpu)] or [part]
+
+
+def _age(ticket: Ticket, file: LiveFile) -> float:
+    if ticket.looked is None:  # of the first release
+        return time.time() - file.touched
+    return time.monotonic() - ticket.looked
 
 
 def _of_file(record: Record, file: LiveFile) -> Record:

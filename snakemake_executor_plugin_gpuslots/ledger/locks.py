@@ -25,5 +25,5 @@ def is_at(fd: int, path: str) -> bool:
     """Whether the open file is still the one at `path`. A lock on a deleted file guards nothing."""
     try:
         return os.path.samestat(os.fstat(fd), os.lstat(path))
-    except FileNotFoundError:
+    except OSError:
         return False

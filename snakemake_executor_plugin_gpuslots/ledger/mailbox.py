@@ -1,82 +1,121 @@
 """Orders for a live run, and its answers, as files in the ledger.
 
 Anyone can write there, so a file counts only if its owner is the right user and nobody else can change it.
+A run puts up a receipt before it obeys, and obeys no order that has expired by then. So a sender who finds
+no receipt after that time knows that nothing was done.
 """
 
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum
 
-from ..model.errors import Refusal
 from ..model.steering import Answer, Order
 from ..model.stored import fields_of, from_json, to_json
-from .directory import Directory, OwnFile, new_id
+from .directory import Directory, LedgerError, LiveFile, OwnFile, new_id
 
-PATIENCE_SECONDS = 5
-_POLL_SECONDS = 0.05
+PATIENCE_SECONDS = 5  # for a receipt
+_ANSWER_SECONDS = 60  # after one
+_POLL_SECONDS = 0.02
 _MAX_ANSWER_BYTES = 4 * 2**20
 
 
+class Silence(Enum):
+    NOT_TAKEN = "the run has not taken the order, and never will"
+    TAKEN = "the run has taken the order, and is slow to say what came of it"
+
+
 class Mailbox:
-    """The run's side."""
+    """The run's side. One thread uses it."""
 
     def __init__(self, directory: Directory, run_id: str) -> None:
         self._directory = directory
         self._run_id = run_id
         self._stamp = 0.0
         self._taken: dict[str, float] = {}  # until each expires
-        self._answers: dict[str, OwnFile] = {}
+        self._replies: dict[str, list[OwnFile]] = {}  # receipts and answers, while their order is there
 
-    def orders(self) -> list[Order]:
-        """Those that are new. Cheap while the ledger does not change."""
-        before = self._stamp
-        self._stamp = self._directory.stamp()
-        orders = []
-        if self._stamp == before:
-            return []
-        with suppress(Refusal):  # a job that needs the ledger will say what is wrong with it
-            names = [name for name in self._directory.names() if name.startswith(f"{self._run_id}.")]
-            files = self._directory.live(names, (".order",))
-            now = time.monotonic()
-            self._taken = {name: expires for name, expires in self._taken.items() if expires > now}
-            for name in self._answers.keys() - {file.name for file in files}:
-                self._answers.pop(name).remove()
-            for file in files:
-                trusted = file.private and file.uid in (0, os.geteuid()) and file.name not in self._taken
-                order = from_json(file.data, Order) if trusted else None
-                if order and order.name == file.name and 0 < order.expires - now <= PATIENCE_SECONDS:
-                    self._taken[file.name] = order.expires
-                    orders.append(order)
-        return orders
+    def orders(self) -> Iterator[Order]:
+        """Those that are new, each of which must get an answer. Cheap while the ledger does not change."""
+        stamp = self._directory.stamp()
+        if stamp == self._stamp:
+            return
+        self._stamp = stamp
+        for file in self._order_files():
+            order = self._new_order_in(file)
+            if order and self._reply(order, "receipt", b"\n") and time.monotonic() < order.expires:
+                yield order
+            elif order:
+                self._remove_replies(order.name)
 
     def answer(self, order: Order, answer: Answer) -> None:
-        with suppress(Refusal):
-            name = f"{order.name}.{new_id()}.answer"  # which nobody can take first
-            self._answers[order.name] = self._directory.publish(name, to_json(fields_of(answer)))
+        self._reply(order, "answer", to_json(fields_of(answer)))
 
     def close(self) -> None:
         """An order may be what ends the run, so its sender gets a moment to read the answer."""
         deadline = time.monotonic() + 1
-        while self._answers:
-            name, file = self._answers.popitem()
+        for name in list(self._replies):
             while os.path.lexists(os.path.join(self._directory.path, name)) and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS / 5)
+                time.sleep(_POLL_SECONDS)
+            self._remove_replies(name)
+
+    def _order_files(self) -> list[LiveFile]:
+        try:
+            names = [name for name in self._directory.names() if name.startswith(f"{self._run_id}.")]
+            files = self._directory.live(names, (".order",))
+        except LedgerError:  # a job that needs the ledger will say what is wrong with it
+            return []
+        for name in self._replies.keys() - {file.name for file in files}:
+            self._remove_replies(name)
+        return files
+
+    def _new_order_in(self, file: LiveFile) -> Order | None:
+        now = time.monotonic()
+        self._taken = {name: expires for name, expires in self._taken.items() if expires > now}
+        if not file.private or file.uid not in (0, os.geteuid()) or file.name in self._taken:
+            return None
+        order = from_json(file.data, Order)
+        if not order or order.name != file.name or not 0 < order.expires - now <= PATIENCE_SECONDS:
+            return None
+        self._taken[file.name] = order.expires
+        return order
+
+    def _reply(self, order: Order, suffix: str, data: bytes) -> bool:
+        with suppress(LedgerError):
+            name = f"{order.name}.{new_id()}.{suffix}"  # which nobody can take first
+            file = self._directory.publish(name, data)
+            self._replies.setdefault(order.name, []).append(file)
+            return True
+        return False
+
+    def _remove_replies(self, name: str) -> None:
+        for file in self._replies.pop(name, ()):
             file.remove()
 
 
-def send(directory: Directory, run_id: str, uid: int, order: Order) -> Answer | None:
-    """None if the run, which belongs to `uid`, does not answer. The order is then void."""
+def send(directory: Directory, run_id: str, uid: int, order: Order) -> Answer | Silence:
+    """To a run that belongs to `uid`."""
     order.name = f"{run_id}.{new_id()}.order"
     order.expires = time.monotonic() + PATIENCE_SECONDS
     file = directory.publish(order.name, to_json(fields_of(order)))
     try:
-        while time.monotonic() < order.expires + 1:
+        while True:
             time.sleep(_POLL_SECONDS)
-            names = [name for name in directory.names() if name.startswith(f"{order.name}.")]
-            for found in directory.live(names, (".answer",), _MAX_ANSWER_BYTES):
-                if found.private and found.uid == uid and (answer := from_json(found.data, Answer)):
-                    return answer
+            overdue = time.monotonic() - order.expires  # before we look
+            replies = _replies_to(order, directory, uid)
+            if answer := next(filter(None, (from_json(reply.data, Answer) for reply in replies)), None):
+                return answer
+            if not replies and overdue > 1:  # a run of version 0.2 sends no receipt, and gets this second
+                return Silence.NOT_TAKEN
+            if overdue > _ANSWER_SECONDS:
+                return Silence.TAKEN
             directory.touch()  # its time stamp is coarse, and the run looks only when that changes
-        return None
     finally:
         file.remove()
+
+
+def _replies_to(order: Order, directory: Directory, uid: int) -> list[LiveFile]:
+    names = [name for name in directory.names() if name.startswith(f"{order.name}.")]
+    files = directory.live(names, (".receipt", ".answer"), _MAX_ANSWER_BYTES)
+    return [file for file in files if file.private and file.uid == uid]

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
-from ..settings.options import Options
+from ..settings.table import Options
 from .locks import SAFELY, is_at, try_lock, unlock
 
 # A lock can be tested only by taking it. Stopped just then, a waiter would keep everyone from the GPU.
@@ -17,9 +17,15 @@ _testing = threading.Lock()
 
 
 class OtherLocks:
+    """Make it in the main thread, which alone can handle Ctrl-Z."""
+
+    @classmethod
+    def of(cls, options: Options) -> "OtherLocks | None":
+        return cls(options.lock_pattern, options) if options.lock_pattern else None
+
     def __init__(self, pattern: str, options: Options) -> None:
         self._pattern = pattern
-        self._flag = f"{options.prefix}lock-pattern"
+        self._flag = options.flag("lock_pattern")
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
             signal.signal(signal.SIGTSTP, _stop_between_tests)
@@ -33,9 +39,8 @@ class OtherLocks:
         try:
             fd = _open(path)
             # The instances of a MIG GPU have one file between them.
-            if try_lock(fd, fcntl.LOCK_EX if exclusive and gpu.mig is None else fcntl.LOCK_SH) and is_at(
-                fd, path
-            ):
+            mode = fcntl.LOCK_EX if exclusive and gpu.mig is None else fcntl.LOCK_SH
+            if try_lock(fd, mode) and is_at(fd, path):
                 return fd
         except OSError as error:
             raise Refusal(

@@ -13,6 +13,9 @@ from ..model.stored import VERSION, fields_of, from_json, to_json
 from ..model.text import plain
 
 MAX_BYTES = 128 * 1024
+# Beyond these, a ticket could keep its readers busy.
+_MAX_GPUS = 1000
+_MAX_PLACEMENTS = 512
 _NOT_STORED = ("id", "uid", "user", "stuck")
 
 Record = TypeVar("Record", Lease, Ticket)
@@ -59,20 +62,21 @@ def load_ticket(data: bytes) -> Ticket | None:
     ticket = from_json(data, Ticket) if len(data) <= MAX_BYTES else None
     if not ticket:
         return None
-    if ticket.served is None:  # of the first release
-        ticket.wants = tuple(
-            Want(want, len(list(same)), may_keep=want) for want, same in groupby(ticket.old_wants)
-        )
-    wanted = [
-        requests for want in ticket.wants for requests in (want.requests, want.may_keep or want.requests)
-    ]
-    sound = all(requests and all(0 < r.count <= len(r.gpus) <= 1000 for r in requests) for requests in wanted)
-    if (
-        not sound
-        or sum(max(want.count, 1) * len(want.requests + (want.may_keep or ())) for want in ticket.wants) > 512
-    ):
+    if ticket.is_of_first_release:
+        runs_of_alike = groupby(ticket.old_wants)
+        ticket.wants = tuple(Want(want, len(list(same)), reservable=want) for want, same in runs_of_alike)
+    if not all(map(_is_sound, ticket.wants)) or sum(map(_placements, ticket.wants)) > _MAX_PLACEMENTS:
         return None
     return _shifted(ticket, -(clock_offset() if ticket.clock is None else ticket.clock))
+
+
+def _is_sound(want: Want) -> bool:
+    requests = [*want.requests, *(want.reservable or ())]
+    return bool(want.requests) and all(0 < own.count <= len(own.gpus) <= _MAX_GPUS for own in requests)
+
+
+def _placements(want: Want) -> int:
+    return max(want.count, 1) * len(want.requests + (want.reservable or ()))
 
 
 def dump_run(run: Run) -> bytes:

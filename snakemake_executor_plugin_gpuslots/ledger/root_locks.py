@@ -2,7 +2,8 @@
 
 Records can vanish under live jobs, by an `rm -rf` in /tmp for one. So a lease also read-locks one
 byte of the root directory for each of its GPUs, at an offset made of the ledger's path, the GPU
-and the lease's id. Nothing can write-lock a directory, so this disturbs no other program.
+and the lease's id. One more byte tells whose it is, for `max-gpus-per-user`. Nothing can write-lock a
+directory, so this disturbs no other program.
 """
 
 import fcntl
@@ -10,7 +11,7 @@ import os
 import struct
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from ..model.lease import Lease
@@ -23,8 +24,8 @@ _FLOCK = struct.Struct("hhqqi4x")  # struct flock on 64-bit Linux
 def take(ledger: str, lease: Lease) -> int:
     """The locks belong to the descriptor, so a job inherits them as it does its record's."""
     fd = os.open("/", os.O_RDONLY)
-    for part in lease.parts:
-        _set(fd, fcntl.F_RDLCK, _base(ledger, part.uuid) + int(lease.id[:ID_DIGITS], 16), 1)
+    for key in [*(part.uuid for part in lease.parts), _our_user()]:
+        _set(fd, fcntl.F_RDLCK, _base(ledger, key) + int(lease.id[:ID_DIGITS], 16), 1)
     return fd
 
 
@@ -50,8 +51,17 @@ def locked_by_leases(ledger: str, uuids: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def _base(ledger: str, uuid: str) -> int:
-    return (zlib.crc32(os.fsencode(f"{ledger}\0{uuid}")) >> 2) * _SPAN
+def of_our_user(ledger: str) -> Collection[str]:
+    """The start of the id of each live lease of our user's."""
+    return locked_by_leases(ledger, [_our_user()]).keys()
+
+
+def _our_user() -> str:
+    return f"user {os.geteuid()}"
+
+
+def _base(ledger: str, key: str) -> int:
+    return (zlib.crc32(os.fsencode(f"{ledger}\0{key}")) >> 2) * _SPAN
 
 
 def _set(fd: int, kind: int, start: int, length: int) -> None:

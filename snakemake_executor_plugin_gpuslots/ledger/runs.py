@@ -1,9 +1,12 @@
-"""The file that each live Snakemake run keeps in the ledger."""
+"""The file that each live run keeps in the ledger."""
 
 import hashlib
 import os
+from collections.abc import Iterable
 
+from ..model.lease import MAX_LABEL
 from ..model.run import Run
+from ..model.text import plain
 from .directory import Directory, OwnFile
 from .ledger import user_name
 from .locks import is_at
@@ -11,6 +14,8 @@ from .records import dump_run, load_run
 
 
 class RunFile:
+    """It comes back if somebody deletes it."""
+
     def __init__(self, directory: Directory, run_id: str) -> None:
         self._directory = directory
         self._name = f"{run_id}.run"
@@ -23,7 +28,7 @@ class RunFile:
             self.remove()
         if self._file is None:
             # This removes what our killed runs and commands have left.
-            self._directory.live(self._directory.names(), (".run", ".order", ".answer"))
+            self._directory.live(self._directory.names(), (".run", ".order", ".receipt", ".answer"))
             self._file = self._directory.publish(self._name, data)
         elif data != self._written:
             with self._directory.explaining():
@@ -56,3 +61,12 @@ def live_runs(directory: Directory) -> list[Run]:
             run.uid = file.uid
             runs.append(run)
     return runs
+
+
+def suspects_of(runs: Iterable[Run]) -> dict[str, str]:
+    """Why some run prefers other GPUs to each, by UUID."""
+    return {
+        uuid: plain(f"{why[: MAX_LABEL * 2]} (user {run.user})")
+        for run in runs
+        for uuid, why in run.suspects.items()
+    }

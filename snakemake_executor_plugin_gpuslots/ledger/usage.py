@@ -59,27 +59,36 @@ def record(folder: str, lease: Lease, weight: float) -> None:
 
 def totals(folder: str, since: float, warn: Callable[[str], None]) -> dict[int, Use]:
     """By user id. Raises OSError if the directory cannot be listed."""
-    uses = defaultdict[int, list[Use]](list)
-    read = Counter[int]()
-    seen = set[int]()
-    with os.scandir(folder) as entries:
-        paths = [entry.path for entry in islice(entries, MAX_FILES + 1)]
-    if paths[MAX_FILES:]:
-        warn(f"{plain(folder)} holds over {MAX_FILES} files, so some are left out. Remove the junk.")
-    for path in sorted(path for path in paths if path.endswith(".jsonl")):
+    uses: defaultdict[int, list[Use]] = defaultdict(list)
+    for uid, data in _users_files(folder, warn):
+        uses[uid] += (_after(use, since) for _, use in _parsed(data) if use and use.end > since)
+    return {uid: _sum(own) for uid, own in uses.items() if own}
+
+
+def _users_files(folder: str, warn: Callable[[str], None]) -> Iterator[tuple[int, bytes]]:
+    """Each with its owner."""
+    bytes_read: Counter[int] = Counter()
+    inodes = set()  # a hard link must not count twice
+    for path in _paths(folder, warn):
         with suppress(OSError), open(os.open(path, os.O_RDONLY | SAFELY), "rb") as file:
             info = os.fstat(file.fileno())
-            if stat.S_ISREG(info.st_mode) and info.st_ino not in seen:
-                seen.add(info.st_ino)
-                if info.st_mode & 0o022 or read[info.st_uid] + info.st_size > MAX_USER_BYTES:
-                    warn(
-                        f"{plain(path)} is left out: it is too large, or others than its owner can change it."
-                    )
-                    continue
-                read[info.st_uid] += info.st_size
-                found = (use for _, use in _parsed(file.read(info.st_size)) if use and use.end > since)
-                uses[info.st_uid] += (_after(use, since) for use in found)
-    return {uid: _sum(own) for uid, own in uses.items() if own}
+            if not stat.S_ISREG(info.st_mode) or info.st_ino in inodes:
+                continue
+            inodes.add(info.st_ino)
+            others_can_write = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            if others_can_write or bytes_read[info.st_uid] + info.st_size > MAX_USER_BYTES:
+                warn(f"{plain(path)} is left out: it is too large, or others than its owner can change it.")
+                continue
+            bytes_read[info.st_uid] += info.st_size
+            yield info.st_uid, file.read(info.st_size)
+
+
+def _paths(folder: str, warn: Callable[[str], None]) -> list[str]:
+    with os.scandir(folder) as entries:
+        paths = [entry.path for entry in islice(entries, MAX_FILES + 1)]
+    if len(paths) > MAX_FILES:
+        warn(f"{plain(folder)} holds over {MAX_FILES} files, so some are left out. Remove the junk.")
+    return sorted(path for path in paths if path.endswith(".jsonl"))
 
 
 def _own_file(folder: str) -> tuple[int, str, bool]:

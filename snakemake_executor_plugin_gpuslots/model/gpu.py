@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .errors import Refusal
-from .text import plain
+from .text import plain, size
 
 # Distances between two GPUs. Those through the PCI tree lie between these two, from 0 to 50.
 LINKED = -10
@@ -18,6 +18,8 @@ _MUCH_SMALLER = 0.8
 
 @dataclass(frozen=True)
 class Gpu:
+    """What can be leased: a whole GPU, a MIG instance or one of AMD's partitions."""
+
     index: int  # as nvidia-smi or rocm-smi shows it; -1 where only the UUID is known
     uuid: str
     name: str
@@ -35,6 +37,10 @@ class Gpu:
         if self.index < 0:
             return self.uuid
         return str(self.index) if self.mig is None else f"{self.index}:{self.mig}"
+
+    @property
+    def description(self) -> str:
+        return f"{self.name}, {size(self.memory_mib)}" if self.memory_mib else self.name
 
     def is_a(self, model: str) -> bool:
         """By whole words, so that an A10 is not an A100. They may be run together, as in `rtx3090`."""
@@ -91,7 +97,7 @@ def entries(text: str) -> list[str]:
 
 def find(entry: str, gpus: Sequence[Gpu]) -> list[Gpu]:
     """An index or a parent's UUID stands for all of its parts. The start of a UUID must be unique."""
-    if not entry.upper().startswith(("GPU-", "MIG-", "AMD-")):
+    if "-" not in entry[1:]:  # a Jetson's UUID has no GPU- in front
         return [gpu for gpu in gpus if entry in (gpu.label, str(gpu.index))]
     uuids = {
         uuid

@@ -1,9 +1,8 @@
 """A job on its way through gpuslots, and what the history keeps of it and of its run."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -93,12 +92,27 @@ class RunStart(Struct, frozen=True, rename={"gpus": "cards", "max_gpus": "max_ca
     lock_dir: str | None = None  # where a live run tells of its progress
 
 
-@dataclass(eq=False, slots=True)
-class Job:
-    """One attempt at one of Snakemake's jobs, or the command of a `gpuslots run`."""
+class State(StrEnum):
+    """Where a job is in its life."""
 
-    rule: str
-    wildcards: dict[str, str] = field(default_factory=dict)
+    EXPECTED = "expected"  # its inputs are not ready
+    WAITING = "waiting"
+    RUNNING = "running"
+    ENDED = "ended"  # its processes are gone, and the front end has yet to give its word
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"  # by the user, or since it needs a job that gave no results
+    INTERRUPTED = "interrupted"  # the run stopped first
+
+    @property
+    def is_final(self) -> bool:
+        return self in (State.DONE, State.FAILED, State.CANCELLED, State.INTERRUPTED)
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """What a job asks for, and what its front end knows of it."""
+
     request: Request | None = None  # None for a CPU job
     hidden: bool = False  # a CPU job that must see no GPU
     auto: bool = False  # we may guess a share for it
@@ -107,28 +121,78 @@ class Job:
     output_key: str | None = None  # a digest of the files that it writes
     command: str = ""  # enough of it to tell what kind of container it starts
     input_bytes: int | None = None  # known once it is ready
-    runs_nothing: bool = False  # as `rule all`
     in_order: bool = False  # its user expects jobs to start as they are listed
-    label: str = field(init=False)
-    # From its start on:
-    waits: dict[str, float] | None = None
-    waited_for: dict[str, float] | None = None
-    lease: Lease | None = None
-    gpus: Sequence[Gpu] = ()
+    runs_nothing: bool = False  # as `rule all`
+    adds_jobs: bool = False  # as a checkpoint does
+    is_service: bool = False  # it runs until it is told to stop
+    has_no_process: bool = False  # it runs inside the front end, so it cannot be stopped
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """What a lease gives one attempt."""
+
+    lease: Lease
+    gpus: tuple[Gpu, ...]
     share_mib: int | None = None  # on a shared GPU
-    weight: float = 0  # how many GPUs its lease stands for: a half for half of one
-    cancelled: bool = False
-    handle: Any = None  # Snakemake's own job
+    weight: float = 0  # how many GPUs it stands for: a half for half of one
+
+    def covers(self, gpu: Gpu) -> bool:
+        return any(gpu.uuid in (own.uuid, *own.siblings) for own in self.gpus)
+
+
+class Setbacks(NamedTuple):
+    """What a job's earlier attempts mean for the next. Each kind of bad luck gets one free rerun."""
+
+    reruns_for_free: bool = False  # after the attempt that has just ended
+    must_run_alone: bool = False  # since a share that `auto` guessed was too small
+    was_squeezed: bool = False  # by a neighbour that took more than its share
+    was_moved: bool = False  # off a broken GPU
+
+
+_ASKS_NOTHING = Spec()
+_NO_SETBACKS = Setbacks()
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """The one record of a job, over all its attempts. In a run, only the engine changes its state."""
+
+    rule: str
+    wildcards: dict[str, str] = field(default_factory=dict)
+    spec: Spec = _ASKS_NOTHING
+    handle: Any = None  # what the front end calls it
+    partners: tuple["Job", ...] = field(
+        default=(), repr=False
+    )  # that pipes join to it, as the front end says
+    label: str = field(init=False)
+    state: State = State.EXPECTED
+    grant: Grant | None = None  # from its start until the front end's word
+    starts: int = 0
+    boost: int = 0  # the priority that `gpuslots prioritize` gave it
+    setbacks: Setbacks = _NO_SETBACKS
 
     def __post_init__(self) -> None:
         self.label = job_label(self.rule, self.wildcards)
 
-    def outcome(self, now: float) -> Outcome:
-        """As it stands at the job's start."""
-        outcome = Outcome(self.rule, self.wildcards, now, [gpu.label for gpu in self.gpus], self.waits or {})
-        outcome.runtime = self.runtime
-        outcome.booked_mib = self.share_mib
-        outcome.input_bytes = self.input_bytes
-        outcome.waited_for = self.waited_for or {}
-        outcome.guessed = bool(self.lease and self.lease.guessed)
+    @property
+    def public_label(self) -> str:
+        """What colleagues see."""
+        return self.label
+
+    @property
+    def runtime(self) -> float | None:
+        return self.spec.runtime
+
+    @property
+    def input_bytes(self) -> int | None:
+        return self.spec.input_bytes
+
+    def outcome(self, now: float, grant: Grant | None = None) -> Outcome:
+        """As it stands at an attempt's start."""
+        outcome = Outcome(self.rule, self.wildcards, now, runtime=self.runtime, input_bytes=self.input_bytes)
+        if grant:
+            outcome.gpus = [gpu.label for gpu in grant.gpus]
+            outcome.booked_mib = grant.share_mib
+            outcome.guessed = grant.lease.guessed
         return outcome

@@ -35,8 +35,8 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
     port: Whole | None = None
     output_key: str | None = None  # a digest of the files that the job writes
     guessed: bool = False
-    declared: str | None = None
-    company: str | None = None
+    declared: str | None = None  # the memory, as its user wrote it
+    company: str | None = None  # it shares only with leases that have the same
     asked: Real = 0  # since when jobs of its kind had been waiting for a turn
     clock: Real | None = None  # how far the wall clock was ahead, in which the first release keeps times
     # These are rewritten in place. They come last so that a torn read cannot change the above.
@@ -51,7 +51,7 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
     id: str = ""
     uid: int = -1
     user: str = ""  # the file's owner, since a record could name anyone
-    stuck: bool = False  # nothing suggests that it will end, so nobody keeps GPUs idle for it
+    stuck: bool = False  # nothing suggests that it will end, so nobody reserves GPUs behind it
 
     def on(self, uuid: str) -> Part:
         return next(part for part in self.parts if part.uuid == uuid)
@@ -60,8 +60,8 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
 class Reservation(Struct, frozen=True):
     """GPUs that are left idle as they drain, so that small jobs cannot pass a large one for ever."""
 
-    label: str  # of the job that they are kept for
-    gpus: tuple[str, ...]  # none while it keeps only cores
+    label: str  # of the job that they are reserved for
+    gpus: tuple[str, ...]  # none while it reserves only cores
     since: Real
     start: Real  # the job cannot start sooner, as far as anyone knows
     until: Real  # when it gives up, unless it has started
@@ -72,14 +72,14 @@ class Reservation(Struct, frozen=True):
         return now + (self.lead if seconds is None else seconds) < self.start
 
 
-class Want(Struct, frozen=True, omit_defaults=True):
+class Want(Struct, frozen=True, omit_defaults=True, rename={"reservable": "may_keep", "reservation": "keep"}):
     """Waiting jobs that have all they need but GPUs."""
 
     requests: tuple[Request, ...]  # one for each of the jobs that must start together
     count: Whole = 1  # how many times over
     seconds: Real | None = None  # an estimate
-    may_keep: tuple[Request, ...] | None = None  # the same, without the GPUs that it has given up on
-    keep: Reservation | None = None
+    reservable: tuple[Request, ...] | None = None  # the same, without the GPUs that it has given up on
+    reservation: Reservation | None = None
     early: Real | None = None  # since when it goes before the ordinary order
     overdue: bool = False  # and that by age, which counts for one job of each user
 
@@ -100,7 +100,7 @@ class Ticket(Struct, rename={"max_gpus": "max_cards", "old_wants": "wants", "wan
     run: str
     pid: Whole
     since: Real  # when it joined the queue, or was last served
-    # All that the first release reads of `wants`. It keeps GPUs for these for as long as they are listed.
+    # All that the first release reads of `wants`. It reserves GPUs for these while they are listed.
     old_wants: tuple[tuple[Request, ...], ...]
     waiting: tuple[Waiting, ...]
     max_gpus: Whole | None = None
@@ -110,11 +110,16 @@ class Ticket(Struct, rename={"max_gpus": "max_cards", "old_wants": "wants", "wan
     looked: Real | None = None  # when it last read the ledger
     clock: Real | None = None
     user_max_gpus: Whole | None = None  # for all of its user's runs together
+    line_reason: str | None = None  # for a command behind others in a line: why the first of them waits
     # These are not stored.
     id: str = ""
     uid: int = -1
     user: str = ""
 
     @property
-    def keeps(self) -> list[Reservation]:
-        return [want.keep for want in self.wants if want.keep]
+    def reservations(self) -> list[Reservation]:
+        return [want.reservation for want in self.wants if want.reservation]
+
+    @property
+    def is_of_first_release(self) -> bool:
+        return self.served is None

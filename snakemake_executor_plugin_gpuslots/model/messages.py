@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 
 class Messages:
+    """Any thread may use it."""
+
     def __init__(self, write: Callable[[str, str], None]) -> None:
         """`write` takes a level of Python's logging, such as "info", and a line."""
         self._write = write
@@ -17,6 +19,10 @@ class Messages:
         if text not in self._warned:
             self._warned.add(text)
             self._write("warning", f"gpuslots: warning: {text}")
+
+    def warn_of_gpu(self, text: str) -> None:
+        """Of its health."""
+        self.warn(text)
 
     def error(self, text: str) -> None:
         self._write("error", f"gpuslots: {text}")

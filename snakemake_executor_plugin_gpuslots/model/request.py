@@ -40,54 +40,26 @@ def resolve(
     warn: Callable[[str], None],
     ordered: bool,
 ) -> Request:
-    """Narrow `pool`, the GPUs that the run may use, to those that suit the job."""
-    gpus = [gpu for gpu in pool if not request.gpus or gpu.uuid in request.gpus]
-    count = request.count
-    devices = request.devices
-    if devices is not None:
-        gpus = [gpu for gpu in named(devices, machine) if gpu in pool]
-        if not gpus:
-            raise Refusal(
-                f"it asks for GPUs {devices}, and the run may use only {labels(pool)}. "
-                "Change gpu_devices, or give the run those GPUs."
-            )
+    """Narrow `pool`, the GPUs that the run may use, to those that suit the job.
+
+    `ordered` says that the user has put the pool in an order of preference.
+    """
+    gpus = _listed(request, machine, pool)
     for model in request.models:
         gpus = _of_model(model, gpus, machine, warn)
-    if least := request.least_gpu_mib:
-        sizes = sorted((gpu.memory_mib or least for gpu in gpus), reverse=True)[:count]
-        if sizes[-1] < least:
-            warn(f"a job asks for GPUs of at least {size(least)}. There are too few, so it gets the largest.")
-        gpus = [gpu for gpu in gpus if (gpu.memory_mib or least) >= min(least, sizes[-1])]
-    if count > 1 and any(gpu.mig is not None for gpu in gpus):
-        gpus = [gpu for gpu in gpus if gpu.mig is None]
-        if len(gpus) < count:
-            raise Refusal(
-                f"it asks for {count} GPUs, and only {len(gpus)} are not split by MIG. "
-                "A job can use just one MIG instance: ask for one GPU."
-            )
-    if count > len(gpus):
-        raise Refusal(
-            f"it asks for {count} GPUs, and may use only {len(gpus)} ({labels(gpus)}). "
-            f"Ask for {len(gpus)} or fewer."
-        )
-    roomy = [gpu for gpu in gpus if (request.memory_mib or 0) <= (gpu.memory_mib or _BEYOND_ANY_GPU_MIB)]
-    if len(roomy) < count:
-        raise Refusal(
-            f"it asks for {request.declared} on {counted(count, 'GPU')}, and "
-            f"{f'only {len(roomy)}' if roomy else 'none'} of those it may use is that large. "
-            f"{largest(gpus)} Ask for less memory."
-        )
-    makers = Counter(gpu.maker for gpu in roomy)
-    if not (uuids := tuple(gpu.uuid for gpu in roomy if makers[gpu.maker] >= count)):
-        raise Refusal(
-            f"it asks for {count} GPUs, which would mix NVIDIA's and AMD's. "
-            f"Ask for {max(makers.values())} or fewer."
-        )
-    largest_first = (
-        not (ordered or devices or request.memory_mib) and len(set(size_ranks(roomy).values())) > 1
-    )
+    gpus = _of_least_size(request, gpus, warn)
+    gpus = _usable_together(request.count, gpus)
+    gpus = _with_the_memory(request, gpus)
+    gpus = _of_makers_with_enough(request.count, gpus)
+    has_preference = ordered or request.devices or request.memory_mib
+    sizes_differ = len(set(size_ranks(gpus).values())) > 1
     return replace(
-        request, gpus=uuids, largest_first=largest_first, models=(), devices=None, least_gpu_mib=None
+        request,
+        gpus=tuple(gpu.uuid for gpu in gpus),
+        largest_first=sizes_differ and not has_preference,
+        models=(),
+        devices=None,
+        least_gpu_mib=None,
     )
 
 
@@ -108,3 +80,63 @@ def _of_model(model: str, gpus: list[Gpu], machine: Sequence[Gpu], warn: Callabl
             f"{labels(gpus)}. Give it that GPU, or drop the model."
         )
     return allowed
+
+
+def _listed(request: Request, machine: Sequence[Gpu], pool: Sequence[Gpu]) -> list[Gpu]:
+    if request.devices is None:
+        return [gpu for gpu in pool if not request.gpus or gpu.uuid in request.gpus]
+    if gpus := [gpu for gpu in named(request.devices, machine) if gpu in pool]:
+        return gpus
+    raise Refusal(
+        f"it asks for GPUs {request.devices}, and the run may use only {labels(pool)}. "
+        "Change gpu_devices, or give the run those GPUs."
+    )
+
+
+def _of_least_size(request: Request, gpus: list[Gpu], warn: Callable[[str], None]) -> list[Gpu]:
+    least = request.least_gpu_mib
+    if not least:
+        return gpus
+    sizes = sorted((gpu.memory_mib or least for gpu in gpus), reverse=True)
+    attainable = min(least, *sizes[: request.count])
+    if attainable < least:
+        warn(f"a job asks for GPUs of at least {size(least)}. There are too few, so it gets the largest.")
+    return [gpu for gpu in gpus if (gpu.memory_mib or least) >= attainable]
+
+
+def _usable_together(count: int, gpus: list[Gpu]) -> list[Gpu]:
+    whole = [gpu for gpu in gpus if gpu.mig is None]
+    if count > 1 and len(whole) < len(gpus):
+        if len(whole) >= count:
+            return whole
+        raise Refusal(
+            f"it asks for {count} GPUs, and only {len(whole)} are not split by MIG. "
+            "A job can use just one MIG instance: ask for one GPU."
+        )
+    if count > len(gpus):
+        raise Refusal(
+            f"it asks for {count} GPUs, and may use only {len(gpus)} ({labels(gpus)}). "
+            f"Ask for {len(gpus)} or fewer."
+        )
+    return gpus
+
+
+def _with_the_memory(request: Request, gpus: list[Gpu]) -> list[Gpu]:
+    roomy = [gpu for gpu in gpus if (request.memory_mib or 0) <= (gpu.memory_mib or _BEYOND_ANY_GPU_MIB)]
+    if len(roomy) >= request.count:
+        return roomy
+    how_many = f"only {len(roomy)}" if roomy else "none"
+    raise Refusal(
+        f"it asks for {request.declared} on {counted(request.count, 'GPU')}, and "
+        f"{how_many} of those it may use is that large. {largest(gpus)} Ask for less memory."
+    )
+
+
+def _of_makers_with_enough(count: int, gpus: list[Gpu]) -> list[Gpu]:
+    by_maker = Counter(gpu.maker for gpu in gpus)
+    if enough := [gpu for gpu in gpus if by_maker[gpu.maker] >= count]:
+        return enough
+    raise Refusal(
+        f"it asks for {count} GPUs, which would mix NVIDIA's and AMD's. "
+        f"Ask for {max(by_maker.values())} or fewer."
+    )

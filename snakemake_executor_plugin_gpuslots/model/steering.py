@@ -1,7 +1,8 @@
 """What a user can ask of a live run, and how they name its jobs."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -42,20 +43,32 @@ class Answer(Struct):
     more_waiting: Whole = 0
 
 
-def matching(words: Sequence[str], jobs: Iterable[Job]) -> list[Job]:
+class Selection(NamedTuple):
     """`train seed=3`, `seed=3`, or a label as printed, perhaps without some of its wildcards."""
-    jobs = [job for job in jobs if not job.runs_nothing]
-    text = " ".join(words)
-    if exact := [job for job in jobs if job.label == text]:
-        return exact
-    if label := re.fullmatch(r"([^\[= ]+)\[(.*)\]", text):
-        words = [label[1], *re.split(r", *(?=\w+=)", label[2])]
-    elif len(words) == 1:
-        words = re.split(r" +(?=\w+=)", text)
-    rules = {word for word in words if "=" not in word}
-    pairs = [w.partition("=") for w in words if "=" in w]
-    return [
-        job
-        for job in jobs
-        if rules <= {job.rule} and all(job.wildcards.get(name) == value for name, _, value in pairs)
-    ]
+
+    text: str
+    rules: frozenset[str]
+    values: tuple[tuple[str, str], ...]
+
+    @classmethod
+    def of(cls, words: Sequence[str]) -> "Selection":
+        text = " ".join(words)
+        if label := re.fullmatch(r"([^\[= ]+)\[(.*)\]", text):
+            words = [label[1], *re.split(r", *(?=[\w.-]+=)", label[2])]
+        elif len(words) == 1:
+            words = re.split(r" +(?=[\w.-]+=)", text)
+        parts = [word.partition("=") for word in words]
+        rules = frozenset(name for name, equals, _ in parts if not equals)
+        return cls(text, rules, tuple((name, value) for name, equals, value in parts if equals))
+
+    def among(self, jobs: Iterable[Job]) -> list[Job]:
+        jobs = [job for job in jobs if not job.spec.runs_nothing]
+        exact = [job for job in jobs if job.label == self.text]
+        return exact or [job for job in jobs if self._matches(job)]
+
+    def could_match(self, rule: str, wildcards: Collection[str]) -> bool:
+        return bool(self.text) and self.rules <= {rule} and all(name in wildcards for name, _ in self.values)
+
+    def _matches(self, job: Job) -> bool:
+        has_values = all(job.wildcards.get(name) == value for name, value in self.values)
+        return has_values and self.could_match(job.rule, job.wildcards)

@@ -1,5 +1,6 @@
 """Why a job waits."""
 
+from collections.abc import Callable, Hashable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class WaitCause(StrEnum):
     EARLIER_START = "twin"
     LOST = "lost"
     OUT_OF_SERVICE = "out_of_service"
+    LEDGER = "ledger"
 
     @property
     def times_out(self) -> bool:
@@ -33,21 +35,58 @@ SUMMARIES: dict[str, str] = {
     WaitCause.EARLIER_START: "an earlier start of the same job",
     WaitCause.LOST: "a GPU that stopped answering",
     WaitCause.OUT_OF_SERVICE: "a GPU that was out of service",
+    WaitCause.LEDGER: "a ledger that could not be used",
 }
+
+THIS_RUN = "this run"
+
+
+class Hold(StrEnum):
+    """How somebody has a GPU that we want."""
+
+    LEASED = "held by"
+    PROMISED = "promised to"  # it is their turn, and they have yet to take it
+    RESERVED = "kept for"
+
+
+class Blocker(NamedTuple):
+    """One of the things that are in a job's way."""
+
+    cause: WaitCause
+    hold: Hold | None  # None for an obstacle, such as an outside process
+    who: str
+
+    @property
+    def in_words(self) -> str:
+        return f"{self.hold} {self.who}" if self.hold else self.who
 
 
 class Wait(NamedTuple):
     cause: WaitCause
     text: str
-    # What is in the way, for the report: a cause, who exactly, and that one's part of the blame.
-    blame: tuple[tuple[WaitCause, str, float], ...] = ()
+    blame: tuple[tuple[Blocker, float], ...] = ()  # each with its part of the whole, for the report
+    text_for_others: str | None = None  # where `text` speaks of "this run"
+    give_up_after: float | None = None  # seconds, after which the job fails whatever its timeout
+
+    @classmethod
+    def naming_our_run(
+        cls, cause: WaitCause, text: Callable[[str], str], blame: tuple[tuple[Blocker, float], ...] = ()
+    ) -> "Wait":
+        """`text` is given what its reader would call the run."""
+        return cls(cause, text(THIS_RUN), blame, text("its own run"))
+
+    def is_like(self, other: "Wait") -> bool:
+        return self.cause is other.cause and self.give_up_after == other.give_up_after
 
     @property
-    def gist(self) -> object:
+    def gist(self) -> Hashable:
         """Stays the same while only counts and times change."""
-        return frozenset(who for _, who, _ in self.blame) or self.text
+        return frozenset(blocker for blocker, _ in self.blame) or self.text
 
     @property
-    def public_text(self) -> str:
-        """For a reader who is not looking at our run."""
-        return self.text.replace("this run", "its own run")
+    def kind(self) -> Hashable:
+        """The gist without who holds or reserves what, which among several users changes with every job."""
+        if not self.blame:
+            return self.text
+        obstacles = frozenset(blocker for blocker, _ in self.blame if blocker.hold is None)
+        return obstacles, any(blocker.hold is Hold.RESERVED for blocker, _ in self.blame)

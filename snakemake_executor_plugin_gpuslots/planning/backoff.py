@@ -23,18 +23,23 @@ def probable_end(holder: Holder, now: float) -> float:
 
 
 class BackOff:
-    """The first try is short, so that a notebook freezes nothing. Later ones outwait long jobs."""
+    """One job's tries at a reservation.
+
+    The first try is short, so that a notebook which never ends leaves no GPU idle for long. A holder that
+    outlasts a try is not waited for again. Once it has ended, the next try may last twice as long as that
+    holder went on, so the job outwaits long jobs in the end.
+    """
 
     def __init__(self) -> None:
-        self.keep: Reservation | None = None  # of the try that is on
-        self.learnt = 0.0  # how long the next try may last, if that is more than `keep-for`
-        self.outlasted_by: dict[
-            Hashable, float
-        ] = {}  # holders, with the start of the try that they outlasted
+        self.reservation: Reservation | None = None  # of the try that is on
+        self.next_try_seconds = 0.0  # counts if it is more than `keep-for`
+        self.outlasted_by: dict[Hashable, float] = {}  # holders, each with the start of the try
 
     def note_ends(self, alive: Container[Hashable], now: float) -> None:
-        for holder in [holder for holder in self.outlasted_by if holder not in alive]:
-            self.learnt = max(self.learnt, 2 * (now - self.outlasted_by.pop(holder)))
+        ended = [holder for holder in self.outlasted_by if holder not in alive]
+        for holder in ended:
+            went_on_for = now - self.outlasted_by.pop(holder)
+            self.next_try_seconds = max(self.next_try_seconds, 2 * went_on_for)
 
     def wait_for(
         self,
@@ -48,18 +53,20 @@ class BackOff:
     ) -> Reservation | None:
         """Begin a try, or go on with the one `before`. None if it has lasted too long."""
         since = before.since if before else now
-        known = [holder.ends for holder in holders if holder.ends and holder.ends > since]
-        start = max([*known, opens, min(before.start, now) if before else now])
+        known_ends = [holder.ends for holder in holders if holder.ends and holder.ends > since]
+        start = max([*known_ends, opens, min(before.start, now) if before else now])
 
         def due(holder: Holder) -> float:
+            """When its time begins to count against the try."""
             if holder.ends and holder.ends > since:
                 return holder.ends
-            return start if holder.since > since else since  # one that fills the gap has until it closes
+            backfills = holder.since > since
+            return start if backfills else since
 
-        seconds = max(keep_for, self.learnt)
+        seconds = max(keep_for, self.next_try_seconds)
         if late := [holder.id for holder in holders if now >= due(holder) + seconds]:
             self.outlasted_by |= dict.fromkeys(late, since)
-            self.keep = None
+            self.reservation = None
             return None
         until = min(map(due, holders), default=max(start, now)) + seconds
         return Reservation(label[:MAX_LABEL], tuple(gpus), since, start, until, keep_for)

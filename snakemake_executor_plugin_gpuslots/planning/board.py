@@ -1,6 +1,7 @@
-"""The machine during one round of planning: what is leased, and what is kept for whom."""
+"""The machine during one round of planning: what is leased, and what is reserved for whom."""
 
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,22 +15,23 @@ Requests = tuple[Request, ...]  # one for each of the jobs that must start toget
 Awaited = dict[str, list[Lease]]  # some GPUs, each with the leases that must end first
 
 
+class Reserved(NamedTuple):
+    reservation: Reservation
+    run: Ticket
+
+
 class Board:
+    """A scratch copy of the GPUs' states, on which a round plays our rivals' moves and our own."""
+
     def __init__(self, gpus: States, me: Ticket, now: float) -> None:
         self.gpus = dict(gpus)
         self.me = me
         self.now = now
-        self.kept: dict[str, tuple[Reservation, Ticket]] = {}
+        self.reserved: dict[str, Reserved] = {}
 
     def open_to(self, run: Ticket, seconds: float | None) -> States:
         """The GPUs on which a job of this length may start now."""
-        return {
-            uuid: state
-            for uuid, state in self.gpus.items()
-            if (uuid not in self.kept or self.kept[uuid][0].admits(seconds, self.now))
-            # Obstacles and staggering follow our settings; a rival's requests already reflect its own.
-            and (run is not self.me or (state.obstacle is None and state.opens <= self.now))
-        }
+        return {uuid: state for uuid, state in self.gpus.items() if self._is_open(state, run, seconds)}
 
     def find(self, requests: Requests, run: Ticket, seconds: float | None = None) -> list[Lease] | None:
         return place(requests, self.open_to(run, seconds), run, self.limits(run))
@@ -38,12 +40,14 @@ class Board:
         for lease in leases:
             lease.since = self.now
             for part in lease.parts:
-                self.gpus[part.uuid] = state = replace(self.gpus[part.uuid].plus(lease), opens=opens)
+                state = replace(self.gpus[part.uuid].plus(lease), opens=opens)
+                self.gpus[part.uuid] = state
                 self.gpus |= {uuid: self.gpus[uuid].plus(lease) for uuid in state.gpu.siblings}
 
-    def keep(self, keep: Reservation, run: Ticket) -> None:
-        """An older keep stands."""
-        self.kept = dict.fromkeys(self.gpus.keys() & keep.gpus, (keep, run)) | self.kept
+    def reserve(self, reservation: Reservation, run: Ticket) -> None:
+        """An older reservation stands."""
+        uuids = self.gpus.keys() & reservation.gpus
+        self.reserved = dict.fromkeys(uuids, Reserved(reservation, run)) | self.reserved
 
     def soonest(
         self,
@@ -57,25 +61,24 @@ class Board:
 
         After those that are free come the `preferred`: a job that kept changing its mind would never start.
         """
-        awaited: Awaited = {}
-        for uuid in {
-            uuid for request in requests for uuid in request.gpus
-        } & self.gpus.keys() - self.kept.keys():
-            state = self.gpus[uuid]
-            if run is not self.me or state.obstacle is None:
-                awaited[uuid] = self._in_the_way(state, requests, run, lasting)
+        wanted = {uuid for request in requests for uuid in request.gpus}
+        awaited = {
+            uuid: self._in_the_way(state, requests, run, lasting)
+            for uuid, state in self.gpus.items()
+            if uuid in wanted and self._may_reserve(state, run)
+        }
 
         def readiness(uuid: str) -> tuple[bool, bool, bool, float]:
             ends = max((probable_end(lease, self.now) for lease in awaited[uuid]), default=0)
             return uuid not in above_all, bool(awaited[uuid]), uuid not in preferred, ends
 
-        ordered = [
-            replace(r, gpus=tuple(sorted(filter(awaited.__contains__, r.gpus), key=readiness)))
-            for r in requests
-        ]
+        def by_readiness(request: Request) -> Request:
+            uuids = sorted((uuid for uuid in request.gpus if uuid in awaited), key=readiness)
+            return replace(request, gpus=tuple(uuids))
+
         drained = {uuid: _drained(self.gpus[uuid], requests, lasting) for uuid in awaited}
-        leases = place(ordered, drained, run, self.limits(run), in_order=True) or ()
-        return {part.uuid: awaited[part.uuid] for lease in leases for part in lease.parts}
+        leases = place(list(map(by_readiness, requests)), drained, run, self.limits(run), in_order=True)
+        return {part.uuid: awaited[part.uuid] for lease in leases or () for part in lease.parts}
 
     def has_room(self, uuids: Iterable[str]) -> bool:
         return any(uuid in self.gpus and self.gpus[uuid].has_room for uuid in uuids)
@@ -83,39 +86,54 @@ class Board:
     def attainable(self, requests: Requests, lasting: Container[Hashable]) -> Requests | None:
         """Our requests as rivals should see them: without the GPUs that no job's end would give us."""
 
+        def could_have(uuid: str, request: Request) -> bool:
+            state = self.gpus[uuid]
+            return state.obstacle is None and _drained(state, requests, lasting).fits(request, self.me.run)
+
         def narrowed(request: Request) -> Request:
-            states = (state for state in map(self.gpus.__getitem__, request.gpus) if state.obstacle is None)
-            usable = (s for s in states if _drained(s, requests, lasting).fits(request, self.me.run))
-            return replace(request, gpus=tuple(state.gpu.uuid for state in usable), declared=None)
+            uuids = tuple(uuid for uuid in request.gpus if could_have(uuid, request))
+            return replace(request, gpus=uuids, declared=None)
 
         wanted = tuple(map(narrowed, requests))
-        return (
-            wanted
-            if not self.exceeded(requests) and all(request.count <= len(request.gpus) for request in wanted)
-            else None
-        )
+        if self.exceeded(requests) or any(request.count > len(request.gpus) for request in wanted):
+            return None
+        return wanted
 
     def limits(self, run: Ticket) -> list[Limit]:
-        def held(counts: Callable[[Lease | Ticket], bool]) -> frozenset[str]:
-            leased = (uuid for uuid, state in self.gpus.items() if any(map(counts, state.own_leases)))
-            return frozenset(leased).union(u for u, (_, keeper) in self.kept.items() if counts(keeper))
-
         limits = []
         if run.max_gpus is not None:
-            limits.append(Limit(run.max_gpus, held(lambda holder: holder.run == run.run)))
+            held = self._held(lambda holder: holder.run == run.run)
+            limits.append(Limit(run.max_gpus, held))
         if run.user_max_gpus is not None:
-            limits.append(
-                Limit(run.user_max_gpus, held(lambda holder: holder.user == run.user), per_user=True)
-            )
+            held = self._held(lambda holder: holder.user == run.user)
+            limits.append(Limit(run.user_max_gpus, held, per_user=True))
         return limits
 
     def exceeded(self, requests: Requests) -> Limit | None:
         """A limit of ours that these would break even if we held nothing else."""
-        for limit in (own for own in self.limits(self.me) if own.most < sum(r.count for r in requests)):
+        count = sum(request.count for request in requests)
+        for limit in self.limits(self.me):
+            if limit.most >= count:
+                continue
             empty = {uuid: GpuState(state.gpu) for uuid, state in self.gpus.items()}
             if not place(requests, empty, self.me, [Limit(limit.most)], in_order=True):
                 return limit
         return None
+
+    def _is_open(self, state: GpuState, run: Ticket, seconds: float | None) -> bool:
+        reserved = self.reserved.get(state.gpu.uuid)
+        if reserved and not reserved.reservation.admits(seconds, self.now):
+            return False
+        # Obstacles and staggering follow our settings. A rival's requests already reflect its own.
+        return run is not self.me or (state.obstacle is None and state.opens <= self.now)
+
+    def _may_reserve(self, state: GpuState, run: Ticket) -> bool:
+        return state.gpu.uuid not in self.reserved and (run is not self.me or state.obstacle is None)
+
+    def _held(self, counts: Callable[[Lease | Ticket], bool]) -> frozenset[str]:
+        leased = (uuid for uuid, state in self.gpus.items() if any(map(counts, state.own_leases)))
+        reserved = (uuid for uuid, (_, run) in self.reserved.items() if counts(run))
+        return frozenset([*leased, *reserved])
 
     def _in_the_way(
         self, state: GpuState, requests: Requests, run: Ticket, lasting: Container[Hashable]
@@ -132,11 +150,12 @@ class Board:
 
 
 def _drained(state: GpuState, requests: Requests, lasting: Container[Hashable]) -> GpuState:
-    # To wait for the one GPU that a job holds whole leaves nothing idle, however long that job lasts.
-    one_gpu = len(requests) == requests[0].count == 1
-    pairs = zip(state.leases, state.parts, strict=True)
-    return state.only(
-        lease
-        for lease, part in pairs
-        if lease.stuck or (lease.id in lasting and not (one_gpu and part.share == 1))
-    )
+    """The GPU once all the leases that are worth waiting for have ended."""
+    wants_one_gpu = len(requests) == 1 and requests[0].count == 1
+    staying = []
+    for lease, part in zip(state.leases, state.parts, strict=True):
+        # To wait for the one GPU that a job holds whole leaves nothing idle, however long that job lasts.
+        costs_nothing = wants_one_gpu and part.share == 1
+        if lease.stuck or (lease.id in lasting and not costs_nothing):
+            staying.append(lease)
+    return state.only(staying)

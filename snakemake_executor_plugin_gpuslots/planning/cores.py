@@ -1,4 +1,4 @@
-"""A run's cores, and whatever else Snakemake counts, during one round."""
+"""A run's cores, and whatever else its front end counts, during one round."""
 
 from collections import Counter
 from collections.abc import Collection, Container, Hashable, Iterable, Mapping
@@ -10,15 +10,13 @@ from .queue import Task
 
 
 class Cores:
+    """A scratch copy of what is free, as `Board` is of the GPUs."""
+
     def __init__(self, free: Mapping[str, int], running: Collection[Task], now: float) -> None:
         self._free = dict(free)
         self._running = running
         self._now = now
-        self.kept: list[tuple[Reservation, dict[str, int]]] = []
-
-    @property
-    def keeps(self) -> list[Reservation]:
-        return [keep for keep, _ in self.kept]
+        self.reserved: list[tuple[Reservation, dict[str, int]]] = []  # each with its amounts
 
     def fit(self, task: Task, coming_back: Iterable[Task] = ()) -> bool:
         return not self._lack(task, coming_back)
@@ -31,16 +29,19 @@ class Cores:
             if name in self._free:
                 self._free[name] -= amount
 
-    def keep(self, task: Task, keep: Reservation, coming_back: Iterable[Task]) -> None:
+    def reserve(self, task: Task, reservation: Reservation, coming_back: Iterable[Task]) -> None:
         back = _total(coming_back)
-        self.kept.append((keep, {name: max(0, amount - back[name]) for name, amount in task.needs}))
+        amounts = {name: max(0, amount - back[name]) for name, amount in task.needs}
+        self.reserved.append((reservation, amounts))
 
     def coming_back(self, awaited: Iterable[Lease], gpus: States) -> list[Task]:
         """The running tasks that hold the awaited leases, or have given theirs back already."""
-        staying = {lease.id for state in gpus.values() for lease in state.leases} - {le.id for le in awaited}
-        on_gpus = (task for task in self._running if task.requests)
+        staying = {lease.id for state in gpus.values() for lease in state.leases}
+        staying -= {lease.id for lease in awaited}
         return [
-            task for task in on_gpus if not any(job.lease and job.lease.id in staying for job in task.jobs)
+            task
+            for task in self._running
+            if task.requests and staying.isdisjoint(lease.id for lease in task.leases)
         ]
 
     def in_the_way(
@@ -60,12 +61,17 @@ class Cores:
         lack: Counter[str] = Counter()
         for name, amount in task.needs:
             if name in self._free:
-                kept = sum(
-                    n.get(name, 0) for keep, n in self.kept if not keep.admits(task.seconds, self._now)
-                )
-                if (missing := amount + kept - self._free[name]) > 0:
+                missing = amount + self._reserved_against(task, name) - self._free[name]
+                if missing > 0:
                     lack[name] = missing
         return lack - _total(coming_back) if lack and coming_back else lack
+
+    def _reserved_against(self, task: Task, name: str) -> int:
+        return sum(
+            amounts.get(name, 0)
+            for reservation, amounts in self.reserved
+            if not reservation.admits(task.seconds, self._now)
+        )
 
 
 def _total(tasks: Iterable[Task]) -> Counter[str]:

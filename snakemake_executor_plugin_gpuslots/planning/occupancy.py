@@ -19,6 +19,8 @@ UNSEEN = "unseen"  # the name of a GPU that we know of only from others' leases
 
 
 class GpuState(Struct, frozen=True, dict=True):
+    """A value: adding a lease makes a new one."""
+
     gpu: Gpu
     leases: tuple[Lease, ...] = ()
     driver_mib: int = 0
@@ -27,6 +29,7 @@ class GpuState(Struct, frozen=True, dict=True):
     has_outsider: bool = False  # an outside process computes here, tolerated or not
     used_mib: Mapping[str, int] = {}  # by lease
     obstacle: Wait | None = None  # why we may not use the GPU at all
+    is_doubtful: bool = False  # it works as far as we know, but others go first
     opens: float = 0  # no start before this time
 
     @property
@@ -45,10 +48,7 @@ class GpuState(Struct, frozen=True, dict=True):
     @cached_property
     def parts(self) -> list[Part]:
         """For each lease. One on a sibling takes memory here, but no slot."""
-        parts = [next(filter(self._touches, lease.parts)) for lease in self.leases]
-        return [
-            p if p.uuid == self.gpu.uuid else Part(p.uuid, -1, Fraction(0), self.memory_of(p)) for p in parts
-        ]
+        return list(map(self._part_of, self.leases))
 
     @cached_property
     def load(self) -> float:
@@ -60,11 +60,10 @@ class GpuState(Struct, frozen=True, dict=True):
         slots, mib = self._taken
         if self.gpu.memory_mib is None or not self.leases:
             return slots < 1
-        return (
-            slots <= 1
-            and self.gpu.memory_mib - self.standing_mib - self.outside_mib - self.driver_mib - mib
-            >= CONTEXT_MIB
-        )
+        return slots <= 1 and self._room_mib - self.driver_mib - mib >= CONTEXT_MIB
+
+    def is_used_by(self, run: str) -> bool:
+        return any(lease.run == run for lease in self.leases)
 
     def weight(self, part: Part | Request) -> float:
         """How much of the GPU a lease takes, from 0 to 1."""
@@ -72,9 +71,8 @@ class GpuState(Struct, frozen=True, dict=True):
 
     def memory_of(self, part: Part | Request) -> int:
         """The memory that a share stands for."""
-        room = max(0, (self.gpu.memory_mib or 0) - self.driver_mib - self.standing_mib) // (
-            1 + len(self.gpu.siblings)
-        )
+        usable = max(0, (self.gpu.memory_mib or 0) - self.driver_mib - self.standing_mib)
+        room = usable // (1 + len(self.gpu.siblings))
         return part.memory_mib or room * part.share.numerator // part.share.denominator
 
     def part_for(self, request: Request) -> Part:
@@ -91,21 +89,12 @@ class GpuState(Struct, frozen=True, dict=True):
 
     def room_for(self, request: Request, run: str) -> float:
         """The most memory that a request like this one could have here now, or -1 if it finds no slot."""
-        whole = self._taken_whole(request)
-        room = (self.gpu.memory_mib or math.inf) - self.standing_mib
-        room -= self.outside_mib
         if not self.leases:
-            if request.guessed or (whole and request.memory_mib is None):
-                return math.inf if not self.outside_mib or room >= CONTEXT_MIB else -1
-            return room  # a lone job may count on the driver's reserve, or "16GB" would not fit such a GPU
-        (slots, mib) = self._taken
-        neighbours = self.own_leases
-        if neighbours and (whole or slots + float(request.share) > 1 + 1e-9):
+            return self._room_alone(request)
+        if not self._has_slot_for(request, run):
             return -1
-        for lease in neighbours:
-            if ((request.guessed or lease.guessed) and lease.run != run) or request.company != lease.company:
-                return -1
-        return room - self.driver_mib - mib
+        _, taken_mib = self._taken
+        return self._room_mib - self.driver_mib - taken_mib
 
     def plus(self, *leases: Lease) -> "GpuState":
         """With those of the leases that are on this GPU."""
@@ -114,6 +103,40 @@ class GpuState(Struct, frozen=True, dict=True):
 
     def only(self, leases: Iterable[Lease]) -> "GpuState":
         return replace(self, leases=tuple(leases))
+
+    def without_run(self, run: str) -> "GpuState":
+        return self.only(lease for lease in self.leases if lease.run != run)
+
+    @property
+    def _room_mib(self) -> float:
+        """For all leases together, and the driver."""
+        return (self.gpu.memory_mib or math.inf) - self.standing_mib - self.outside_mib
+
+    def _room_alone(self, request: Request) -> float:
+        takes_what_there_is = request.guessed or (self._taken_whole(request) and request.memory_mib is None)
+        if not takes_what_there_is:
+            # A lone job may count on the driver's reserve, or "16GB" would not fit a GPU of that size.
+            return self._room_mib
+        return -1 if self.outside_mib and self._room_mib < CONTEXT_MIB else math.inf
+
+    def _has_slot_for(self, request: Request, run: str) -> bool:
+        neighbours = self.own_leases
+        slots, _ = self._taken
+        if neighbours and (self._taken_whole(request) or slots + float(request.share) > 1 + 1e-9):
+            return False
+        for lease in neighbours:
+            # A wrong guess of `auto` must cost no other run its job.
+            if (request.guessed or lease.guessed) and lease.run != run:
+                return False
+            if request.company != lease.company:
+                return False
+        return True
+
+    def _part_of(self, lease: Lease) -> Part:
+        part = next(filter(self._touches, lease.parts))
+        if part.uuid == self.gpu.uuid:
+            return part
+        return Part(part.uuid, slot=-1, share=Fraction(0), memory_mib=self.memory_of(part))
 
     @cached_property
     def _taken(self) -> tuple[float, int]:

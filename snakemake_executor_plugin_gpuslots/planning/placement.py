@@ -1,7 +1,8 @@
 """Which GPUs a job gets."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, combinations, islice
+from fractions import Fraction
+from itertools import combinations, islice
 from typing import NamedTuple
 
 from ..model.gpu import FAR, LINKED, size_ranks
@@ -11,6 +12,8 @@ from .occupancy import GpuState, States
 
 # Bounds each search. It covers every choice of GPUs on a machine of up to 13.
 MAX_TRIES = 2000
+
+GpuSet = tuple[GpuState, ...]
 
 
 class Limit(NamedTuple):
@@ -29,32 +32,43 @@ def place(
     in_order: bool = False,
 ) -> list[Lease] | None:
     """Leases for all the requests at once, or None. `in_order` takes the first that fit, not the best."""
-    # The most demanding goes first, so that the first try nearly always works.
-    order = sorted(
-        range(len(requests)),
-        key=lambda i: (len(requests[i].gpus), -requests[i].share, -(requests[i].memory_mib or 0)),
-    )
     tries = iter(range(MAX_TRIES))
 
+    def most_demanding_first(number: int) -> tuple[int, Fraction, int]:
+        """So that the first try nearly always works."""
+        request = requests[number]
+        return len(request.gpus), -request.share, -(request.memory_mib or 0)
+
     def search(todo: list[int], gpus: States, limits: Sequence[Limit]) -> dict[int, Lease] | None:
-        request = requests[todo[0]]
-        rest = todo[1:]
+        number, *rest = todo
+        request = requests[number]
         for chosen, _ in zip(_choices(request, gpus, run, limits, in_order), tries, strict=False):
-            parts = tuple(gpus[uuid].part_for(request) for uuid in chosen)
-            lease = Lease(parts, run.run, "", run.pid, 0, guessed=request.guessed, user=run.user)
-            lease.declared = request.declared
-            lease.company = request.company
+            lease = _lease(request, [gpus[uuid] for uuid in chosen], run)
             if not rest:
-                return {todo[0]: lease}
-            taken = {uuid: state.plus(lease) for uuid, state in gpus.items()}
-            if found := search(
-                rest, taken, [limit._replace(held=limit.held.union(chosen)) for limit in limits]
-            ):
-                return {todo[0]: lease, **found}
+                return {number: lease}
+            gpus_after = {uuid: state.plus(lease) for uuid, state in gpus.items()}
+            limits_after = [limit._replace(held=limit.held.union(chosen)) for limit in limits]
+            if found := search(rest, gpus_after, limits_after):
+                return {number: lease, **found}
         return None
 
-    found = search(order, gpus, limits)
-    return [found[i] for i in range(len(requests))] if found else None
+    numbers = range(len(requests))
+    found = search(sorted(numbers, key=most_demanding_first), gpus, limits)
+    return [found[number] for number in numbers] if found else None
+
+
+def _lease(request: Request, states: list[GpuState], run: Ticket) -> Lease:
+    return Lease(
+        parts=tuple(state.part_for(request) for state in states),
+        run=run.run,
+        label="",
+        pid=run.pid,
+        since=0,
+        guessed=request.guessed,
+        declared=request.declared,
+        company=request.company,
+        user=run.user,
+    )
 
 
 def _choices(
@@ -64,39 +78,64 @@ def _choices(
     fitting = [gpus[uuid] for uuid in request.gpus if uuid in gpus and gpus[uuid].fits(request, run.run)]
     if len(fitting) < request.count:
         return
-    ranks = size_ranks(state.gpu for state in fitting if request.largest_first)
-    if not in_order:
-        fitting.sort(key=lambda state: (not state.idle, ranks.get(state.gpu.memory_mib, 0), state.load))
-    # No more new GPUs than the limit leaves, or the bounded search below could miss every legal set.
-    if tight := [limit for limit in limits if limit.most - len(limit.held) < request.count]:
-        fitting.sort(key=lambda state: sum(state.gpu.uuid not in limit.held for limit in tight))
-    sets: Iterable[tuple[GpuState, ...]]
-    if request.count == 1:
-        sets = zip(fitting if in_order else _sparing_pairs(fitting, gpus))
-    else:
-        makers = dict.fromkeys(state.gpu.maker for state in fitting)
-        alike = ([state for state in fitting if state.gpu.maker == maker] for maker in makers)
-        sets = chain.from_iterable(islice(combinations(own, request.count), MAX_TRIES) for own in alike)
-        if not in_order and any(s.gpu.links or s.gpu.name != fitting[0].gpu.name for s in fitting):
-            sets = sorted(sets, key=lambda chosen: _demerits(chosen, ranks))
+    sets = _as_listed(fitting, request, limits) if in_order else _best_first(fitting, request, limits, gpus)
     for chosen in sets:
         uuids = tuple(state.gpu.uuid for state in chosen)
         if all(len(limit.held.union(uuids)) <= limit.most for limit in limits):
             yield uuids
 
 
-def _demerits(chosen: tuple[GpuState, ...], ranks: dict[int | None, int]) -> tuple[int, ...]:
+def _as_listed(fitting: list[GpuState], request: Request, limits: Sequence[Limit]) -> Iterable[GpuSet]:
+    return _sets_of(request.count, _held_first(fitting, request.count, limits))
+
+
+def _best_first(
+    fitting: list[GpuState], request: Request, limits: Sequence[Limit], gpus: States
+) -> Iterable[GpuSet]:
+    ranks = size_ranks(state.gpu for state in fitting if request.largest_first)
+    fitting = sorted(
+        fitting,
+        key=lambda state: (not state.idle, state.is_doubtful, ranks.get(state.gpu.memory_mib, 0), state.load),
+    )
+    fitting = _held_first(fitting, request.count, limits)
+    if request.count == 1:
+        return _sets_of(1, _sparing_pairs(fitting, gpus))
+    sets = _sets_of(request.count, fitting)
+    all_alike = all(not state.gpu.links and state.gpu.name == fitting[0].gpu.name for state in fitting)
+    return sets if all_alike else sorted(sets, key=lambda chosen: _demerits(chosen, ranks))
+
+
+def _held_first(fitting: list[GpuState], count: int, limits: Sequence[Limit]) -> list[GpuState]:
+    """Where a limit leaves too few new GPUs. Else the bounded search could miss every set that it allows."""
+    tight = [limit for limit in limits if limit.most - len(limit.held) < count]
+    if not tight:
+        return fitting
+    return sorted(fitting, key=lambda state: sum(state.gpu.uuid not in limit.held for limit in tight))
+
+
+def _sets_of(count: int, fitting: list[GpuState]) -> Iterator[GpuSet]:
+    """A job never gets GPUs of two makers."""
+    if count == 1:
+        yield from zip(fitting)
+        return
+    for maker in dict.fromkeys(state.gpu.maker for state in fitting):
+        own = [state for state in fitting if state.gpu.maker == maker]
+        yield from islice(combinations(own, count), MAX_TRIES)
+
+
+def _demerits(chosen: GpuSet, ranks: dict[int | None, int]) -> tuple[int, ...]:
     """The smallest GPU limits a job, and its slowest GPU and link pace it."""
     gpus = [state.gpu for state in chosen]
     distances = [a.links.get(b.uuid, FAR) for a, b in combinations(gpus, 2)]
     smallest = max(ranks.get(gpu.memory_mib, 0) for gpu in gpus)
     kinds = len({gpu.name for gpu in gpus})
-    return sum(not state.idle for state in chosen), smallest, kinds, max(distances), sum(distances)
+    shared = sum(not state.idle for state in chosen)
+    doubtful = sum(state.is_doubtful for state in chosen)
+    return shared, doubtful, smallest, kinds, max(distances), sum(distances)
 
 
 def _sparing_pairs(fitting: list[GpuState], gpus: States) -> list[GpuState]:
     """Of the idle GPUs that are as fast as the first, put those first that break the fewest links."""
-
     first = fitting[0].gpu
 
     def idle_partners(state: GpuState) -> int:
@@ -104,6 +143,8 @@ def _sparing_pairs(fitting: list[GpuState], gpus: States) -> list[GpuState]:
         return sum(distance == LINKED and uuid in gpus and gpus[uuid].idle for uuid, distance in links)
 
     def alike(state: GpuState) -> bool:
-        return state.idle and (state.gpu.name, state.gpu.memory_mib) == (first.name, first.memory_mib)
+        is_as_fast = (state.gpu.name, state.gpu.memory_mib) == (first.name, first.memory_mib)
+        return state.idle and is_as_fast and not state.is_doubtful
 
-    return sorted(filter(alike, fitting), key=idle_partners) + [s for s in fitting if not alike(s)]
+    others = [state for state in fitting if not alike(state)]
+    return sorted(filter(alike, fitting), key=idle_partners) + others

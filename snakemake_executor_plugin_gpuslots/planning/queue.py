@@ -8,7 +8,7 @@ import heapq
 import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -16,14 +16,15 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ..model.job import Job
+from ..model.lease import Lease, Reservation
 from ..model.request import Request
-from ..model.waiting import Wait, WaitCause
+from ..model.waiting import Blocker, Wait, WaitCause
 from .backoff import BackOff
 
 CORES = "_cores"  # as Snakemake names them
 
 Needs = tuple[tuple[str, int], ...]
-Blame = dict[tuple[WaitCause, str], float]  # seconds of waiting, by cause and by who exactly
+Blame = dict[Blocker, float]  # seconds of waiting
 
 _by_rank = attrgetter("rank")
 
@@ -43,11 +44,11 @@ class Task:
     """What must start at one moment: a job, or the jobs that pipes join."""
 
     jobs: list[Job]
-    needs: Needs = ()  # cores, and whatever else Snakemake counts
+    needs: Needs = ()  # cores, and whatever else the front end counts
     feeds: bool = False  # a CPU job that GPU jobs wait for
     rank: Rank = field(default_factory=Rank)
     seconds: float | None = None  # an estimate, where there is one
-    handle: Any = None  # Snakemake's own job or group
+    handle: Any = None  # what the front end calls it
     requests: tuple[Request, ...] = ()  # its jobs', or what `auto` asks in their place
     since: float = 0  # when it joined the queue; once it runs, when it started
     mib: int = 0
@@ -55,15 +56,28 @@ class Task:
     blame: Blame = field(default_factory=dict)  # what to add to its lane's, to get its own
 
     def __post_init__(self) -> None:
-        self.requests = self.requests or tuple(job.request for job in self.jobs if job.request)
+        self.requests = self.requests or tuple(job.spec.request for job in self.jobs if job.spec.request)
 
     @property
     def gpu_jobs(self) -> list[Job]:
-        return [job for job in self.jobs if job.request]
+        return [job for job in self.jobs if job.spec.request]
+
+    @property
+    def leases(self) -> list[Lease]:
+        return [job.grant.lease for job in self.jobs if job.grant]
+
+    @property
+    def reservation(self) -> Reservation | None:
+        """As of the last round."""
+        return self.lane.back_off.reservation if self is self.lane.front else None
 
     @property
     def label(self) -> str:
         return " + ".join(job.label for job in self.gpu_jobs or self.jobs)
+
+    @property
+    def public_label(self) -> str:
+        return " + ".join(job.public_label for job in self.gpu_jobs or self.jobs)
 
     @property
     def id(self) -> Hashable:
@@ -74,12 +88,28 @@ class Task:
         return None if self.seconds is None else self.since + self.seconds
 
     @property
+    def waits(self) -> dict[str, float]:
+        """Once it has left the queue: the seconds that it waited, by cause."""
+        return _seconds_by((blocker.cause.value, seconds) for blocker, seconds in self.blame.items())
+
+    @property
+    def waited_for(self) -> dict[str, float]:
+        """The part of `waits` that other runs caused, by who exactly."""
+        return _seconds_by(
+            (blocker.in_words, seconds)
+            for blocker, seconds in self.blame.items()
+            if blocker.cause is WaitCause.OTHERS and blocker.who
+        )
+
+    @property
     def size(self) -> tuple[float, ...]:
         shares = sum(request.count * (float(request.share) or 1) for request in self.requests)
         return shares, self.mib or math.inf, dict(self.needs).get(CORES, 0)
 
 
 class Lane:
+    """Waiting tasks that are alike, with how long they have waited and how often others have passed them."""
+
     def __init__(self, key: Hashable, task: Task, now: float) -> None:
         self.key = key
         self.rule = "+".join(job.rule for job in task.jobs)
@@ -89,13 +119,15 @@ class Lane:
         self.tasks: list[Task] = []  # the first to go is last, where removal is cheap
         self.arrivals: Counter[float] = Counter()
         self.sizes: Counter[tuple[int, Needs]] = Counter()
-        self.least_mib = math.inf
-        self.least_needs = dict(task.needs)  # no task has less
+        self.least_mib = math.inf  # no task needs less
+        self.least_needs = dict(task.needs)
         # What the last round found.
-        self.wants_gpus = self.lacks_cores = False
+        self.wants_gpus = False
+        self.lacks_cores = False
         self.wait: Wait | None = None
         self.blocked_since: float | None = None  # by something outside the run, without a break
-        self.changed = self._noted = now
+        self.changed = now  # when the cause of its wait last did
+        self._noted = now
         self._blame: Blame = {}
         self.back_off = BackOff()
         self.served(now)
@@ -106,7 +138,19 @@ class Lane:
         self.aged: float | None = None  # since when it goes before the run's other jobs
         self.passed_by_others = 0
         self.overdue: float | None = None  # since when it goes before other runs' jobs
-        self.front: Task | None = None  # the one that is overdue or keeps something, and so goes first
+        self.front: Task | None = None  # the one that is overdue or reserves something, and so goes first
+
+    @property
+    def is_aged(self) -> bool:
+        return bool(self.aged or self.overdue)
+
+    def age(self, passes: int, now: float) -> None:
+        """Once so many jobs have passed it, the task that has waited longest goes first."""
+        if not self.aged and self.passed >= passes:
+            self.aged = now
+        if self.is_aged and not self.front:
+            earliest = min(self.arrivals)
+            self.front = next(task for task in reversed(self.tasks) if task.since == earliest)
 
     @property
     def first(self) -> Task:
@@ -115,7 +159,8 @@ class Lane:
     @property
     def seniority(self) -> tuple[float, float]:
         """Since when its front has gone before the run's other jobs."""
-        moments = self.aged, self.overdue, self.back_off.keep.since if self.back_off.keep else None
+        reservation = self.back_off.reservation
+        moments = self.aged, self.overdue, reservation.since if reservation else None
         return min(filter(None, moments), default=math.inf), self.since
 
     def note(self, wait: Wait | None, now: float) -> None:
@@ -123,7 +168,7 @@ class Lane:
             return
         self._blame = self.blame(now)
         self._noted = now
-        if not wait or not self.wait or wait.cause is not self.wait.cause:
+        if not (wait and self.wait and wait.is_like(self.wait)):
             self.changed = now
         self.wait = wait
         if wait is None or not wait.cause.times_out:
@@ -134,12 +179,15 @@ class Lane:
     def blame(self, now: float) -> Blame:
         """For all the time that the lane has waited."""
         totals = dict(self._blame)
-        for cause, who, part in (self.wait.blame or [(self.wait.cause, "", 1)]) if self.wait else ():
-            totals[cause, who] = totals.get((cause, who), 0) + part * (now - self._noted)
+        if self.wait:
+            for blocker, part in self.wait.blame or [(Blocker(self.wait.cause, None, ""), 1)]:
+                totals[blocker] = totals.get(blocker, 0) + part * (now - self._noted)
         return totals
 
 
 class Queue:
+    """Only the engine's thread may touch it."""
+
     def __init__(self) -> None:
         self.lanes: dict[Hashable, Lane] = {}
         self.by_output: dict[str | None, Task] = {}
@@ -151,7 +199,7 @@ class Queue:
 
     @property
     def gpu_lanes(self) -> list[Lane]:
-        return [lane for lane in list(self.lanes.values()) if lane.gpus]
+        return [lane for lane in self.lanes.values() if lane.gpus]
 
     def in_order(self, most: int) -> list[Task]:
         """The first few, as they would start if there were room for all."""
@@ -163,40 +211,19 @@ class Queue:
     def add(self, task: Task, now: float) -> None:
         task.since = now
         self._enter(task, _lane_key(task), now)
-        self.by_output.update({job.output_key: task for job in task.jobs if job.output_key})
+        self.by_output.update({job.spec.output_key: task for job in task.jobs if job.spec.output_key})
 
     def remove(self, task: Task, now: float) -> None:
         self._leave(task, now)
-        waits = defaultdict[str, float](float)
-        waited_for = defaultdict[str, float](float)
-        blame = task.blame if task.requests else {(WaitCause.CORES, ""): now - task.since}
-        for (cause, who), seconds in blame.items():
-            waits[cause.value] += seconds
-            waited_for[who] += seconds if cause is WaitCause.OTHERS else 0
+        if not task.requests:
+            task.blame = {Blocker(WaitCause.CORES, None, ""): now - task.since}
         for job in task.jobs:
-            job.waits = {cause: round(seconds, 3) for cause, seconds in waits.items() if seconds >= 0.01}
-            job.waited_for = {who: round(s, 3) for who, s in waited_for.items() if who and s >= 0.01}
-            self.by_output.pop(job.output_key, None)
+            self.by_output.pop(job.spec.output_key, None)
 
     def start(self, task: Task, now: float) -> None:
-        own = task.lane
-        size = task.size
         for lane in self.gpu_lanes:
-            if not task.requests:
-                lane.passed += bool(lane.wait and lane.wait.cause is WaitCause.CORES)
-            elif task is not lane.front and (
-                task.since > min(lane.arrivals)
-                or any(a < b for a, b in zip(size, lane.first.size, strict=True))
-            ):
-                lane.passed += bool(lane.gpus & own.gpus)
-            elif lane is own:
-                lane.served(now)
-                lane.back_off.keep = None
-                lane.back_off.learnt = 0
-            elif lane.gpus >= own.gpus:  # the run has had a turn, and chose to spend it so
-                lane.passed_by_others = 0
-                lane.overdue = None
-        own.note(None, now)
+            _note_start(lane, task, now)
+        task.lane.note(None, now)
         self.remove(task, now)
         task.since = now
         self.running[task] = None
@@ -210,7 +237,7 @@ class Queue:
             change(task)
             if task.requests == requests and task.rank.priority == priority:
                 continue
-            if (key := _lane_key(task)) == lane.key:  # it keeps its age, and whatever is kept for it
+            if (key := _lane_key(task)) == lane.key:  # it keeps its age, and whatever is reserved for it
                 _count_down(lane.sizes, (task.mib, task.needs))
                 _count_size(task)
             else:
@@ -226,7 +253,10 @@ class Queue:
             self._enter(task, (lane.key, mib), now)
 
     def _enter(self, task: Task, key: Hashable, now: float) -> None:
-        task.lane = lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key, task, now))
+        if key not in self.lanes:
+            self.lanes[key] = Lane(key, task, now)
+        lane = self.lanes[key]
+        task.lane = lane
         insort(lane.tasks, task, key=_by_rank)
         lane.arrivals[task.since] += 1
         _count_size(task)
@@ -243,9 +273,41 @@ class Queue:
         _count_down(lane.sizes, (task.mib, task.needs))
         _add_blame(task, lane.blame(now), 1)
         if task is lane.front:
-            lane.front = lane.back_off.keep = None
+            lane.front = None
+            lane.back_off.reservation = None
         if not lane.tasks:
             del self.lanes[lane.key]
+
+
+def _note_start(lane: Lane, task: Task, now: float) -> None:
+    """A task of our run has started while the lane waits."""
+    if not task.requests:
+        if lane.wait and lane.wait.cause is WaitCause.CORES:
+            lane.passed += 1
+    elif _passes(task, lane):
+        if lane.gpus & task.lane.gpus:
+            lane.passed += 1
+    elif lane is task.lane:
+        lane.served(now)
+        lane.back_off.reservation = None
+        lane.back_off.next_try_seconds = 0
+    elif lane.gpus >= task.lane.gpus:  # the run has had a turn, and chose to spend it on another lane
+        lane.passed_by_others = 0
+        lane.overdue = None
+
+
+def _passes(task: Task, lane: Lane) -> bool:
+    if task is lane.front:
+        return False
+    came_later = task.since > min(lane.arrivals)
+    return came_later or any(own < first for own, first in zip(task.size, lane.first.size, strict=True))
+
+
+def _seconds_by(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
+    totals: defaultdict[str, float] = defaultdict(float)
+    for name, seconds in pairs:
+        totals[name] += seconds
+    return {name: round(seconds, 3) for name, seconds in totals.items() if seconds >= 0.01}
 
 
 def _lane_key(task: Task) -> Hashable:

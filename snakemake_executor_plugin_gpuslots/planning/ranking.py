@@ -7,7 +7,7 @@ from .queue import Task
 
 def appraise(task: Task, forecast: Forecast) -> tuple[Request, ...]:
     """Give a waiting task its rank and its estimate. Returns what it should ask for."""
-    nodes = [forecast.graph[job.handle] for job in task.jobs]
+    nodes = [forecast.graph[job] for job in task.jobs]
     path = max(node.path for node in nodes)
     feeds = any(node.feeds for node in nodes)
     # Whatever keeps the GPUs going stands before all of their work, not just its own chain.
@@ -16,6 +16,6 @@ def appraise(task: Task, forecast: Forecast) -> tuple[Request, ...]:
     task.feeds = feeds and not task.requests
     estimates = [node.seconds for node in nodes]
     task.seconds = None if None in estimates else max(seconds or 0 for seconds in estimates)
-    if task.jobs[1:]:
-        return tuple(job.request for job in task.jobs if job.request)
-    return (forecast.request_of(task.jobs[0]),) if task.requests else ()
+    if len(task.jobs) == 1 and task.requests:
+        return (forecast.request_of(task.jobs[0]),)
+    return tuple(job.spec.request for job in task.jobs if job.spec.request)

@@ -1,7 +1,7 @@
 """Whose turn it is, among the runs that wait.
 
 Every run works out the same order from the same tickets, so none needs a lock. Jobs that are overdue or
-keep GPUs go first, the oldest of them first. Then comes the user who holds fewest.
+reserve GPUs go first, the oldest of them first. Then comes the user who holds fewest.
 """
 
 import math
@@ -24,10 +24,16 @@ UNTAKEN_SECONDS = 5.0  # after which a turn is anyone's
 class Precedence(NamedTuple):
     """What lets a job go before the ordinary order. The least goes first."""
 
-    since: float  # when it became overdue or began to keep GPUs
+    since: float  # when it became overdue or began to reserve GPUs
     run_since: float
     run: str
     overdue: bool
+
+
+def precedence(reservation: Reservation | None, overdue: float | None, run: Ticket) -> Precedence | None:
+    if reservation and reservation.gpus:
+        return Precedence(min(reservation.since, overdue or math.inf), run.since, run.run, overdue=False)
+    return Precedence(overdue, run.since, run.run, overdue=True) if overdue else None
 
 
 class Standing:
@@ -36,53 +42,54 @@ class Standing:
     def __init__(self, me: Ticket) -> None:
         self.me = me
         self.asked: float | None = None  # when it joined the queue, if that was before its first round
-        self.offers: dict[str, float] = {}  # since when a rival could have taken GPUs
+        self.offers: dict[str, float] = {}  # by rival: since when it could have taken GPUs
         self.changed = 0.0  # when we last saw a lease come or go
-        self.old_releases: dict[str, BackOff] = {}  # they publish no keeps, so we keep for them
+        self.old_releases: dict[str, BackOff] = {}  # they publish no reservations, so we make theirs
         self.served: dict[str, float] = {}  # when we last saw a user or a run get or give back a GPU
         self._leases: dict[str, Lease] = {}
         self._joined = False
 
     def observe(
-        self, leases: Iterable[Lease], rivals: Sequence[Ticket], lanes: list[Lane], limit: int, now: float
+        self, leases: Iterable[Lease], rivals: Sequence[Ticket], lanes: list[Lane], passes: int, now: float
     ) -> None:
-        """Take note of the leases that have come and gone. A job is overdue after `limit` passes."""
-        me = self.me
+        """Take note of the leases that have come and gone. A job is overdue after so many `passes`."""
         before = self._leases
         self._leases = {lease.id: lease for lease in leases if lease.confirmed}
-        if not self._joined or before.keys() != self._leases.keys():
-            self.changed = now
         if not self._joined:
-            shared = [t.served for t in rivals if t.user == me.user and t.served]
-            me.since = self.asked or now
-            me.served = max(shared, default=now)
-            self._joined = True
+            self._join(rivals, now)
+        if before.keys() != self._leases.keys():
+            self.changed = now
         for key in before.keys() - self._leases.keys():
             self._note_served(before[key], now)
-        for lease in sorted(
-            (self._leases[key] for key in self._leases.keys() - before.keys()), key=attrgetter("since")
-        ):
-            self._note_served(lease, lease.since)
-            for lane in lanes if lease.run != me.run else ():
-                _age(lane, lease, me.user, limit)
-        me.since = max(me.since, self.served.get(me.run, 0))
-        me.served = max(me.served or 0, self.served.get(me.user, 0))
-        present = {name for ticket in [me, *rivals] for name in (ticket.user, ticket.run)}
-        self.served = {name: when for name, when in self.served.items() if name in present}
-        self.old_releases = {
-            t.run: self.old_releases.get(t.run) or BackOff() for t in rivals if t.served is None
-        }
-        for patience in self.old_releases.values():
-            patience.note_ends(self._leases, now)
+        new = (lease for key, lease in self._leases.items() if key not in before)
+        for lease in sorted(new, key=attrgetter("since")):
+            self._note_new(lease, lanes, passes)
+        self.me.since = max(self.me.since, self.served.get(self.me.run, 0))
+        self.me.served = max(self.me.served or 0, self.served.get(self.me.user, 0))
+        self._follow(rivals, now)
 
     def granted(self, leases: Iterable[Lease], now: float) -> None:
-        """Our own may end before we look again."""
+        """Our own leases may end before we look again."""
         for lease in leases:
             self._leases[lease.id] = lease
-            self.me.since = self.me.served = now
+            self.me.since = now
+            self.me.served = now
 
     def leave(self) -> None:
         self._joined = False
+
+    def _join(self, rivals: Sequence[Ticket], now: float) -> None:
+        of_our_user = [ticket.served for ticket in rivals if ticket.user == self.me.user and ticket.served]
+        self.me.since = self.asked or now
+        self.me.served = max(of_our_user, default=now)
+        self.changed = now
+        self._joined = True
+
+    def _note_new(self, lease: Lease, lanes: list[Lane], passes: int) -> None:
+        self._note_served(lease, lease.since)
+        if lease.run != self.me.run:
+            for lane in lanes:
+                _count_pass(lane, lease, self.me.user, passes)
 
     def _note_served(self, lease: Lease, when: float) -> None:
         for name in (lease.user, lease.run):
@@ -90,70 +97,81 @@ class Standing:
         if lease.since >= when:
             self.offers.pop(lease.run, None)
 
+    def _follow(self, rivals: Sequence[Ticket], now: float) -> None:
+        """Remember nothing of those who no longer wait."""
+        present = {name for ticket in [self.me, *rivals] for name in (ticket.user, ticket.run)}
+        self.served = {name: when for name, when in self.served.items() if name in present}
+        self.old_releases = {
+            ticket.run: self.old_releases.get(ticket.run) or BackOff()
+            for ticket in rivals
+            if ticket.is_of_first_release
+        }
+        for back_off in self.old_releases.values():
+            back_off.note_ends(self._leases, now)
 
-def _age(lane: Lane, lease: Lease, user: str, limit: int) -> None:
-    """Only a user's longest-waiting job ages. Else a user with many runs would get many turns."""
+
+def _count_pass(lane: Lane, lease: Lease, user: str, passes: int) -> None:
+    """Another run has taken a lease while the lane waited."""
     if lease.since < lane.since:
         return
     if lease.user == user and 0 < lease.asked <= lane.since:
+        # Only a user's longest-waiting job ages. Else a user with many runs would get many turns.
         lane.passed_by_others = 0
         lane.overdue = None
     elif not lane.gpus.isdisjoint(part.uuid for part in lease.parts):
-        lane.passed += lane.lacks_cores
-        lane.passed_by_others += lane.wants_gpus
-        if lane.passed_by_others >= limit:
+        if lane.lacks_cores:
+            lane.passed += 1
+        if lane.wants_gpus:
+            lane.passed_by_others += 1
+        if lane.passed_by_others >= passes:
             lane.overdue = lane.overdue or lease.since  # not when we noticed, so that every run agrees
 
 
-class Turns:
-    """Plays the moves of the rivals who are ahead of us on our board."""
+class _EarlyWant(NamedTuple):
+    precedence: Precedence
+    rival: Ticket
+    want: Want
 
-    def __init__(self, board: Board, place: Standing, rivals: Sequence[Ticket], keep_for: float) -> None:
+
+class Turns:
+    """Plays the moves of the rivals who are ahead of us on our board, for one round."""
+
+    def __init__(self, board: Board, standing: Standing, rivals: Sequence[Ticket], keep_for: float) -> None:
+        self.guessed = False  # whether we have left GPUs to a rival that has yet to say that it reserves them
         self._board = board
-        self._place = place
+        self._standing = standing
         self._keep_for = keep_for
-        self._me = place.me
+        self._me = standing.me
         self._now = board.now
-        self.guessed = False  # whether we have left GPUs to a rival that has not said yet that it keeps them
-        rivals = [ticket for ticket in rivals if ticket.wants]
-        self._offers = place.offers
-        place.offers = {}
-        self._held: defaultdict[str, float] = defaultdict(float)  # by user and by run
-        for state in board.gpus.values() if rivals else ():
-            for lease, part in zip(state.leases, state.parts, strict=True):
-                self._hold(lease, state.weight(part))
-        self._served = {ticket.run: ticket.since for ticket in [self._me, *rivals]}
-        # The first release goes only by what users hold. If we differed, each might wait for the other.
-        if all(ticket.served is not None for ticket in rivals):
-            for ticket in [self._me, *rivals]:
-                self._served[ticket.user] = max(ticket.served or 0, self._served.get(ticket.user, 0))
-            self._served = {name: max(when, place.served.get(name, 0)) for name, when in self._served.items()}
-        self._wants = {t.run: (t, deque(w for w in t.wants if not w.early)) for t in rivals}
-        self._had_overdue_turn: set[str] = set()
-        early = (
-            (Precedence(w.early, t.since, t.run, w.overdue), t, w) for t in rivals for w in t.wants if w.early
-        )
-        self._early = deque(sorted(early, key=lambda move: move[0][:3]))
+        self._offers = standing.offers  # of the last round; this one's are collected afresh
+        standing.offers = {}
+        self._rivals = {ticket.run: ticket for ticket in rivals if ticket.wants}
+        self._held: defaultdict[str, float] = defaultdict(float)  # GPUs, by user and by run
+        if self._rivals:
+            self._count_leases()
+        self._served = self._last_served()
+        self._ordinary = {
+            run: deque(want for want in ticket.wants if not want.early)
+            for run, ticket in self._rivals.items()
+        }
+        self._early = deque(self._early_wants())
+        self._had_overdue_turn: set[str] = set()  # users: each gets one in a round
 
     def serve_those_ahead(self, ours: Precedence | None) -> None:
         """`ours` is what lets our job go before the ordinary order, if anything does."""
-
-        def is_early() -> bool:
-            return bool(ours and (not ours.overdue or self._me.user not in self._had_overdue_turn))
-
-        while self._early and not (ours and is_early() and ours < self._early[0][0]):
+        while self._early and not self._goes_before(ours, self._early[0].precedence):
             theirs, rival, want = self._early.popleft()
-            if theirs.overdue and rival.user in self._had_overdue_turn:
-                self._wants[rival.run][1].appendleft(want)
-            else:
+            if self._counts(theirs, rival):
                 self._move(rival, want, theirs)
-        while not is_early() and (rival := self._first()) is not self._me:
-            self._move(rival, self._wants[rival.run][1].popleft(), None)
+            else:
+                self._ordinary[rival.run].appendleft(want)
+        while not self._counts(ours, self._me) and (rival := self._first()) is not self._me:
+            self._move(rival, self._ordinary[rival.run].popleft(), None)
 
     def served(
         self, run: Ticket, requests: Requests, uuids: Collection[str], early: Precedence | None
     ) -> None:
-        """The run has taken or kept these GPUs."""
+        """The run has taken or reserved these GPUs."""
         self._hold(run, sum(self._board.gpus[uuid].weight(requests[0]) for uuid in uuids))
         self._served[run.run] = math.inf
         if run.user in self._served:
@@ -161,52 +179,92 @@ class Turns:
         if early and early.overdue:
             self._had_overdue_turn.add(run.user)
 
+    def _count_leases(self) -> None:
+        for state in self._board.gpus.values():
+            for lease, part in zip(state.leases, state.parts, strict=True):
+                self._hold(lease, state.weight(part))
+
+    def _last_served(self) -> dict[str, float]:
+        """By run and by user."""
+        tickets = [self._me, *self._rivals.values()]
+        served = {ticket.run: ticket.since for ticket in tickets}
+        if any(ticket.is_of_first_release for ticket in self._rivals.values()):
+            return served  # it goes only by what users hold. If we differed, each might wait for the other.
+        for ticket in tickets:
+            served[ticket.user] = max(ticket.served or 0, served.get(ticket.user, 0))
+        return {name: max(when, self._standing.served.get(name, 0)) for name, when in served.items()}
+
+    def _early_wants(self) -> list[_EarlyWant]:
+        found = [
+            _EarlyWant(Precedence(want.early, ticket.since, ticket.run, want.overdue), ticket, want)
+            for ticket in self._rivals.values()
+            for want in ticket.wants
+            if want.early
+        ]
+        return sorted(found, key=attrgetter("precedence.since", "precedence.run_since", "precedence.run"))
+
+    def _counts(self, early: Precedence | None, run: Ticket) -> bool:
+        return early is not None and not (early.overdue and run.user in self._had_overdue_turn)
+
+    def _goes_before(self, ours: Precedence | None, theirs: Precedence) -> bool:
+        return ours is not None and self._counts(ours, self._me) and ours < theirs
+
     def _move(self, rival: Ticket, want: Want, early: Precedence | None) -> None:
         board = self._board
-        now = self._now
-        keep = want.keep
         if leases := board.find(want.requests, rival, want.seconds):
-            self._place.offers[rival.run] = since = self._offers.get(rival.run, now)
-            if now - since < UNTAKEN_SECONDS or (keep and now < keep.start):
-                board.take(leases)
-                self.served(rival, want.requests, [p.uuid for lease in leases for p in lease.parts], early)
-                if want.count > 1:
-                    self._wants[rival.run][1].appendleft(replace(want, count=want.count - 1, keep=None))
-        elif (keep := keep or self._would_keep(rival, want)) and now < keep.until:
-            board.keep(keep, rival)
-            self.served(rival, want.requests, board.gpus.keys() & keep.gpus, early)
+            self._offer(rival, want, leases, early)
+            return
+        reservation = want.reservation or self._would_reserve(rival, want)
+        if reservation and self._now < reservation.until:
+            board.reserve(reservation, rival)
+            self.served(rival, want.requests, board.gpus.keys() & reservation.gpus, early)
 
-    def _would_keep(self, rival: Ticket, want: Want) -> Reservation | None:
-        """What the rival is about to keep, once it has seen what we see."""
-        board = self._board
-        old = self._place.old_releases.get(rival.run)
-        if not want.may_keep or (not old and (rival.looked or 0) >= self._place.changed):
+    def _offer(self, rival: Ticket, want: Want, leases: list[Lease], early: Precedence | None) -> None:
+        """Leave GPUs to a rival, unless it has not taken them for too long."""
+        since = self._offers.get(rival.run, self._now)
+        self._standing.offers[rival.run] = since
+        is_yet_to_start = want.reservation and self._now < want.reservation.start
+        if self._now - since >= UNTAKEN_SECONDS and not is_yet_to_start:
+            return
+        self._board.take(leases)
+        self.served(rival, want.requests, [part.uuid for lease in leases for part in lease.parts], early)
+        if want.count > 1:
+            self._ordinary[rival.run].appendleft(replace(want, count=want.count - 1, reservation=None))
+
+    def _would_reserve(self, rival: Ticket, want: Want) -> Reservation | None:
+        """What the rival is about to reserve, once it has seen what we see."""
+        of_old_release = self._standing.old_releases.get(rival.run)
+        has_seen_it = (rival.looked or 0) >= self._standing.changed
+        if not want.reservable or (has_seen_it and not of_old_release):
             return None
-        patience = old or BackOff()
-        before = patience.keep
-        awaited = board.soonest(want.may_keep, rival, patience.outlasted_by, before.gpus if before else ())
-        if not board.has_room(awaited):
+        back_off = of_old_release or BackOff()
+        before = back_off.reservation
+        awaited = self._board.soonest(
+            want.reservable, rival, back_off.outlasted_by, before.gpus if before else ()
+        )
+        if not self._board.has_room(awaited):
             return None
-        self.guessed |= not old
+        self.guessed |= not of_old_release
         holders = [lease for leases in awaited.values() for lease in leases]
         label = rival.waiting[0].label if rival.waiting else "a job"
-        patience.keep = patience.wait_for(holders, label, awaited, self._keep_for, self._now, before)
-        return patience.keep
+        back_off.reservation = back_off.wait_for(holders, label, awaited, self._keep_for, self._now, before)
+        return back_off.reservation
 
     def _hold(self, owner: Lease | Ticket, weight: float) -> None:
         self._held[owner.user] += weight
         self._held[owner.run] += weight
 
     def _first(self) -> Ticket:
-        def order(t: Ticket) -> tuple[float, float, float, float, str]:
-            held = self._held
-            served = self._served
-            return round(held[t.user], 6), served.get(t.user, 0), round(held[t.run], 6), served[t.run], t.run
+        """In the ordinary order."""
 
-        return min([self._me, *(ticket for ticket, wants in self._wants.values() if wants)], key=order)
+        def order(ticket: Ticket) -> tuple[float, float, float, float, str]:
+            return (
+                round(self._held[ticket.user], 6),
+                self._served.get(ticket.user, 0),
+                round(self._held[ticket.run], 6),
+                self._served[ticket.run],
+                ticket.run,
+            )
 
-
-def precedence(keep: Reservation | None, overdue: float | None, run: Ticket) -> Precedence | None:
-    if keep and keep.gpus:
-        return Precedence(min(keep.since, overdue or math.inf), run.since, run.run, overdue=False)
-    return Precedence(overdue, run.since, run.run, overdue=True) if overdue else None
+        wanting = (self._rivals[run] for run, wants in self._ordinary.items() if wants)
+        return min([self._me, *wanting], key=order)

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from ..settings.table import parse_mib
+from ..settings.parsing import parse_mib
 
 OPTIONS = ("slurm_extra", "lsf_extra", "sge_extra", "pbs_extra")  # flags for the cluster's own command
 _LEAST_SIZES = ("gpus_minimum_memory", "htcondor_gpus_min_mem_mb")

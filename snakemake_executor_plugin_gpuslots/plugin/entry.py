@@ -1,9 +1,8 @@
 """What Snakemake loads for every command, with any executor. So it imports nothing that can fail."""
 
-# No `from __future__ import annotations` here: Snakemake reads these types at run time.
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field, make_dataclass
 from typing import Any, Optional
 
 from snakemake_interface_common.exceptions import ApiError
@@ -11,11 +10,12 @@ from snakemake_interface_executor_plugins.executors.base import AbstractExecutor
 from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase
 
 from ..model.errors import Refusal
-from ..settings.options import Options
-from ..settings.table import SETTINGS, parse_options
+from ..model.terms import Terms
+from ..settings.table import Options, Setting, flags_of, parse_options
 
+# The versions of Snakemake that we have tested.
 OLDEST = "8.30"
-NEWEST = "9.27"  # the versions of Snakemake that we have tested
+NEWEST = "9.27"
 
 # As the local executor's, so that -j counts cores and no job starts a Snakemake of its own.
 common_settings = CommonSettings(
@@ -27,35 +27,6 @@ common_settings = CommonSettings(
 )
 
 
-def _flag(name: str, **extra: bool) -> Any:
-    metavar, _, text = SETTINGS[name]
-    return field(default=None if metavar else False, metadata={"help": text, "metavar": metavar, **extra})
-
-
-@dataclass
-class ExecutorSettings(ExecutorSettingsBase):
-    devices: Optional[str] = _flag("devices")
-    max_gpus: Optional[str] = _flag("max_gpus")
-    jobs_per_gpu: Optional[str] = _flag("jobs_per_gpu")
-    stagger: Optional[str] = _flag("stagger")
-    keep_for: Optional[str] = _flag("keep_for")
-    timeout: Optional[str] = _flag("timeout")
-    time_limit: Optional[str] = _flag("time_limit")
-    log_dir: Optional[str] = _flag("log_dir")
-    hide_gpus: bool = _flag("hide_gpus")
-    busy_mem: Optional[str] = _flag("busy_mem")
-    ignore_busy: bool = _flag("ignore_busy")
-    lock_dir: Optional[str] = _flag("lock_dir", env_var=True)
-    lock_pattern: Optional[str] = _flag("lock_pattern")
-    fallback_gpus: Optional[str] = _flag("fallback_gpus")
-
-    def __post_init__(self) -> None:
-        # Checked now, so that a dry run finds a typo too. And Snakemake is about to change directory.
-        options = options_of(self)
-        self.lock_dir = self.lock_dir and options.lock_dir
-        self.lock_pattern = options.lock_pattern or self.lock_pattern
-
-
 @contextmanager
 def as_api_error() -> Iterator[None]:
     """The one kind of error that Snakemake prints without lines of traceback."""
@@ -65,25 +36,58 @@ def as_api_error() -> Iterator[None]:
         raise ApiError(f"gpuslots: {refusal}") from None
 
 
-def options_of(settings: Optional[ExecutorSettings]) -> Options:
+def options_of(settings: object) -> Options:
     with as_api_error():
-        return parse_options(vars(settings) if settings else {}, prefix="--gpuslots-")
+        return parse_options(vars(settings) if settings else {}, Terms.RULE)
 
 
-def unsupported(what: str) -> ApiError:
-    return ApiError(
-        f"gpuslots: this Snakemake {what}. We support Snakemake {OLDEST} to {NEWEST}: "
-        "install one of those, or a newer gpuslots."
-    )
+def _as_field(name: str, setting: Setting) -> tuple[str, Any, Any]:
+    metadata = {"help": setting.help, "metavar": setting.metavar, "env_var": bool(setting.variable)}
+    if setting.metavar:
+        return name, Optional[str], field(default=None, metadata=metadata)  # Snakemake cannot read `| None`
+    return name, bool, field(default=False, metadata=metadata)
+
+
+def _check(settings: object) -> None:
+    """Now, so that a dry run finds a typo too. Paths are made whole before Snakemake changes directory."""
+    options = options_of(settings)
+    for name, setting in flags_of("snakemake").items():
+        if setting.is_path and getattr(settings, name) and getattr(options, name):
+            setattr(settings, name, getattr(options, name))
+
+
+ExecutorSettings = make_dataclass(
+    "ExecutorSettings",
+    [_as_field(name, setting) for name, setting in flags_of("snakemake").items()],
+    bases=(ExecutorSettingsBase,),
+    namespace={"__post_init__": _check, "__module__": __name__},
+)
+
+
+class Unsupported(ApiError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"gpuslots: this Snakemake {what}. We support Snakemake {OLDEST} to {NEWEST}: "
+            "install one of those, or a newer gpuslots."
+        )
 
 
 class Executor(AbstractExecutor):
-    """Hands over to the real executor, which needs Snakemake's private parts."""
+    """Hands over to the real executor, which needs Snakemake's private parts and our own libraries."""
 
     def __new__(cls, workflow: Any, logger: Any) -> Any:
         try:
-            from .executor import GpuExecutor
-
-            return GpuExecutor(workflow, logger)
+            from . import internals  # noqa: F401 (it alone imports Snakemake)
         except (ImportError, AttributeError) as error:
-            raise unsupported(f"lacks a part that we need ({error})") from None
+            raise Unsupported(f"lacks a part that we need ({error})") from None
+        try:
+            from .executor import GpuExecutor
+        except ImportError as error:
+            raise ApiError(
+                f"gpuslots: a library that we need cannot be imported ({error}). "
+                "Install gpuslots again in Snakemake's environment."
+            ) from None
+        try:
+            return GpuExecutor(workflow, logger)
+        except AttributeError as error:
+            raise Unsupported(f"lacks a part that we need ({error})") from None

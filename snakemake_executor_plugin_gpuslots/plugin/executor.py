@@ -1,101 +1,81 @@
-"""The executor. It only connects the parts."""
+"""The executor: Snakemake's calls as the engine's events."""
 
 import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..broker.broker import Broker
-from ..history.file import History
-from ..jobs.output import prepare_log_dir
+from ..engine.attempt import Attempt, Logs
+from ..engine.engine import Sequel
+from ..engine.loop import PATIENCE_FOR_A_GPU, Loop, NotItsFault
+from ..history.file import FOLDER, History
+from ..jobs.output import log_name, prepare_log_dir
+from ..jobs.printer import Printer
+from ..model.job import Job
 from ..model.messages import Messages
 from ..settings.machine_file import with_machine_settings
-from .admission import Admission
-from .bulletin import Bulletin
-from .entry import NEWEST, as_api_error, options_of
-from .failures import Reruns
-from .internals import (
-    Handle,
-    HookedExecutor,
-    Launch,
-    QuietFailure,
-    Scheduler,
-    launch_directory,
-    members,
-    runs_nothing,
-    untested_version,
-)
-from .journal import Journal
-from .lookout import Lookout
-from .runner import Runner
+from . import internals
+from .dag import Dag
+from .entry import as_api_error, options_of
+from .internals import Handle, HookedExecutor, Launch, QuietFailure, Scheduler, members
+
+_FAILED_AFTERWARDS = "Snakemake failed it afterwards, as for a missing output or a failed pipe"
 
 
 class GpuExecutor(HookedExecutor):
+    """Snakemake's scheduler thread calls `select_jobs` and `handle_job_...`, and its workers the rest."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.attach()
-        options = options_of(self.executor_settings)
-        self._messages = messages = Messages(lambda level, line: getattr(self.logger, level)(line))
-        if not self.is_spawned:
-            with as_api_error():
-                options = with_machine_settings(options, messages.warn)
-        self._broker = broker = Broker(options, messages)
-        self._history = History(Path.cwd(), messages)
-        self._journal = Journal(broker, self._history, messages)
-        self._failures = Reruns(broker)
-        self._runner = Runner(
-            broker, self._journal, self._failures, lambda *end: self._admission.learn(*end), messages
-        )
-        self._admission: Admission = Admission(
-            self.dag, self.workers // 2, broker, self._failures, self._journal, self._runner.so_far, messages
-        )
-        bulletin = Bulletin(broker, self._failures, self._journal, messages, launch_directory(self.dag))
-        self._lookout = Lookout(self._admission, broker, self._runner, bulletin)
-        self._handlers: dict[int, Any] | None = None  # of the signals that we have taken over
+        self._options = options_of(self.executor_settings)
+        self._messages = Messages(lambda level, line: getattr(self.logger, level)(line))
+        self._attempts: dict[Handle, Attempt] = {}  # of single jobs, until Snakemake has judged them
+        self._has_begun = False
+        self._undo: list[Callable[[], object]] = []  # what we have changed in the process
         if self.is_spawned:
             return
-        if version := untested_version():
-            messages.warn(f"Snakemake {version} is newer than {NEWEST}, the last that we have tested.")
+        if warning := internals.version_warning():
+            self._messages.warn(warning)
         with as_api_error():
-            self._admission.progress.preflight()
-            if options.log_dir:
-                prepare_log_dir(options.log_dir)
+            self._options = with_machine_settings(self._options, self._messages.warn)
+            broker = Broker(self._options, self._messages, PATIENCE_FOR_A_GPU)
+            self._dag = Dag(self.dag, broker)
+            self._dag.preflight()
+            if self._options.log_dir:
+                prepare_log_dir(self._options.log_dir, self._options.flag("log_dir"))
+        history = History(Path.cwd() / FOLDER, self._messages)
+        self._loop = Loop(self._dag, broker, history, most_jobs=self.workers // 2)
 
     def select_jobs(self, scheduler: Scheduler) -> list[Handle]:
-        if self._handlers is None:  # not before, so that a run with nothing to do reads nothing
-            self._take_over_signals()
-            for run in self._history.runs(time.time()):
-                self._admission.progress.forecast.estimates.learn_run(run.jobs, run.begin)
-            if "gpu" in scheduler.limits:
-                self._messages.warn(
-                    "--resources gpu=N is Snakemake's own count: it cuts larger requests down to N and "
-                    "misses the other spellings. Use --gpuslots-max-gpus N instead."
-                )
-        self._journal.begin()
-        handles = self._admission.select(scheduler)
-        self._journal.begin()  # the first GPU job may have come just now, from a checkpoint
-        if self._broker.pool_size:
-            self._runner.monitor.start(self._broker.machine)
-            self._lookout.start(scheduler)
-        return handles
+        if not self._has_begun:  # not before, so that a run with nothing to do reads nothing
+            self._begin(scheduler)
+        started = self._dag.next_round(self._loop)
+        for attempts in started.values():
+            self._attempts |= {attempt.job.handle: attempt for attempt in attempts}
+        return [task.handle for task in started]
 
     def needs_our_launch(self, job: Handle) -> bool:
-        admitted = self._admission.admitted.get(job)
-        return bool(admitted and (admitted.lease or admitted.hidden))
+        attempt = self._attempts.get(job)
+        return bool(attempt and (attempt.grant or attempt.job.spec.hidden))
 
     def run_member(self, job: Handle, body: Callable[[Launch], None]) -> None:
-        if self.is_spawned or runs_nothing(job):
+        if self.is_spawned:
             body(subprocess.Popen)
-        elif admitted := self._admission.admitted.get(job):
-            self._runner.run(admitted, body)
-        else:  # its group has ended already
+            return
+        if not (attempt := self._attempts.get(job)):  # its group has ended already
             raise QuietFailure
+        try:
+            self._loop.run(attempt, body, self._logs_of(attempt))
+        except NotItsFault:
+            raise QuietFailure from None
 
     def envvars(self) -> dict[str, str]:
         # A spawned job inherits these anyway, and exporting them again would undo its lease's.
@@ -103,71 +83,110 @@ class GpuExecutor(HookedExecutor):
         return {name: value for name, value in declared if os.environ.get(name) != value}
 
     def report_job_success(self, job_info: Any) -> None:
-        self._done(job_info.job)
+        if self._has_begun:
+            self._loop.dismiss(self._jobs_of(job_info.job), succeeded=True)
         super().report_job_success(job_info)
 
     def report_job_error(self, job_info: Any, msg: str | None = None, **kwargs: Any) -> None:
-        self._done(job_info.job)
+        if self._has_begun:
+            self._loop.dismiss(self._jobs_of(job_info.job), succeeded=False)
         super().report_job_error(job_info, msg, **kwargs)
 
     def print_job_error(self, job_info: Any, msg: str | None = None, **kwargs: Any) -> None:
-        cancelled = self.scheduler and self.scheduler.is_cancelled(job_info.job)
-        if not cancelled and self._failures.to_repeat.isdisjoint(members(job_info.job)):
+        attempts = filter(None, map(self._attempts.get, members(job_info.job)))
+        if not any(attempt.stopped_for or attempt.job.setbacks.reruns_for_free for attempt in attempts):
             super().print_job_error(job_info, msg, **kwargs)
 
     def handle_job_success(self, job: Handle) -> None:
-        self._runner.confirm(members(job), succeeded=True)
-        self._admission.succeeded(job)
+        if jobs := self._take_jobs_of(job):
+            self._loop.inbox.post(self._loop.engine.conclude, jobs, succeeded=True)
 
     def handle_job_error(self, job: Handle) -> None:
-        self._runner.confirm(members(job), succeeded=False)
-        if self.scheduler and self.scheduler.is_cancelled(job):
-            self.scheduler.never_retry(job)
-        elif self.scheduler and self._failures.to_repeat.intersection(members(job)):
-            self._failures.to_repeat.difference_update(members(job))
+        if not self.scheduler or not (jobs := self._take_jobs_of(job)):
+            return
+        self._loop.dismiss(jobs, succeeded=False)
+        may_retry = internals.has_retries_left(job)
+        sequel = self._loop.inbox.call(self._loop.engine.conclude, jobs, False, may_retry, _FAILED_AFTERWARDS)
+        if sequel is Sequel.FREE_RERUN:
             self.scheduler.retry_for_free(job)
+        elif sequel is Sequel.NOTHING:
+            self.scheduler.never_retry(job)
 
     def cancel(self) -> None:
-        launcher = self._runner.launcher
         # Snakemake also cancels after an error of its own. Running jobs then finish, as they do locally.
-        if isinstance(sys.exception(), KeyboardInterrupt | SystemExit) and not launcher.interrupts:
-            launcher.interrupt()
-        for handle in self.unsubmitted:
-            self._done(handle)
+        is_by_user = isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
+        if self._has_begun and is_by_user and not self._loop.engine.launcher.interrupts:
+            self._loop.engine.launcher.interrupt()
         with suppress(KeyboardInterrupt):  # raised once at most, while we wait after such an error
             return self.shutdown()
         return self.shutdown()
 
     def shutdown(self) -> None:
-        self._lookout.close()
-        self._admission.close()
-        if self._runner.launcher.interrupts:
-            self._runner.launcher.end_cpu_jobs()
-        self._runner.await_jobs()
+        if self._has_begun:
+            self._loop.close(unstarted=lambda attempt: attempt.job.handle not in self.submitted)
         super().shutdown()
-        for job in list(self._broker.files):
-            self._runner.dismiss(job)
-        self._runner.monitor.close()
-        self._broker.close()
-        self._journal.end()
-        for number, handler in (self._handlers or {}).items():
-            signal.signal(number, handler)
+        while self._undo:
+            self._undo.pop()()
 
-    def _done(self, handle: Handle) -> None:
-        for job in self._admission.done(handle):
-            self._runner.dismiss(job)
+    def _begin(self, scheduler: Scheduler) -> None:
+        self._dag.scheduler = scheduler
+        self._loop.engine.capacity = scheduler.limits
+        self._loop.start(internals.launch_directory(self.dag))
+        self._has_begun = True
+        self._take_over_signals()
+        self._print_without_waiting()
+        if "gpu" in scheduler.limits:
+            self._messages.warn(
+                "--resources gpu=N is Snakemake's own count: it cuts larger requests down to N and "
+                "misses the other spellings. Use --gpuslots-max-gpus N instead."
+            )
+
+    def _jobs_of(self, handle: Handle) -> list[Job]:
+        return [attempt.job for attempt in map(self._attempts.get, members(handle)) if attempt]
+
+    def _take_jobs_of(self, handle: Handle) -> list[Job]:
+        jobs = self._jobs_of(handle)
+        for member in members(handle):
+            self._attempts.pop(member, None)
+            self.submitted.discard(member)
+        return jobs
+
+    def _logs_of(self, attempt: Attempt) -> Logs:
+        job = attempt.job
+        own = list(map(str, job.handle.log))
+        if not (attempt.grant and self._options.log_dir):
+            return Logs(own=own)
+        path = os.path.join(self._options.log_dir, log_name(job.rule, job.wildcards))
+        return Logs(path, internals.command_of(job.handle), own)
+
+    def _print_without_waiting(self) -> None:
+        """Snakemake logs between our lease and its job's start, and a paused reader must not hold that up."""
+        for handler in internals.console_handlers():
+            stream = handler.stream
+            printer = Printer(stream.fileno(), stream.encoding)
+            handler.setStream(printer)
+            self._undo += [partial(handler.setStream, stream), printer.drain]
 
     def _take_over_signals(self) -> None:
-        """A dropped terminal is as Ctrl-C, unless the user chose otherwise, as by nohup."""
-        self._handlers = {}
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGHUP):
-                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                    self._handlers[number] = signal.signal(number, self._interrupt)
+        if threading.current_thread() is not threading.main_thread():
+            return
+        handlers = {signal.SIGTERM: self._finish_gracefully}
+        # A dropped terminal is as Ctrl-C, unless the user chose otherwise, as by nohup.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                handlers[number] = self._interrupt
+        for number, handler in handlers.items():
+            self._undo.append(partial(signal.signal, number, signal.signal(number, handler)))
+
+    def _finish_gracefully(self, number: int, frame: object) -> None:
+        """Snakemake's own handler takes a lock that the thread which it interrupts may hold."""
+        assert self.scheduler
+        self.scheduler.finish_gracefully()
+        self._loop.inbox.post(self.scheduler.wake)
 
     def _interrupt(self, number: int, frame: object) -> None:
         """Only the first one raises. A second would break off the cleaning up, wherever it had got to."""
-        launcher = self._runner.launcher
+        launcher = self._loop.engine.launcher
         # Both the shell and the kernel may send a hangup, which must not cut the jobs' grace short.
         if number == signal.SIGINT or not launcher.interrupts:
             launcher.interrupt()

@@ -18,7 +18,7 @@ from snakemake.exceptions import SpawnedJobError
 from snakemake.executors.local import Executor as LocalExecutor
 from snakemake_interface_executor_plugins.settings import ExecMode
 
-from .entry import NEWEST, unsupported
+from .entry import NEWEST, Unsupported
 
 Handle = Any  # Snakemake's own job, or its group of jobs that pipes join
 Launch = Callable[..., Any]  # takes the place of subprocess.Popen
@@ -50,7 +50,8 @@ class HookedExecutor(LocalExecutor):
         _install_hooks()
         _require(self.dag, "ready_jobs", "depending", "needrun_jobs", "get_job_group", "temp_input")
         self.scheduler: Scheduler | None = None
-        self.unsubmitted: set[Handle] = set()  # selected, and not yet handed to a worker
+        self.submitted: set[Handle] = set()  # single jobs that have been handed to a worker
+        self._selected: set[Handle] = set()  # in the last round
         self._unlaunched: set[Handle] = set()  # must not succeed until we have launched a process of theirs
         # A group takes a worker of its own, beside one for each member. Too few could strand half a pipe.
         self.workers: int = 2 * self.workers
@@ -62,15 +63,16 @@ class HookedExecutor(LocalExecutor):
         return bool(self.workflow.exec_mode == ExecMode.SUBPROCESS)
 
     def run_job(self, job: Handle) -> None:
-        if not self.is_spawned and job not in self.unsubmitted:
-            raise unsupported("starts jobs without asking us first")
+        if not self.is_spawned and job not in self._selected:
+            raise Unsupported("starts jobs without asking us first")
         self._unlaunched.update(filter(self.needs_our_launch, members(job)))
         try:
             super().run_job(job)
         except Exception:  # Snakemake could not prepare it, and version 8 would leave us as we are
             self.cancel()
             raise
-        self.unsubmitted.discard(job)
+        self._selected.discard(job)
+        self.submitted.update(members(job))
 
     def run_single_job(self, job: Handle) -> Any:
         if (job.is_run or job.is_shadow) and self.needs_our_launch(job):
@@ -99,7 +101,7 @@ class HookedExecutor(LocalExecutor):
     def report_job_success(self, job_info: Any) -> None:
         escaped = self._unlaunched.intersection(members(job_info.job))
         if self.scheduler and any(not job.is_service for job in escaped):  # a service may still be starting
-            self.logger.error(str(unsupported("ran a job without letting us choose its GPUs")))
+            self.logger.error(str(Unsupported("ran a job without letting us choose its GPUs")))
             self.scheduler.stop()
             self.report_job_error(job_info)
         else:
@@ -113,15 +115,17 @@ class HookedExecutor(LocalExecutor):
 
     def _select(self, scheduler: Any) -> set[Handle]:
         self.scheduler = self.scheduler or Scheduler(scheduler)
-        self.unsubmitted = set(self.select_jobs(self.scheduler))
-        return set(self.unsubmitted)
+        self._selected = set(self.select_jobs(self.scheduler))
+        return set(self._selected)
 
 
-def untested_version() -> str | None:
+def version_warning() -> str | None:
     def numbers(version: str) -> list[int]:
         return list(map(int, re.findall(r"[0-9]+", version)[:2]))
 
-    return str(snakemake.__version__) if numbers(snakemake.__version__) > numbers(NEWEST) else None
+    if numbers(snakemake.__version__) <= numbers(NEWEST):
+        return None
+    return f"Snakemake {snakemake.__version__} is newer than {NEWEST}, the last that we have tested."
 
 
 class Scheduler:
@@ -134,10 +138,11 @@ class Scheduler:
             _require(scheduler.job_rate_limiter, "_jobs")
         self._scheduler = scheduler
         self._dag = scheduler.workflow.dag
-        self._starts_left = sys.maxsize  # as `free` last told
+        self._starts_left = sys.maxsize  # as `starts_left` last told
         self._timer: threading.Timer | None = None
+        self._is_woken_for_cancel = False
         self._attempts: dict[Handle, int] = {}
-        self.cancelled: frozenset[Handle] = frozenset()  # single jobs, with all that depend on them
+        self.cancelled: set[Handle] = set()  # single jobs, with all that depend on them
         scheduler._schedule_reevalutation = self._wake_later
         self._handle_error = scheduler._handle_error
         scheduler._handle_error = self._after_failure
@@ -146,7 +151,8 @@ class Scheduler:
 
     @property
     def limits(self) -> Mapping[str, int]:
-        return dict(self._scheduler.global_resources)
+        limits: Mapping[str, int] = self._scheduler.global_resources
+        return limits
 
     @property
     def stopping(self) -> bool:
@@ -160,24 +166,22 @@ class Scheduler:
             job.attempt = attempt
         ready: set[Handle] = self._dag.ready_jobs
         if self.cancelled:
-            self._scheduler.failed |= (dropped := set(filter(self.is_cancelled, ready)))
+            dropped = set(filter(self.is_cancelled, ready))
+            self._scheduler.failed |= dropped
             ready -= dropped
         return ready
-
-    @property
-    def failed(self) -> set[Handle]:
-        return set(self._scheduler.failed)
 
     def is_running(self, job: Handle) -> bool:
         return job in self._scheduler.running
 
-    def free(self) -> dict[str, int]:
+    def starts_left(self) -> int:
+        """By the rate limit."""
         limiter = self._scheduler.job_rate_limiter
         self._starts_left = limiter.get_free_jobs() if limiter else sys.maxsize
-        return {**self._scheduler.resources, "_job_count": self._starts_left}
+        return self._starts_left
 
     def needs(self, job: Handle) -> tuple[tuple[str, int], ...]:
-        """What the job takes of `free`."""
+        """What the job takes of `limits`."""
         limited = self._scheduler.global_resources
         taken = job.scheduler_resources.items()
         return tuple((name, n) for name, n in taken if name in limited and isinstance(n, int) and n)
@@ -198,10 +202,16 @@ class Scheduler:
         self._scheduler._errors = True
         self.wake()
 
-    def cancel(self, jobs: Iterable[Handle]) -> None:
-        """From any thread. They will not start, or run again; and they stop nothing else."""
-        self.cancelled = self.cancelled.union(jobs)
-        self.wake()
+    def cancel(self, job: Handle) -> None:
+        """From any thread. It will not start, or run again; and it stops nothing else."""
+        self.cancelled.add(job)
+        if not self._is_woken_for_cancel:  # a wake for each of thousands would cost as many rounds
+            self._is_woken_for_cancel = True
+            self.wake()
+
+    def finish_gracefully(self) -> None:
+        """As Snakemake does after TERM."""
+        self._scheduler._user_kill = "graceful"
 
     def is_cancelled(self, job: Handle) -> bool:
         return not self.cancelled.isdisjoint(job if job.is_group() else [job])
@@ -210,6 +220,7 @@ class Scheduler:
         """Let running jobs finish, and start no others, even under --keep-going."""
         self._scheduler._errors = True
         self._scheduler.keepgoing = False
+        self.wake()
 
     def retry_for_free(self, job: Handle) -> None:
         """For `handle_job_error`. Snakemake retries any job at attempt 0; `ready` puts the number back."""
@@ -233,9 +244,10 @@ class Scheduler:
         """The run fails for what was cancelled only once nothing else is left. Else it would stop."""
         scheduler = self._scheduler
         self._error_jobs()
-        if self.cancelled and not (
-            self.ready() or scheduler.running or self._dag.has_unfinished_queue_input_jobs()
-        ):
+        self._is_woken_for_cancel = False
+        if not self.cancelled:
+            return
+        if not (self.ready() or scheduler.running or self._dag.has_unfinished_queue_input_jobs()):
             scheduler.failed |= self.cancelled
             scheduler._errors = True
 
@@ -254,6 +266,22 @@ class Scheduler:
 
 def members(job: Handle) -> list[Handle]:
     return sorted(job, key=lambda member: member.jobid) if job.is_group() else [job]
+
+
+def has_retries_left(job: Handle) -> bool:
+    return bool(job.restart_times >= job.attempt)
+
+
+def console_handlers() -> list[Any]:
+    """The handlers of Snakemake's log that print to a pipe or a terminal."""
+    logger = import_module("snakemake.logging").logger
+    handlers = getattr(logger, "logger", logger).handlers  # Snakemake 8 wraps Python's logger
+    consoles = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream and not stream.seekable()]
+    return [handler for handler in handlers if getattr(handler, "stream", None) in consoles]
+
+
+def wildcard_names(dag: Any) -> dict[str, set[str]]:
+    return {rule.name: set(rule.wildcard_names) for rule in dag.workflow.rules}
 
 
 def runs_nothing(job: Handle) -> bool:
@@ -314,8 +342,9 @@ def input_bytes(job: Handle) -> int | None:
     step = len(job.input) // _MAX_SIZES + 1
     sizes = []
     for number in range(0, len(job.input), step):
+        file = job.input[number]
         with suppress(OSError, ValueError):
-            if not (file := job.input[number]).is_storage and stat.S_ISREG((info := os.stat(file)).st_mode):
+            if not file.is_storage and stat.S_ISREG((info := os.stat(file)).st_mode):
                 sizes.append(info.st_size)
     return min(step * sum(sizes), 2**61) if sizes else None
 
@@ -370,11 +399,11 @@ def _install_hooks() -> None:
     with suppress(SpawnedJobError), _launching(intercept):
         shell.shell("true")
         shell.sp = subprocess
-        raise unsupported("starts its commands in a way that we cannot give a GPU to")
+        raise Unsupported("starts its commands in a way that we cannot give a GPU to")
     scheduler_class.job_selector = job_selector
 
 
 def _require(owner: Any, *names: str) -> None:
     for name in names:
         if not hasattr(owner, name):
-            raise unsupported(f"has no '{name}', which we need")
+            raise Unsupported(f"has no '{name}', which we need")

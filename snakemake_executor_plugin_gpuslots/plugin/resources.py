@@ -8,8 +8,7 @@ from fractions import Fraction
 from ..model.errors import Refusal, about
 from ..model.request import WHOLE, Request
 from ..model.text import plain
-from ..settings.options import MAX_JOBS_PER_GPU
-from ..settings.table import parse_count, parse_limit, parse_mib
+from ..settings.parsing import MAX_JOBS_PER_GPU, parse_count, parse_limit, parse_mib
 from . import dialects
 
 _COUNTS = ("gpu", "gpus", "GPU", "nvidia_gpu", "request_gpus", "_gpus", "gres", *dialects.OPTIONS)

@@ -133,7 +133,7 @@ def _of_rule(name: str, jobs: list[Outcome], results: Counter[str], run: PastRun
         name,
         gpus,
         len(jobs),
-        sum(job.seconds is not None and job.exit_code != 0 for job in jobs),
+        sum(job.seconds is not None and not job.succeeded for job in jobs),
         sum(job.seconds is None for job in jobs),
         results["done"],
         results["failed"] + results["cancelled"],

@@ -10,29 +10,13 @@ from typing import Any
 
 from ..model.errors import Refusal, about
 from ..model.text import plain
-from .options import Options
-from .table import SETTINGS, parse_count, parse_flag
+from .parsing import parse_flag
+from .table import SETTINGS, InFile, Options
 
 VARIABLE = "GPUSLOTS_CONFIG"
 DEFAULT_PATH = "/etc/gpuslots.toml"
 MAX_BYTES = 64 * 1024
-_DEFAULTS = (
-    "busy_mem",
-    "keep_for",
-    "stagger",
-    "timeout",
-    "time_limit",
-    "lock_dir",
-    "lock_pattern",
-    "max_gpus",
-)
-_PARSERS: dict[str, Callable[[str], Any]] = {name: SETTINGS[name].parse for name in _DEFAULTS} | {
-    "max_gpus_per_user": lambda text: parse_count(text, 1000),
-    "usage_dir": os.path.normpath,
-}
-NAMES = (*_PARSERS, "out_of_service")
-_FOLLOWED = ("max_gpus", "max_gpus_per_user", "out_of_service")  # by live runs
-_PATHS = ("lock_dir", "lock_pattern", "usage_dir")
+NAMES = [name for name, setting in SETTINGS.items() if setting.in_file is not InFile.NO]
 _BLANK_SECONDS = 1  # an editor may empty or remove the file for a moment as it saves
 
 
@@ -68,27 +52,36 @@ class Follower:
         self._blank_since: float | None = None
 
     def update(self) -> None:
-        options = self._options
-        errors = list[str]()
-        now = time.monotonic()
-        if not options.config or (
-            (data := _read(options.config, errors) or b"") == self._data and not errors
-        ):
-            self._blank_since = None
+        file = self._options.config
+        if not file:
             return
-        self._blank_since = None if data or errors else self._blank_since or now
-        if self._blank_since and now - self._blank_since < _BLANK_SECONDS:
+        errors: list[str] = []
+        data = _read(file, errors) or b""
+        if self._may_be_saving(is_blank=not data and not errors):
             return
-        values = _parse(options.config, data, errors) if data else {}
+        if data == self._data and not errors:
+            return
+        values = _parse(file, data, errors) if data else {}
         self._data = None if errors else data
         if errors:
             self._warn(f"{errors[0]} This run keeps the settings that it has.")
-            return
-        for name in (
-            name for name in _FOLLOWED if options.sources.get(name, options.config) == options.config
-        ):
-            setattr(options, name, values.get(name, getattr(Options(), name)))
-            options.sources[name] = options.config
+        else:
+            self._take(values, file)
+
+    def _may_be_saving(self, is_blank: bool) -> bool:
+        if not is_blank:
+            self._blank_since = None
+            return False
+        self._blank_since = self._blank_since or time.monotonic()
+        return time.monotonic() - self._blank_since < _BLANK_SECONDS
+
+    def _take(self, values: dict[str, Any], file: str) -> None:
+        options = self._options
+        for name, setting in SETTINGS.items():
+            is_set_by_user = options.sources.get(name, file) != file
+            if setting.in_file is InFile.LIVE and not is_set_by_user:
+                setattr(options, name, values.get(name, getattr(Options(), name)))
+                options.sources[name] = file
 
 
 def _read(file: str, errors: list[str]) -> bytes | None:
@@ -137,20 +130,23 @@ def _name(key: str) -> str:
 def _value(key: str, name: str, value: object) -> Any:
     if name == "out_of_service":
         return _out_of_service(value)
-    if name not in _PARSERS:
-        keys = [known.replace("_", "-") for known in NAMES]
-        close = difflib.get_close_matches(name.replace("_", "-"), keys, n=1, cutoff=0.5)
-        fix = (
-            f"Did you mean {close[0]}?" if close and name not in SETTINGS else f"It takes {', '.join(keys)}."
-        )
-        raise Refusal(f"'{plain(key)}' is not a setting of this file. {fix}")
+    if name not in NAMES:
+        raise Refusal(f"'{plain(key)}' is not a setting of this file. {_hint(name)}")
     if isinstance(value, bool | dict | list):
         raise Refusal(f"'{plain(key)}' takes one number, or one text in quotes.")
-    if name in _PATHS and (not str(value).startswith("/") or "\0" in str(value)):
+    if SETTINGS[name].is_path and (not str(value).startswith("/") or "\0" in str(value)):
         raise Refusal(
             f"{plain(key)} '{plain(str(value))}': give a whole path, so that it is the same for everyone."
         )
-    return parse_flag(plain(key), str(value), _PARSERS[name])
+    return parse_flag(plain(key), str(value), SETTINGS[name].parse)
+
+
+def _hint(name: str) -> str:
+    keys = [known.replace("_", "-") for known in NAMES]
+    close = difflib.get_close_matches(name.replace("_", "-"), keys, n=1, cutoff=0.5)
+    if close and name not in SETTINGS:
+        return f"Did you mean {close[0]}?"
+    return f"It takes {', '.join(keys)}."
 
 
 def _out_of_service(table: object) -> dict[str, str]:
@@ -158,12 +154,11 @@ def _out_of_service(table: object) -> dict[str, str]:
     if not isinstance(table, dict):
         raise Refusal(f"out-of-service is a table. {example}")
     for key, reason in table.items():
-        if _name(key) in _PARSERS:
+        if _name(key) in NAMES:
             raise Refusal(
                 f"'{plain(key)}' stands below [out-of-service], and so belongs to it. Move it above."
             )
-        if not re.fullmatch(r"[0-9]{1,4}(:[0-9]{1,2})?|(?i:GPU|MIG|AMD)-\S+", key) or not isinstance(
-            reason, str
-        ):
+        names_a_gpu = re.fullmatch(r"[0-9]{1,4}(:[0-9]{1,2})?|(?i:GPU|MIG|AMD)-\S+", key)
+        if not names_a_gpu or not isinstance(reason, str):
             raise Refusal(f"'{plain(key)}' is not a GPU with a reason. {example}")
     return {key: plain(reason[:200]) or "no reason is given" for key, reason in table.items()}

@@ -1,188 +1,206 @@
-"""The settings that the executor and the `gpuslots` command share: their help, and their parsing."""
+"""The one table of settings. All flags, the machine's file and doctor's list follow from it."""
 
-import math
 import os
-import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from enum import Enum
 from typing import Any, NamedTuple
 
-from ..model.errors import Refusal, about
-from ..model.text import MIB, plain
-from .options import DEFAULT_LOCK_DIR, LOCK_DIR_VARIABLE, MAX_GPUS, MAX_JOBS_PER_GPU, Options
+from ..model.terms import Terms
+from ..model.text import duration, size
+from . import parsing
+
+DEFAULT_LOCK_DIR = "/tmp/gpuslots"  # never $TMPDIR, which differs between users
+LOCK_DIR_VARIABLE = "SNAKEMAKE_GPUSLOTS_LOCK_DIR"
+
+_LEASING = ("snakemake", "run", "batch")
+_LOOKING = (*_LEASING, "status", "doctor")
+_STEERING = ("queue", "cancel", "prioritize", "limit")
 
 
-def parse_count(text: str, most: int, least: int = 1) -> int:
-    if not re.fullmatch(r"[0-9]{1,6}", text) or not least <= int(text) <= most:
-        raise Refusal(f"give a whole number from {least} to {most}.")
-    return int(text)
+class InFile(Enum):
+    """Whether the machine's file may have a setting."""
 
-
-def parse_mib(text: str) -> int:
-    """A bare number is in MB, like Snakemake's `mem`."""
-    import humanfriendly  # here, to keep it out of the start of most commands
-
-    if re.fullmatch(r"[0-9]{1,15}", text):
-        if 0 < int(text) < 200:
-            raise Refusal(f"it has no unit, and would mean {text} MB. Write {text}GB or {text}MB.")
-        text += "MB"
-    if not re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)? *([KMGT]i?B?|B)", text, re.IGNORECASE):
-        raise Refusal("it is not a size. Write it like 8GB, 500MB or 7.5GiB.")
-    return math.ceil(humanfriendly.parse_size(re.sub("(?i)i$", "iB", text)) / MIB)
-
-
-def parse_seconds(text: str) -> float:
-    import humanfriendly
-
-    try:
-        return min(float(humanfriendly.parse_timespan(text)), 1e9)
-    except (humanfriendly.InvalidTimespan, OverflowError):
-        raise Refusal("it is not a duration. Write it like 30s, 10m or 1.5h.") from None
-
-
-def parse_limit(text: str) -> float | None:
-    """How long a job runs. A bare number could be Slurm's minutes or our seconds."""
-    if re.fullmatch(r"[0-9.]*[1-9][0-9.]*", text):
-        raise Refusal(f"it has no unit. Write it like {text}s, {text}m or {text}h.")
-    return None if text.lower() == "none" else parse_seconds(text) or None
-
-
-def _jobs_per_gpu(text: str) -> int | None:
-    try:
-        return None if text.lower() == "auto" else parse_count(text, MAX_JOBS_PER_GPU)
-    except Refusal:
-        raise Refusal(f"give a whole number from 1 to {MAX_JOBS_PER_GPU}, or auto.") from None
-
-
-def _max_gpus(text: str) -> int | None:
-    try:
-        return None if text.lower() == "all" else parse_count(text, 1000)
-    except Refusal:
-        raise Refusal("give a whole number from 1 to 1000, or all.") from None
-
-
-def _timeout(text: str) -> float | None:
-    return None if text.lower() == "none" else parse_seconds(text)
-
-
-def _devices(text: str) -> str:
-    if not text.strip(" ,"):
-        raise Refusal("it names no GPU. List indices or UUIDs, like 0,2.")
-    return text
-
-
-def _path(text: str) -> str:
-    if not text:
-        raise Refusal("it is empty. Give a path.")
-    return os.path.expanduser(text)
-
-
-def _lock_pattern(text: str) -> str | None:
-    if text.lower() == "none":
-        return None
-    if "{gpu_id}" not in text:
-        raise Refusal("it lacks {gpu_id}. Write it like '/dev/shm/gpu_lock_{gpu_id}.lock'.")
-    return os.path.abspath(_path(text))
-
-
-def _fallback(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([0-9]+)(?: *[xX] *(.+))?", text)
-    if not match:
-        raise Refusal("write the number of GPUs and their size, like 4x24GB.")
-    return parse_count(match[1], MAX_GPUS), parse_mib(match[2] or "24GB")
+    NO = "no"
+    AT_START = "a run reads it when it starts"
+    LIVE = "live runs follow it"
 
 
 class Setting(NamedTuple):
-    metavar: str | None  # None for a switch
-    parse: Callable[[str], Any]
-    help: str
+    parse: Callable[[str], Any] = bool
+    metavar: str | None = None  # None for a switch
+    help: str = ""
+    commands: tuple[str, ...] = ()  # that have it as a flag; "snakemake" stands for the executor
+    in_file: InFile = InFile.NO
+    is_path: bool = False
+    variable: str | None = None  # that can set it too
+    show: Callable[[Any], str] = str
 
 
-SETTINGS = {
-    "devices": Setting(
+def _setting(default: Any, *arguments: Any, **more: Any) -> Any:
+    return field(default=default, metadata={"setting": Setting(*arguments, **more)})
+
+
+@dataclass
+class Options:
+    """The settings in force."""
+
+    terms: Terms = Terms.COMMAND
+    devices: str | None = _setting(
+        None,
+        parsing.parse_devices,
         "LIST",
-        _devices,
         "GPUs to choose from, as nvidia-smi's indices or as UUIDs, in order of preference (like 2,0). "
         "Default: all that your environment allows.",
-    ),
-    "max_gpus": Setting(
-        "N|all", _max_gpus, "Hold at most N GPUs at a time, whichever are free. Default: all."
-    ),
-    "jobs_per_gpu": Setting(
+        commands=_LOOKING,
+    )
+    max_gpus: int | None = _setting(
+        None,
+        parsing.parse_max_gpus,
+        "N|all",
+        "Hold at most N GPUs at a time, whichever are free. Default: all.",
+        commands=_LEASING,
+        in_file=InFile.LIVE,
+    )
+    jobs_per_gpu: int | None = _setting(  # None: auto
+        1,
+        parsing.parse_jobs_per_gpu,
         "N|auto",
-        _jobs_per_gpu,
-        "Jobs that may share each GPU. With auto, a rule's first jobs run alone and the rest are "
+        "Jobs that may share each GPU. With auto, the first jobs of a kind run alone and the rest are "
         "packed by the memory that those used. Default: 1.",
-    ),
-    "stagger": Setting(
-        "TIME", parse_seconds, "Least time between two starts on one GPU (like 3s). Default: 0."
-    ),
-    "keep_for": Setting(
+        commands=("snakemake", "batch"),
+    )
+    stagger: float = _setting(
+        0,
+        parsing.parse_seconds,
         "TIME",
-        parse_seconds,
+        "Least time between two starts on one GPU (like 3s). Default: 0.",
+        commands=_LEASING,
+        in_file=InFile.AT_START,
+        show=duration,
+    )
+    keep_for: float = _setting(
+        600,
+        parsing.parse_seconds,
+        "TIME",
         "How long a large job may keep GPUs idle while it waits for a job whose end is unknown. "
         "Default: 10m.",
-    ),
-    "timeout": Setting(
+        commands=_LEASING,
+        in_file=InFile.AT_START,
+        show=duration,
+    )
+    timeout: float | None = _setting(
+        None,
+        parsing.parse_timeout,
         "TIME",
-        _timeout,
         "Give up on a job that other runs or outside processes have kept waiting this long (like 1h). "
         "It limits only the wait, never a running job. Default: none.",
-    ),
-    "time_limit": Setting(
+        commands=_LEASING,
+        in_file=InFile.AT_START,
+        show=duration,
+    )
+    time_limit: float | None = _setting(
+        None,
+        parsing.parse_limit,
         "TIME",
-        parse_limit,
         "End a GPU job that runs longer than this (like 4h), as a failure. Default: none.",
-    ),
-    "log_dir": Setting(
+        commands=_LEASING,
+        in_file=InFile.AT_START,
+        show=duration,
+    )
+    log_dir: str | None = _setting(
+        None,
+        parsing.parse_path,
         "DIR",
-        _path,
         "Send each GPU job's output to a log of its own in DIR, with its GPUs, command and exit code.",
-    ),
-    "hide_gpus": Setting(None, bool, "Hide all GPUs from jobs that ask for none."),
-    "busy_mem": Setting(
+        commands=("snakemake", "batch"),
+    )
+    hide_gpus: bool = _setting(
+        False, help="Hide all GPUs from jobs that ask for none.", commands=("snakemake",)
+    )
+    busy_mem: int = _setting(  # MiB
+        0,
+        parsing.parse_mib,
         "SIZE",
-        parse_mib,
         "Leave a GPU alone only while processes that gpuslots did not start hold more than this on it "
         "(like 1GB, to work beside an idle notebook). Default: 0.",
-    ),
-    "ignore_busy": Setting(
-        None, bool, "Also use GPUs on which other processes compute, as far as their free memory allows."
-    ),
-    "lock_dir": Setting(
+        commands=_LOOKING,
+        in_file=InFile.AT_START,
+        show=size,
+    )
+    ignore_busy: bool = _setting(
+        False,
+        help="Also use GPUs on which other processes compute, as far as their free memory allows.",
+        commands=_LEASING,
+    )
+    lock_dir: str = _setting(
+        DEFAULT_LOCK_DIR,
+        lambda text: os.path.abspath(parsing.parse_path(text)),
         "DIR",
-        lambda text: os.path.abspath(_path(text)),
         "Where leases are recorded. Everyone on the machine must use the same directory. "
         f"Default: {LOCK_DIR_VARIABLE} if it is set, else {DEFAULT_LOCK_DIR}.",
-    ),
-    "lock_pattern": Setting(
+        commands=(*_LOOKING, *_STEERING),
+        in_file=InFile.AT_START,
+        is_path=True,
+        variable=LOCK_DIR_VARIABLE,
+    )
+    lock_pattern: str | None = _setting(
+        None,
+        parsing.parse_lock_pattern,
         "PATTERN",
-        _lock_pattern,
         "Also honour and take another tool's flock files; {gpu_id} stands for the GPU's index. "
         "Take calls of that tool out of your commands, or a job will wait for its own lock.",
-    ),
-    "fallback_gpus": Setting(
+        commands=_LOOKING,
+        in_file=InFile.AT_START,
+        is_path=True,
+    )
+    fallback_gpus: tuple[int, int] | None = _setting(  # how many, and their MiB
+        None,
+        parsing.parse_fallback,
         "NxSIZE",
-        _fallback,
         "Only on a machine with no GPU: schedule on pretend GPUs (like 4x24GB), for laptops and CI.",
-    ),
-}
+        commands=(*_LOOKING, "launch"),
+    )
+    max_gpus_per_user: int | None = _setting(
+        None, lambda text: parsing.parse_count(text, 1000), in_file=InFile.LIVE
+    )
+    usage_dir: str | None = _setting(None, os.path.normpath, in_file=InFile.AT_START, is_path=True)
+    # The reason, by a GPU's index or UUID. In the file it is a table, which machine_file.py parses.
+    out_of_service: Mapping[str, str] | None = _setting(
+        None,
+        in_file=InFile.LIVE,
+        show=lambda reasons: ", ".join(f"{gpu}: {why}" for gpu, why in reasons.items()) or "none",
+    )
+    config: str | None = None  # the machine's file, once it has been looked for
+    sources: dict[str, str] = field(default_factory=dict)  # the flag, variable or file that set each
+
+    def flag(self, name: str) -> str:
+        return self.terms.flag(name)
+
+    def origin(self, name: str) -> str:
+        """For a message that tells the user what to change."""
+        if self.sources.get(name, "") == self.config:
+            return f"{name.replace('_', '-')} in {self.config}"
+        return self.flag(name)
 
 
-def parse_options(given: Mapping[str, object], prefix: str) -> Options:
-    values = {}
-    sources = {}
+SETTINGS: dict[str, Setting] = {own.name: own.metadata["setting"] for own in fields(Options) if own.metadata}
+
+
+def flags_of(command: str) -> dict[str, Setting]:
+    return {name: setting for name, setting in SETTINGS.items() if command in setting.commands}
+
+
+def parse_options(given: Mapping[str, object], terms: Terms) -> Options:
+    """`given` has the flags' texts, by the settings' names."""
+    options = Options(terms)
     for name, setting in SETTINGS.items():
-        value = given.get(name)
-        source = prefix + name.replace("_", "-")
-        if name == "lock_dir" and value is None:
-            value = os.environ.get(LOCK_DIR_VARIABLE) or None
-            source = LOCK_DIR_VARIABLE
-        if value is not None and value is not False:
-            values[name] = parse_flag(source, str(value), setting.parse)
-            sources[name] = source
-    return Options(prefix, **values, sources=sources)
-
-
-def parse_flag(flag: str, text: str, parse: Callable[[str], Any]) -> Any:
-    with about(f"{flag} '{plain(text)}'"):
-        return parse(text.strip())
+        text = given.get(name)
+        source = terms.flag(name)
+        if text is None and setting.variable:
+            text = os.environ.get(setting.variable) or None
+            source = setting.variable
+        if text is not None and text is not False:
+            setattr(options, name, parsing.parse_flag(source, str(text), setting.parse))
+            options.sources[name] = source
+    return options

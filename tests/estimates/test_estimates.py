@@ -13,7 +13,7 @@ from benchmarks.simulator.workflows import play
 from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
 from snakemake_executor_plugin_gpuslots.estimates.observations import Observation
 from snakemake_executor_plugin_gpuslots.history.file import PastRun
-from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Job, Outcome, RunStart
+from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Job, Outcome, RunStart, Spec
 from snakemake_executor_plugin_gpuslots.model.request import Request
 from snakemake_executor_plugin_gpuslots.report.summary import summarise
 
@@ -28,7 +28,7 @@ def past(seconds=100, gpu="0", size=None, mib=None, facts=None, **wildcards):
 
 
 def job(size=None, runtime=None, **wildcards):
-    return Job("r", {name: str(v) for name, v in wildcards.items()}, input_bytes=size, runtime=runtime)
+    return Job("r", {name: str(v) for name, v in wildcards.items()}, Spec(input_bytes=size, runtime=runtime))
 
 
 def taught(*runs, running=(), to_come=()):
@@ -51,7 +51,7 @@ def near(value, part=0.1):
 def test_with_no_past_there_is_only_the_runtime_scaled_as_other_rules_proved_to_be():
     assert (Estimates().seconds(job()), Estimates().seconds(job(runtime=2))) == (None, near(120, 1e-9))
     estimates = taught([past(30, i=1, facts={"runtime": 10}), past(1, i=2, facts={"exit_code": 1})])
-    assert estimates.seconds(Job("other", runtime=20)) == near(60, 1e-9)
+    assert estimates.seconds(Job("other", spec=Spec(runtime=20))) == near(60, 1e-9)
     assert estimates.seconds(job(i=1)) == near(30) and estimates.seconds(job(i=2)) == near(30)
 
 

@@ -3,7 +3,7 @@
 from fractions import Fraction
 
 from snakemake_executor_plugin_gpuslots.model.gpu import Gpu
-from snakemake_executor_plugin_gpuslots.model.job import Job
+from snakemake_executor_plugin_gpuslots.model.job import Job, Spec
 from snakemake_executor_plugin_gpuslots.model.lease import Lease, Ticket, Want
 from snakemake_executor_plugin_gpuslots.model.request import Request
 from snakemake_executor_plugin_gpuslots.planning.occupancy import GpuState
@@ -18,7 +18,7 @@ ONE, FOUR, HALF = Request(1, ALL), Request(4, ALL), Request(1, ALL, Fraction(1, 
 
 def job(name, request=None, cores=1, seconds=None):
     return Task(
-        [Job(name.rstrip("0123456789"), {}, request)], (("cores", cores),), seconds=seconds, handle=name
+        [Job(name.rstrip("0123456789"), {}, Spec(request))], (("cores", cores),), seconds=seconds, handle=name
     )
 
 

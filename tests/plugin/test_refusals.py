@@ -3,6 +3,7 @@
 import pytest
 
 from snakemake_executor_plugin_gpuslots.model.errors import Refusal
+from snakemake_executor_plugin_gpuslots.model.terms import Terms
 from snakemake_executor_plugin_gpuslots.settings.table import parse_options
 
 
@@ -75,7 +76,7 @@ def test_a_request_that_depends_on_an_input_is_judged_when_that_input_is_fresh(l
 )
 def test_a_bad_setting_is_refused_by_its_flag(name, text):
     with pytest.raises(Refusal, match=f"^--gpuslots-{name.replace('_', '-')} '{text}': "):
-        parse_options({name: text}, "--gpuslots-")
+        parse_options({name: text}, Terms.RULE)
 
 
 def test_settings_are_read_as_people_type_them():
@@ -86,6 +87,6 @@ def test_settings_are_read_as_people_type_them():
         "busy_mem": "1 gib",
         "fallback_gpus": "2 X 8gb",
     }
-    options = parse_options(given, "--")
+    options = parse_options(given, Terms.COMMAND)
     assert (options.jobs_per_gpu, options.timeout, options.stagger) == (None, 5400, 3)
     assert (options.busy_mem, options.fallback_gpus) == (1024, (2, 7630))

@@ -6,7 +6,7 @@ import io
 
 import pytest
 
-from snakemake_executor_plugin_gpuslots.history.file import Entry, History
+from snakemake_executor_plugin_gpuslots.history.file import FOLDER, Entry, History
 from snakemake_executor_plugin_gpuslots.model.job import Outcome
 
 from ..made_up import QUIET
@@ -105,7 +105,9 @@ def test_jobs_are_counted_once_and_a_rerun_does_not_hide_the_run_before(lab):
 
 def test_no_cell_of_the_csv_can_be_a_formula(lab):
     values = ["=1+1", "+A1", "-A1", "@SUM(A1)", " =A1", "\t=A1", "a;=A1", "a\n=A1", "-0.5", "a,b"]
-    History(lab.work, QUIET).append(*(Entry("r", job=Outcome("r", {"x": x}, 0, ["0", "1"])) for x in values))
+    History(lab.work / FOLDER, QUIET).append(
+        *(Entry("r", job=Outcome("r", {"x": x}, 0, ["0", "1"])) for x in values)
+    )
     rows = list(csv.DictReader(io.StringIO(lab.stdout("report", "--csv"))))
     assert [row["wildcards.x"] for row in rows] == [
         *("'=1+1", "'+A1", "'-A1", "'@SUM(A1)", "' =A1", "\\t=A1", "a;'=A1", "a\\n=A1", "-0.5", "a,b")

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from snakemake_executor_plugin_gpuslots.history.file import Entry, History, PastRun
+from snakemake_executor_plugin_gpuslots.history.file import FOLDER, Entry, History, PastRun
 from snakemake_executor_plugin_gpuslots.model.job import GpuInfo, Outcome, RunStart
 from snakemake_executor_plugin_gpuslots.report.summary import summarise
 
@@ -59,7 +59,7 @@ def test_a_page_that_cannot_be_written_is_refused(lab):
 
 
 def test_wildcards_stay_text_in_the_page(lab):
-    history = History(lab.work, QUIET)
+    history = History(lab.work / FOLDER, QUIET)
     history.append(Entry("r", begin=RunStart(0, 1, gpus=(GpuInfo("0", "GPU", 24576),))))
     history.append(Entry("r", job=Outcome("train", {"x": '"><img src=x>\x1b[2J'}, 0, ["0"], seconds=1)))
     lab.gpuslots("report", "--html", "page.html").succeeds()

@@ -1,6 +1,6 @@
 import time
 
-from snakemake_executor_plugin_gpuslots.plugin.allowance import Allowance
+from snakemake_executor_plugin_gpuslots.engine.allowance import Allowance
 
 from ..lab import until
 

@@ -8,8 +8,11 @@ _BURST_SECONDS = 0.2  # the most that can be saved up
 
 
 class Allowance:
+    """A token bucket of processor time."""
+
     def __init__(self, part: float) -> None:
         """In the long run, the work takes at most this `part` of the time."""
+        self.last_cost = 0.0
         self._part = part
         self._seconds = _BURST_SECONDS
         self._counted = time.monotonic()
@@ -27,4 +30,5 @@ class Allowance:
     def spending(self) -> Iterator[None]:
         began = time.thread_time()
         yield
-        self._seconds -= time.thread_time() - began
+        self.last_cost = time.thread_time() - began
+        self._seconds -= self.last_cost

@@ -1,0 +1,102 @@
+"""What a live run tells of itself: to its user, to `gpuslots status` and to its history."""
+
+import math
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..ledger.directory import LedgerError
+from ..ledger.runs import RunFile, directory_key
+from ..model.job import State
+from ..model.lease import MAX_LABEL
+from ..model.run import Run
+from ..model.steering import Answer, Order
+from ..report import words
+from .engine import Engine
+from .journal import Journal
+
+# Between two lines on the time left.
+_LEAST_PAUSE = 60
+_MOST_PAUSE = 3600
+_MAX_RULES = 5
+
+
+class Bulletin:
+    """It belongs to the engine's thread."""
+
+    def __init__(self, engine: Engine, journal: Journal) -> None:
+        self._engine = engine
+        self._broker = engine.broker
+        self._journal = journal
+        self._file = RunFile(self._broker.ledger.directory, self._broker.me.run)
+        self._run = Run(os.getpid(), Path.cwd().name[:MAX_LABEL])
+        self._troubles: dict[str, str] = {}  # by UUID
+        self._began = time.monotonic()
+        self._last_said = -math.inf
+        self._last_end_said = math.inf
+        self.add_directory(".")
+
+    def add_directory(self, path: str) -> None:
+        if key := directory_key(path):
+            self._run.directories.append(key)
+
+    def publish(self) -> None:
+        engine = self._engine
+        run = self._run
+        run.suspects = self._symptoms() | engine.reruns.suspects
+        run.limit = self._broker.me.max_gpus
+        run.jobs_done = engine.counts[State.DONE]
+        run.jobs_running = engine.counts[State.RUNNING]
+        run.jobs_total = engine.counts.total()
+        run.ends = engine.progress.ends
+        run.untimed = engine.progress.untimed[:_MAX_RULES]
+        self._note_troubles()
+        with suppress(LedgerError):  # a job that needs the ledger will say what is wrong with it
+            self._file.write(run)
+
+    def tell_time_left(self) -> None:
+        now = time.monotonic()
+        if self._is_time_to_tell(now):
+            self._last_said = now
+            self._last_end_said = self._run.ends or math.inf
+            self._broker.messages.say(words.progress(self._run))
+
+    def tell_of(self, order: Order, answer: Answer) -> None:
+        text = f"`gpuslots {order.command}` was used. {' '.join(answer.done)}"
+        self._journal.notice(text.rstrip("."))
+        self._broker.messages.say(text)
+
+    def close(self) -> None:
+        self._note_troubles()
+        self._file.remove()
+
+    def _is_time_to_tell(self, now: float) -> bool:
+        """As soon as we know the time left, when it has changed much, and else now and then."""
+        ends = self._run.ends
+        if ends is None:
+            return self._last_said == -math.inf and now - self._began >= _LEAST_PAUSE
+        left = ends - now
+        quiet = now - self._last_said
+        if quiet < _LEAST_PAUSE or left < 1:
+            return False
+        has_changed_much = abs(ends - self._last_end_said) > left / 4
+        return has_changed_much or quiet > min(left / 5, _MOST_PAUSE)
+
+    def _symptoms(self) -> dict[str, str]:
+        if not self._broker.pool_size:
+            return {}
+        return {uuid: symptom.text for uuid, symptom in self._broker.machine.symptoms.items()}
+
+    def _note_troubles(self) -> None:
+        if not self._broker.pool_size:
+            return
+        machine = self._broker.machine
+        labels = {gpu.uuid: gpu.label for gpu in machine.gpus}
+        suspects = self._engine.reruns.suspects
+        before = self._troubles
+        self._troubles = {uuid: f"on GPU {labels[uuid]}, {text}" for uuid, text in self._symptoms().items()}
+        self._troubles |= {uuid: f"GPU {labels[uuid]} is avoided: {why}" for uuid, why in suspects.items()}
+        self._troubles |= {uuid: fault.text for uuid, fault in machine.faults.items()}
+        for uuid in sorted(before.keys() ^ self._troubles.keys()):
+            self._journal.notice(self._troubles.get(uuid, f"GPU {labels[uuid]} is in use again"))

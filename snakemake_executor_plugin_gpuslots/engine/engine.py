@@ -1,0 +1,387 @@
+"""Each job's life. docs/internals.md has the picture of its states."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+from ..broker.broker import Broker
+from ..gpus.monitor import Monitor
+from ..jobs.launcher import Launcher
+from ..model.errors import Refusal
+from ..model.job import Failure, Job, Outcome, Spec, State
+from ..model.steering import Selection
+from ..planning.queue import Needs, Rank, Task
+from .attempt import Attempt
+from .journal import Journal
+from .progress import Progress
+from .reruns import Reruns
+
+STARTS = "_job_count"  # as Snakemake names the starts that its rate limit leaves
+_GPU_JOBS = "GPU jobs"  # how many may run at once, for the limit on open files
+
+_NEXT_STATES = {
+    State.EXPECTED: {State.WAITING, State.FAILED, State.CANCELLED, State.INTERRUPTED},
+    State.WAITING: {State.RUNNING, State.EXPECTED},
+    State.RUNNING: {State.ENDED},
+    State.ENDED: {State.DONE, State.EXPECTED, State.FAILED, State.CANCELLED, State.INTERRUPTED},
+}
+
+
+class FrontEnd(Protocol):
+    """Who knows which jobs exist, and how to start one. The engine's thread makes these calls."""
+
+    @property
+    def stopping(self) -> bool:
+        """Whether it will start no more jobs."""
+
+    def stop(self) -> None:
+        """Let running jobs finish, start no others, and end as a failure."""
+
+    def wake(self) -> None:
+        """There is something to `admit`."""
+
+    def settled(self, job: Job, outcome: Outcome | None) -> None:
+        """A job has reached its final state. It has no outcome if nothing is to be said of it."""
+
+    def may_add(self, selection: Selection) -> bool:
+        """Whether such jobs may yet turn up."""
+
+
+class Offer(NamedTuple):
+    """Jobs that are ready, and that must start together."""
+
+    specs: dict[Job, Spec]  # now that their inputs are known
+    needs: Needs
+    rank: Rank
+    handle: Any = None
+
+
+class Sequel(Enum):
+    """What follows an attempt."""
+
+    NOTHING = "the job has reached a final state"
+    RETRY = "it runs again, and spends one of its retries"
+    FREE_RERUN = "it runs again, since the failure was not its own"
+
+
+class Cancelled(NamedTuple):
+    running: list[Job]
+    waiting: list[Job]
+    skipped: list[Job]  # since they would need the results
+
+
+class Engine:
+    """The one class that changes a job's record. It has one thread, and others reach it through the inbox.
+
+    The front end calls `expect` for the jobs that exist, `offer` for those that are ready and `admit` for
+    those to start. It runs each attempt in a worker, calls `ended`, and gives its word with `conclude`.
+    """
+
+    def __init__(
+        self, front_end: FrontEnd, broker: Broker, journal: Journal, monitor: Monitor, most_gpu_jobs: int
+    ) -> None:
+        self.front_end = front_end
+        self.broker = broker
+        self.capacity: Mapping[str, int] = {}  # cores, and whatever else the front end counts
+        self.launcher = Launcher()
+        self.tasks: dict[Job, Task] = {}  # of the jobs that wait, run or have ended
+        self.attempts: dict[Job, Attempt] = {}  # of those that run or have ended
+        self.counts: Counter[State] = Counter()  # without the jobs that run nothing
+        self.reruns = Reruns(broker)
+        self.progress = Progress(broker, self.reruns, journal, self.attempts)
+        self._journal = journal
+        self._monitor = monitor
+        self._most_gpu_jobs = most_gpu_jobs
+        self._starts_left = sys.maxsize
+        self._awaits_admit = False
+        self._standing_cancels: list[Selection] = []
+
+    @property
+    def jobs(self) -> Collection[Job]:
+        """Those that have yet to reach a final state, or to be given up."""
+        return self.progress.forecast.jobs.keys()
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self.launcher.interrupts) or self.front_end.stopping
+
+    # From the front end
+
+    def expect(self, followers: Mapping[Job, Sequence[Job]]) -> None:
+        """All jobs that are left, each with those that need its results. It replaces what was expected."""
+        new = [job for job in followers if job not in self.jobs and job.state is State.EXPECTED]
+        for job in self.jobs:
+            if job not in followers and job.state is State.EXPECTED:
+                self._settle(job, State.CANCELLED, None, is_counted=False)
+        for job in new:
+            self._count(job, 1)
+        self.progress.lay_out({job: () for job in self.tasks if job in self.jobs} | dict(followers))
+        lost = [job for job in followers if job.state.is_final or self._is_being_cancelled(job)]
+        self._skip_followers(lost)
+        for selection in self._standing_cancels:
+            self.cancel(selection.among(job for job in new if job in self.jobs))
+
+    def offer(self, offers: Iterable[Offer]) -> None:
+        tasks = []
+        for specs, needs, rank, handle in offers:
+            if any(job.state is not State.EXPECTED for job in specs):
+                continue  # it has been cancelled meanwhile
+            for job, spec in specs.items():
+                if job in self.jobs:
+                    self._count(job, -1)
+                job.spec = spec
+                self._count(job, 1)
+                self._move(job, State.WAITING)
+            task = Task(list(specs), needs, rank=rank, handle=handle)
+            if task.gpu_jobs:
+                task.needs += ((_GPU_JOBS, len(task.gpu_jobs)),)
+            self.tasks |= dict.fromkeys(task.jobs, task)
+            tasks.append(task)
+        self.progress.enqueue(tasks, self.capacity)
+
+    def withdraw(self, jobs: Iterable[Job]) -> None:
+        """They are no longer ready."""
+        for job in jobs:
+            if job.state is State.WAITING:
+                self._leave_queue(self.tasks[job])
+
+    def refuse(self, reasons: Mapping[Job, str]) -> None:
+        """Fail jobs that have not started."""
+        reasons = {job: why for job, why in reasons.items() if job.state in (State.EXPECTED, State.WAITING)}
+        self._journal.tell_of_refusals(reasons.values())
+        outcomes = self._take_out(reasons, Failure.ERROR)
+        for job, outcome in outcomes.items():
+            outcome.note = reasons[job]
+        self._settle_unstarted(outcomes, State.FAILED)
+        self._skip_followers(reasons)
+
+    def admit(self, starts_left: int = sys.maxsize) -> dict[Task, list[Attempt]]:
+        """The tasks that start now. Their GPUs are leased, so the front end must run each attempt at once."""
+        self._awaits_admit = False
+        self._starts_left = starts_left
+        if self.stopping:
+            return {}
+        self._journal.begin()
+        self.progress.prepare_round()
+        try:
+            tasks = self.broker.admit(self._free())
+            late = self.broker.waitlist.timed_out()
+        except Refusal as refusal:
+            tasks = []
+            late = {task: str(refusal) for task in self.broker.queue if task.gpu_jobs}
+        started = {task: [self._begin(job, task) for job in task.jobs] for task in tasks}
+        self._starts_left -= len(tasks)
+        self.refuse({job: why for task, why in late.items() for job in task.jobs})
+        return started
+
+    def ended(self, attempt: Attempt) -> bool:
+        """Its processes are gone, and its GPUs are free. False if we have stopped it, or will rerun it."""
+        job = attempt.job
+        self._move(job, State.ENDED)
+        # A job that saves and exits with 0 when it is told to stop has not done its work.
+        if cause := attempt.stopped_for or (Failure.INTERRUPTED if self.launcher.interrupts else None):
+            attempt.fail(cause)
+        if attempt.outcome.cause:
+            verdict = self.reruns.judge(attempt)
+            job.setbacks = verdict.setbacks
+            self._record(attempt, verdict.text)
+        elif attempt.grant and attempt.was_opened:
+            self.reruns.clear(attempt.grant)
+        if job.partners:  # they may go on for hours
+            self.broker.forget(job)
+        return not (cause or job.setbacks.reruns_for_free)
+
+    def dismiss(self, jobs: Iterable[Job], succeeded: bool = False) -> None:
+        """End what still runs of these, as when their pipe has failed. What has not begun never will."""
+        for job in jobs:
+            if job.state is not State.RUNNING:
+                continue
+            attempt = self.attempts[job]
+            attempt.stop()
+            if attempt.claim():
+                attempt.finish(failed=not succeeded)
+                self.ended(attempt)
+
+    def conclude(
+        self, jobs: Sequence[Job], succeeded: bool, may_retry: bool = False, why: str = ""
+    ) -> Sequel:
+        """The front end's word on a task whose jobs have all ended. `why` is for one that exited with 0."""
+        attempts = [self.attempts[job] for job in jobs]
+        state, sequel = self._fate(attempts, succeeded, may_retry)
+        del self.broker.queue.running[self.tasks[jobs[0]]]
+        for attempt in attempts:
+            self._close(attempt, state, why)
+        if state in (State.FAILED, State.CANCELLED, State.INTERRUPTED):
+            self._skip_followers(jobs)
+        return sequel
+
+    # From the user
+
+    def cancel(self, jobs: Iterable[Job], standing: Selection | None = None) -> Cancelled:
+        """With those that pipes join to them. A `standing` selection holds for later jobs too."""
+        if standing:
+            self._standing_cancels.append(standing)
+        jobs = [job for job in _with_partners(jobs) if not job.state.is_final]
+        running = [job for job in jobs if job in self.attempts]
+        waiting = [job for job in jobs if job not in self.attempts]
+        for job in running:
+            self.attempts[job].stop(Failure.CANCELLED)
+        self._settle_unstarted(self._take_out(waiting, Failure.CANCELLED), State.CANCELLED)
+        skipped = [job for job in self._skip_followers(jobs) if not job.spec.runs_nothing]
+        self._journal.cancelled(running + waiting, skipped)
+        return Cancelled(running, waiting, skipped)
+
+    def prioritize(self, jobs: Iterable[Job]) -> list[Job]:
+        """Before all others, also those of earlier calls. Returns them with all that they need."""
+        return self.progress.boost(_with_partners(jobs))
+
+    # From the loop
+
+    def review(self) -> None:
+        """Keep our place among the other runs, and wake the front end when a waiting job could start."""
+        if self.stopping or not self.broker.queue.gpu_lanes:
+            self.broker.withdraw()
+        # Until the front end answers, our ticket goes stale and so holds nobody up.
+        elif not self._awaits_admit and self.broker.is_due():
+            self.progress.follow_setbacks()
+            try:
+                self._awaits_admit = self.broker.review(self._free())
+            except Refusal:
+                self._awaits_admit = True  # `admit` meets it again, and fails the jobs
+            if self._awaits_admit:
+                self.front_end.wake()
+
+    def stop_waiting(self) -> None:
+        """At the run's end, for all that has not started."""
+        self.broker.withdraw()
+        unstarted = [job for job in self.jobs if job not in self.attempts]
+        wanted_gpus = [job for job in unstarted if job.state is State.WAITING and job.spec.request]
+        self._settle_unstarted(self._take_out(wanted_gpus), State.INTERRUPTED)
+        self.withdraw(unstarted)
+        for job in unstarted:
+            if not job.state.is_final:
+                self._settle(job, State.INTERRUPTED, None)
+
+    def close(self) -> None:
+        """Once nothing runs. A job of which the front end has said nothing is not done."""
+        self.stop_waiting()
+        for attempt in list(self.attempts.values()):
+            if self._is_being_cancelled(attempt.job):
+                state = State.CANCELLED
+            elif attempt.outcome.cause in (None, Failure.INTERRUPTED):
+                state = State.INTERRUPTED
+            else:
+                state = State.FAILED
+            self._close(attempt, state)
+        self.broker.queue.running.clear()
+
+    # The steps of the above
+
+    def _move(self, job: Job, state: State) -> None:
+        assert state in _NEXT_STATES[job.state], f"{job.label} cannot go from {job.state} to {state}"
+        self._count(job, -1)
+        job.state = state
+        self._count(job, 1)
+
+    def _count(self, job: Job, change: int) -> None:
+        if not job.spec.runs_nothing:
+            self.counts[job.state] += change
+
+    def _settle(self, job: Job, state: State, outcome: Outcome | None, is_counted: bool = True) -> None:
+        self._move(job, state)
+        if not is_counted:
+            self._count(job, -1)
+        self.front_end.settled(job, outcome)
+
+    def _free(self) -> dict[str, int]:
+        free = Counter({**self.capacity, _GPU_JOBS: self._most_gpu_jobs})
+        for task in self.broker.queue.running:
+            free.subtract({name: amount for name, amount in task.needs if name in free})
+        return {**free, STARTS: self._starts_left}
+
+    def _begin(self, job: Job, task: Task) -> Attempt:
+        attempt = Attempt(job, self.broker, self.launcher, self._monitor)
+        attempt.outcome.waits = task.waits
+        attempt.outcome.waited_for = task.waited_for
+        self.attempts[job] = attempt
+        self._move(job, State.RUNNING)
+        job.grant = attempt.grant
+        job.starts += 1
+        return attempt
+
+    def _fate(self, attempts: list[Attempt], succeeded: bool, may_retry: bool) -> tuple[State, Sequel]:
+        if succeeded:
+            return State.DONE, Sequel.NOTHING
+        if any(attempt.stopped_for is Failure.CANCELLED for attempt in attempts):
+            return State.CANCELLED, Sequel.NOTHING
+        if self.launcher.interrupts and any(
+            own.outcome.cause in (None, Failure.INTERRUPTED) for own in attempts
+        ):
+            return State.INTERRUPTED, Sequel.NOTHING
+        if any(attempt.job.setbacks.reruns_for_free for attempt in attempts):
+            return State.EXPECTED, Sequel.FREE_RERUN
+        if may_retry:
+            return State.EXPECTED, Sequel.RETRY
+        return State.FAILED, Sequel.NOTHING
+
+    def _close(self, attempt: Attempt, state: State, why: str = "") -> None:
+        job = attempt.job
+        if not attempt.outcome.cause:  # else it was recorded when it ended
+            if state is State.INTERRUPTED:
+                attempt.fail(Failure.INTERRUPTED)
+            elif state is not State.DONE:
+                attempt.fail(attempt.stopped_for or Failure.ERROR, why)
+            self._record(attempt)
+        del self.attempts[job]
+        del self.tasks[job]
+        self.broker.forget(job)
+        job.grant = None
+        job.setbacks = job.setbacks._replace(reruns_for_free=False)
+        if state is State.EXPECTED:
+            self._move(job, state)
+            return
+        self._settle(job, state, attempt.outcome)
+        if state is State.DONE:
+            self.progress.remove(job)
+
+    def _record(self, attempt: Attempt, verdict: str | None = None) -> None:
+        if attempt.was_opened and not attempt.job.spec.runs_nothing:
+            self.progress.learn(attempt.outcome)
+            self._journal.ended(attempt.job, attempt.outcome, verdict)
+
+    def _is_being_cancelled(self, job: Job) -> bool:
+        return job in self.attempts and self.attempts[job].stopped_for is Failure.CANCELLED
+
+    def _leave_queue(self, task: Task) -> None:
+        self.broker.queue.remove(task, time.monotonic())
+        for job in task.jobs:
+            del self.tasks[job]
+            self._move(job, State.EXPECTED)
+
+    def _take_out(self, jobs: Collection[Job], cause: Failure | None = None) -> dict[Job, Outcome]:
+        """Of the queue, for those that are in it. Returns what the history should say of each."""
+        tasks = {job: self.tasks.get(job) for job in jobs}
+        self.withdraw(jobs)
+        return {job: self._journal.outcome_of_unstarted(job, task, cause) for job, task in tasks.items()}
+
+    def _settle_unstarted(self, outcomes: Mapping[Job, Outcome], state: State) -> None:
+        self._journal.never_started(outcomes)
+        for job, outcome in outcomes.items():
+            self._settle(job, state, outcome)
+
+    def _skip_followers(self, jobs: Iterable[Job]) -> list[Job]:
+        """These jobs will give no results. Returns those that cannot run for that."""
+        gone = self.progress.remove_with_followers(jobs)
+        skipped = [job for job in gone if job.state in (State.EXPECTED, State.WAITING)]
+        self.withdraw(skipped)
+        for job in skipped:
+            self._settle(job, State.CANCELLED, None)
+        return skipped
+
+
+def _with_partners(jobs: Iterable[Job]) -> list[Job]:
+    jobs = list(jobs)
+    return list(dict.fromkeys([*jobs, *(partner for job in jobs for partner in job.partners)]))

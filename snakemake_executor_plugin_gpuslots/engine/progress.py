@@ -1,0 +1,165 @@
+"""Keeps the forecast of what is left, and the queue's order, up to date at a bounded cost."""
+
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from ..broker.broker import Broker
+from ..estimates.estimator import Estimates
+from ..estimates.forecast import Forecast
+from ..estimates.observations import Observation
+from ..model.job import Job, Outcome
+from ..planning.queue import Task
+from ..planning.ranking import appraise
+from .allowance import Allowance
+from .attempt import Attempt
+from .journal import Journal
+from .reruns import Reruns
+
+_FIRST_BOOST = sys.maxsize + 1  # above Snakemake's --prioritize
+_QUICK_SECONDS = 0.03  # a refresh that takes longer is left until jobs have started
+_NOTABLE_CHANGE = 0.05  # of a running job's estimate, for which we rewrite its lease
+
+
+class Progress:
+    """A part of the engine, on its thread."""
+
+    def __init__(
+        self, broker: Broker, reruns: Reruns, journal: Journal, attempts: Mapping[Job, Attempt]
+    ) -> None:
+        self.forecast = Forecast(Estimates())
+        self.ends: float | None = None
+        self.untimed: list[str] = []  # the rules that `ends` leaves out, or for which it is unknown
+        self._broker = broker
+        self._reruns = reruns
+        self._journal = journal
+        self._attempts = attempts
+        self._has_news = False
+        self._is_urgent = False  # the next round must not go ahead without a refresh
+        self._last_boost = _FIRST_BOOST
+        # Both go over all the jobs that are left. Only the first helps them to end sooner.
+        self._for_ordering = Allowance(part=0.02)
+        self._for_time_left = Allowance(part=0.005)
+
+    def lay_out(self, followers: Mapping[Job, Sequence[Job]]) -> None:
+        self.forecast.lay_out(followers)
+        self._pass_boosts_back()
+        self._is_urgent = True
+
+    def remove(self, job: Job) -> None:
+        self.forecast.remove(job)
+
+    def remove_with_followers(self, jobs: Iterable[Job]) -> list[Job]:
+        """And with their partners. Returns all that it has removed."""
+        graph = self.forecast.graph
+        removed = []
+        todo = list(jobs)
+        for job in todo:
+            if job in graph:
+                todo += [*graph[job].followers, *job.partners]
+                self.forecast.remove(job)
+                removed.append(job)
+        self._has_news |= bool(removed)
+        return removed
+
+    def learn(self, outcome: Outcome) -> None:
+        self.forecast.estimates.learn(outcome, self._journal.run)
+        self._has_news = True
+        self._is_urgent |= outcome.out_of_memory  # or the next jobs would get the same wrong share
+
+    def enqueue(self, tasks: Sequence[Task], capacity: Mapping[str, int]) -> None:
+        for task in tasks:
+            parts = (amount / capacity[name] for name, amount in task.needs if name in capacity)
+            self.forecast.add_ready(task.jobs, max(parts, default=0))
+        self._has_news |= bool(tasks)
+        if not self._refresh_if_quick():
+            for task in tasks:
+                for job in task.jobs:
+                    self.forecast.estimate(job)
+        now = time.monotonic()  # one for all, or they would count as passing each other
+        for task in tasks:
+            self._appraise(task)
+            self._broker.queue.add(task, now)
+
+    def prepare_round(self) -> None:
+        self._refresh_if_quick()
+        self.follow_setbacks()
+
+    def follow_setbacks(self) -> None:
+        if self._reruns.have_news(time.monotonic()):
+            self._reconsider()
+
+    def boost(self, jobs: Iterable[Job]) -> list[Job]:
+        self._last_boost += 1
+        for job in jobs:
+            job.boost = self._last_boost
+        self._pass_boosts_back()
+        self._reconsider()
+        return [job for job in self.forecast.jobs if job.boost == self._last_boost]
+
+    def catch_up(self) -> None:
+        """For a quiet moment. Time alone changes the forecast too, as jobs run late."""
+        if self._for_time_left.is_left():
+            with self._for_time_left.spending():
+                self._refresh()
+                self.foretell()
+        elif self._has_news and self._for_ordering.is_left():
+            with self._for_ordering.spending():
+                self._refresh()
+
+    def hurry(self) -> None:
+        """The user has changed the run, and will want to see what that does to the time left."""
+        self._for_time_left.refill()
+
+    def foretell(self) -> None:
+        left, self.untimed = self.forecast.time_left(self._broker.gpus_open_to_us)
+        if checkpoints := {job.rule for job in self.forecast.jobs if job.spec.adds_jobs}:
+            left = None
+            self.untimed = sorted(checkpoints.union(self.untimed))
+        self.ends = None if left is None else time.monotonic() + left
+
+    def _refresh_if_quick(self) -> bool:
+        allowance = self._for_ordering
+        is_cheap = allowance.is_left() and allowance.last_cost < _QUICK_SECONDS
+        if not (self._is_urgent or (self._has_news and is_cheap)):
+            return False
+        with allowance.spending():
+            self._refresh()
+        return True
+
+    def _refresh(self) -> None:
+        broker = self._broker
+        running = {
+            job: Observation.of(attempt.so_far(), self._journal.run)
+            for job, attempt in self._attempts.items()
+            if job in self.forecast.graph
+        }
+        self.forecast.refresh(running, broker.pool if broker.pool_size else [], broker.pool_size)
+        self._has_news = False
+        self._is_urgent = False
+        self._reconsider()
+        for task in broker.queue.running:
+            self._update_end(task, [running[job] for job in task.jobs if job in running])
+
+    def _reconsider(self) -> None:
+        self._broker.queue.update(self._appraise, time.monotonic())
+
+    def _appraise(self, task: Task) -> None:
+        if boost := max(job.boost for job in task.jobs):
+            task.rank = task.rank._replace(priority=boost)
+        task.requests = self._reruns.adapt(task, appraise(task, self.forecast))
+
+    def _pass_boosts_back(self) -> None:
+        """To all that the prioritized jobs need."""
+        if self._last_boost > _FIRST_BOOST:
+            for job, node in self.forecast.graph.items():
+                job.boost = max(other.boost for other in [job, *node.followers])
+
+    def _update_end(self, task: Task, running: list[Observation]) -> None:
+        seconds = max(filter(None, map(self.forecast.expected, running)), default=None)
+        if not seconds or abs(seconds - (task.seconds or 0)) <= _NOTABLE_CHANGE * seconds:
+            return
+        task.seconds = seconds
+        for holding in filter(None, map(self._broker.held.get, task.jobs)):
+            holding.grant.lease.ends = holding.grant.lease.since + seconds
+            holding.file.save()

@@ -1,0 +1,216 @@
+"""The one place that decides what follows a GPU job's failure."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..broker.broker import Broker
+from ..gpus.backend import Depth
+from ..gpus.machine import DOUBT_SECONDS
+from ..gpus.monitor import Watch
+from ..model.errors import Refusal
+from ..model.gpu import Gpu
+from ..model.job import Failure, Grant, Job, Outcome, Setbacks
+from ..model.request import WHOLE, Request
+from ..model.text import roughly
+from ..model.waiting import WaitCause
+from ..planning.queue import Lane, Task
+from .attempt import Attempt
+
+_OWN_FAULTS = (Failure.ERROR, Failure.SIGNAL, Failure.OUT_OF_MEMORY, Failure.TIME_LIMIT)
+
+
+class Verdict(NamedTuple):
+    setbacks: Setbacks  # the job's, from now on
+    text: str | None = None  # what to say after its label
+
+
+class _Accusation(NamedTuple):
+    uuid: str
+    why: str
+    time: float
+
+
+class Reruns:
+    """A job whose failure was not its own runs again for free. A part of the engine, on its thread."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._accusations: dict[Job, _Accusation] = {}
+        self._failed_on: dict[Job, set[str]] = {}  # the GPUs that a retry would rather not have
+        self._avoided: object = (frozenset(), frozenset())  # as of the last `have_news`
+
+    @property
+    def suspects(self) -> dict[str, str]:
+        """Why the run avoids each GPU, by UUID."""
+        now = time.monotonic()
+        recent = (own for own in reversed(self._accusations.values()) if now - own.time < DOUBT_SECONDS)
+        return {accusation.uuid: accusation.why for accusation in recent}
+
+    def clear(self, grant: Grant) -> None:
+        """A job has succeeded on these GPUs, from start to end."""
+        uuids = {gpu.uuid for gpu in grant.gpus}
+        self._accusations = {
+            job: own
+            for job, own in self._accusations.items()
+            if own.uuid not in uuids or own.time > grant.lease.since
+        }
+
+    def judge(self, attempt: Attempt) -> Verdict:
+        """It may correct the outcome's cause."""
+        job = attempt.job
+        outcome = attempt.outcome
+        if outcome.cause not in _OWN_FAULTS or not attempt.grant or not attempt.watch:
+            return Verdict(job.setbacks)
+        verdict = self._of_hardware(job, attempt.grant, outcome)
+        if not verdict and outcome.out_of_memory:
+            verdict = self._of_memory(job, attempt.grant, outcome, attempt.watch)
+        if not verdict and self._may_have_run_out(attempt):
+            verdict = Verdict(
+                job.setbacks._replace(must_run_alone=True, reruns_for_free=True),
+                "failed on a GPU that auto had shared, and we cannot see its errors, "
+                "so it will run again alone",
+            )
+        verdict = verdict or Verdict(job.setbacks)
+        if not verdict.setbacks.reruns_for_free:
+            self._failed_on.setdefault(job, set()).update(gpu.uuid for gpu in attempt.grant.gpus)
+        return verdict
+
+    def adapt(self, task: Task, requests: tuple[Request, ...]) -> tuple[Request, ...]:
+        """What a waiting task should ask for, after what its earlier attempts and other jobs have shown."""
+        if any(job.setbacks.must_run_alone for job in task.jobs):
+            # Jobs that must run together may have to share with each other.
+            change = {"company": task.jobs[0].public_label} if task.jobs[1:] else {"share": WHOLE}
+            requests = tuple(replace(job.spec.request, **change) for job in task.jobs if job.spec.request)
+        tried = {uuid for job in task.jobs for uuid in self._failed_on.get(job, ())}
+        for uuids in (self.suspects, tried):
+            requests = self._without(requests, uuids) or requests
+        return requests
+
+    def have_news(self, now: float) -> bool:
+        """Whether `adapt` would answer differently for a task that waits."""
+        impatient = [lane for lane in self._broker.queue.gpu_lanes if self._has_waited_enough(lane, now)]
+        forgiven = [self._failed_on.pop(job, None) for lane in impatient for job in lane.first.jobs]
+        before = self._avoided
+        self._avoided = frozenset(self.suspects), frozenset(self._broker.unavailable)
+        return any(forgiven) or before != self._avoided
+
+    def _may_have_run_out(self, attempt: Attempt) -> bool:
+        was_crowded = attempt.watch and attempt.watch.crowded and not attempt.job.setbacks.must_run_alone
+        return (
+            bool(was_crowded)
+            and attempt.outcome.cause is not Failure.TIME_LIMIT
+            and attempt.hides_its_errors()
+        )
+
+    def _has_waited_enough(self, lane: Lane, now: float) -> bool:
+        """A retry waits for a GPU that it has not tried, but not for long, whoever has that one."""
+        if lane.wait and lane.wait.cause is WaitCause.OUTSIDE:
+            return True
+        return now - lane.first.since > self._broker.options.keep_for
+
+    def _without(self, requests: tuple[Request, ...], uuids: Collection[str]) -> tuple[Request, ...] | None:
+        """None if too few GPUs that work would be left."""
+
+        def narrowed(left_out: Collection[str]) -> tuple[Request, ...]:
+            return tuple(
+                replace(request, gpus=tuple(uuid for uuid in request.gpus if uuid not in left_out))
+                for request in requests
+            )
+
+        if uuids and requests and self._broker.could_fit(narrowed({*uuids, *self._broker.unavailable})):
+            return narrowed(uuids)
+        return None
+
+    def _of_hardware(self, job: Job, grant: Grant, outcome: Outcome) -> Verdict | None:
+        """Quick failures alone prove nothing: bad jobs all land on the GPU that they keep freeing."""
+        machine = self._broker.machine
+        machine.read(grant.gpus, Depth.HEALTH)
+        for fault in filter(None, (machine.faults.get(gpu.uuid) for gpu in grant.gpus)):
+            # Silence is no proof, so then its failure stays its own unless another GPU can tell.
+            if fault.is_proven or self._can_move(job):
+                outcome.cause = Failure.BROKEN_GPU
+                outcome.note = fault.text
+                return self._move(job, f"{fault.text}.")
+        gpu, evidence = self._evidence(grant, outcome) or (None, "")
+        if not gpu:
+            return None
+        if job.setbacks.was_moved:
+            return self._acquit(job, gpu.uuid)
+        outcome.cause = Failure.BROKEN_GPU
+        outcome.note = evidence
+        why = f"{job.public_label} failed there with '{evidence}'"
+        self._accusations[job] = _Accusation(gpu.uuid, why, time.monotonic())
+        return self._move(job, f"This run avoids GPU {gpu.label} for {roughly(DOUBT_SECONDS)}.")
+
+    def _evidence(self, grant: Grant, outcome: Outcome) -> tuple[Gpu, str] | None:
+        """Against one of a failed job's GPUs: from the driver while the job ran, or from the job itself."""
+        for gpu in grant.gpus:
+            symptom = self._broker.machine.symptoms.get(gpu.uuid)
+            if symptom and symptom.is_serious and symptom.time > grant.lease.since:
+                return gpu, symptom.text
+        if outcome.hardware_error and len(grant.gpus) == 1:
+            return grant.gpus[0], outcome.hardware_error
+        return None
+
+    def _acquit(self, job: Job, uuid: str) -> Verdict | None:
+        earlier = self._accusations.get(job)
+        if not earlier or earlier.uuid == uuid:
+            return None
+        del self._accusations[job]
+        return Verdict(job.setbacks, "failed alike on a second GPU, so neither is blamed for it.")
+
+    def _can_move(self, job: Job) -> bool:
+        assert job.spec.request
+        broken = {*self.suspects, *self._broker.machine.faults}
+        return not job.setbacks.was_moved and bool(self._without((job.spec.request,), broken))
+
+    def _move(self, job: Job, why: str) -> Verdict:
+        if not self._can_move(job):
+            return Verdict(
+                job.setbacks, "met a broken GPU, and has no other to try. `gpuslots doctor` checks them."
+            )
+        setbacks = job.setbacks._replace(was_moved=True, reruns_for_free=True)
+        return Verdict(setbacks, f"will run again on another GPU. {why}")
+
+    def _of_memory(self, job: Job, grant: Grant, outcome: Outcome, watch: Watch) -> Verdict:
+        setbacks = job.setbacks
+        terms = self._broker.options.terms
+        kept_to_its_share = (outcome.peak_mib or 0) <= (grant.share_mib or 0)
+        if watch.crowded and not setbacks.must_run_alone:
+            outcome.squeezed_by = sorted(watch.greedy) if kept_to_its_share else []
+            return Verdict(
+                setbacks._replace(must_run_alone=True, reruns_for_free=True),
+                "ran out of memory on a GPU that auto had shared, and will run again alone",
+            )
+        greedy = set(watch.greedy)
+        strays: set[str] = set()
+        with suppress(Refusal):
+            greedy |= self._broker.greedy_neighbours(grant)
+            strays = self._broker.strays(grant, watch.visitors)
+        if strays:
+            fix = "Stop that job from choosing its GPU itself"
+            return _squeezed(job, outcome, strays, "had strayed onto its GPU", fix)
+        if greedy and kept_to_its_share:
+            fix = f"Raise that job's {terms.spell('gpu_mem')}"
+            return _squeezed(job, outcome, greedy, "exceeded its share of the GPU", fix)
+        if watch.shared:
+            fix = f"Raise its {terms.spell('gpu_mem')}, or write {terms.asking('jobs_per_gpu', 1)}."
+            return Verdict(setbacks, f"ran out of GPU memory on a shared GPU. {fix}")
+        return Verdict(
+            setbacks,
+            "ran out of GPU memory while alone on its GPU. It needs a smaller batch or a larger GPU.",
+        )
+
+
+def _squeezed(job: Job, outcome: Outcome, culprits: set[str], deed: str, fix: str) -> Verdict:
+    outcome.squeezed_by = sorted(culprits)
+    outcome.note = f"{', '.join(outcome.squeezed_by)} {deed}"
+    text = f"ran out of GPU memory while {outcome.note}"
+    if job.setbacks.was_squeezed:
+        return Verdict(job.setbacks, f"{text}. {fix}.")
+    setbacks = job.setbacks._replace(was_squeezed=True, reruns_for_free=True)
+    return Verdict(setbacks, f"{text}, and will run again. {fix}.")

@@ -1,0 +1,169 @@
+"""Carries out `gpuslots queue`, `cancel`, `prioritize` and `limit` in a live run."""
+
+import heapq
+import time
+from collections.abc import Sequence
+
+from ..model.job import Job, State
+from ..model.lease import MAX_LABEL
+from ..model.steering import MAX_LISTED, Answer, Listed, Order, Selection
+from ..model.text import counted, plain, some_of
+from .engine import Engine
+
+
+class Steering:
+    """Turns orders into calls of the engine, on its thread, and the results into answers."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._broker = engine.broker
+
+    def obey(self, order: Order) -> Answer:
+        match order.command:
+            case "queue":
+                return self._queue()
+            case "limit":
+                return self._limit(order.limit)
+            case "cancel":
+                return self._cancel(Selection.of(order.words))
+            case "prioritize":
+                return self._prioritize(Selection.of(order.words))
+        return Answer(error="this run's gpuslots is too old for that command.")
+
+    def _unfinished(self) -> list[Job]:
+        return [
+            job for job in self._engine.jobs if not job.spec.runs_nothing and not self._has_succeeded(job)
+        ]
+
+    def _has_succeeded(self, job: Job) -> bool:
+        """It only waits for the front end's word."""
+        together = [job, *job.partners]
+        if any(own.state is not State.ENDED for own in together):
+            return False
+        return all(self._engine.attempts[own].outcome.succeeded for own in together)
+
+    def _no_match(self, selection: Selection) -> Answer:
+        rules = some_of(sorted({job.rule for job in self._unfinished()}))
+        return Answer(
+            error=f"no job that runs or waits matches '{plain(selection.text)[:MAX_LABEL]}'. "
+            f"Write RULE NAME=VALUE, or see `gpuslots queue`. Rules with jobs left: {rules or 'none'}.",
+            matched=False,
+        )
+
+    def _cancel(self, selection: Selection) -> Answer:
+        jobs = selection.among(self._unfinished())
+        more_may_come = self._engine.front_end.may_add(selection)
+        if not jobs and not more_may_come:
+            return self._no_match(selection)
+        inside = [job for job in jobs if job.state is State.RUNNING and job.spec.has_no_process]
+        cancelled = self._engine.cancel(
+            [job for job in jobs if job not in inside], standing=selection if more_may_come else None
+        )
+        answer = Answer(
+            [
+                *_sentence("Ending", cancelled.running, "running job"),
+                *_sentence("Dropped", cancelled.waiting, "waiting job"),
+                *_sentence("Skipping", cancelled.skipped, "job", " that would need the results"),
+            ]
+        )
+        if more_may_come:
+            answer.done.append("Any such job that a checkpoint adds will be dropped.")
+        if inside:
+            answer.error = (
+                f"cannot cancel {_named(inside)}: it runs inside Snakemake, with no process of "
+                "its own. Let it end, or stop the run with Ctrl-C."
+            )
+        return answer
+
+    def _prioritize(self, selection: Selection) -> Answer:
+        jobs = selection.among(self._unfinished())
+        if not jobs:
+            return self._no_match(selection)
+        started = self._engine.attempts
+        waiting = [job for job in jobs if job not in started]
+        if not waiting:
+            return Answer([f"Already running: {_named(jobs)}."])
+        others = set(self._engine.prioritize(waiting)).difference(waiting, started)
+        needed = [job for job in self._unfinished() if job in others]
+        return Answer(
+            [
+                *_sentence("Moved", waiting, "job", " to the front of this run"),
+                *_sentence("Also", needed, "job", " that must run first"),
+            ]
+        )
+
+    def _limit(self, limit: int | None) -> Answer:
+        broker = self._broker
+        broker.set_limit(limit)
+        done = self._of_lifting() if limit is None else self._of_limiting(limit)
+        cap = broker.me.user_max_gpus
+        if cap and cap < (len(broker.pool) if limit is None else limit):
+            done.append(f"Each user may hold only {cap} on this machine.")
+        return Answer(done)
+
+    def _of_lifting(self) -> list[str]:
+        done = ["The limit is lifted."]
+        if most := self._broker.me.max_gpus:
+            done.append(f"Its max-gpus of {most} still holds; `gpuslots limit N` can go above that.")
+        return done
+
+    def _of_limiting(self, limit: int) -> list[str]:
+        if limit:
+            done = [f"This run holds at most {counted(limit, 'GPU')} from now on."]
+        else:
+            done = ["This run's GPU work is paused until `gpuslots limit N` or `gpuslots limit all`."]
+        held = len({gpu.uuid for holding in self._broker.held.values() for gpu in holding.grant.gpus})
+        if held > limit:
+            done.append(f"It holds {held} until the jobs that are running finish.")
+        return done
+
+    def _queue(self) -> Answer:
+        now = time.monotonic()
+        running = self._running(now)
+        waiting = [*self._ready(now), *self._unready()][:MAX_LISTED]
+        counts = self._engine.counts
+        return Answer(
+            running=running[:MAX_LISTED],
+            waiting=waiting,
+            more_running=len(running[MAX_LISTED:]),
+            more_waiting=counts[State.WAITING] + counts[State.EXPECTED] - len(waiting),
+        )
+
+    def _running(self, now: float) -> list[Listed]:
+        listed = []
+        for task in self._broker.queue.running:
+            left = task.ends - now if task.ends and task.ends > now else None
+            jobs = (job for job in task.jobs if job.state is State.RUNNING and not job.spec.runs_nothing)
+            listed += [_listed(job, now - task.since, left, None) for job in jobs]
+        return listed
+
+    def _ready(self, now: float) -> list[Listed]:
+        listed = []
+        for task in self._broker.queue.in_order(MAX_LISTED):
+            reason = "the run is stopping" if self._engine.stopping else self._broker.waitlist.reason(task)
+            jobs = (job for job in task.jobs if not job.spec.runs_nothing)
+            listed += [_listed(job, now - task.since, task.seconds, reason) for job in jobs]
+        return listed
+
+    def _unready(self) -> list[Listed]:
+        nodes = self._engine.progress.forecast.graph
+        expected = (job for job in self._unfinished() if job.state is State.EXPECTED)
+        first = heapq.nlargest(MAX_LISTED, expected, key=lambda job: (job.boost, nodes[job].path))
+        return [_listed(job, None, nodes[job].seconds, "its inputs are not ready") for job in first]
+
+
+def _listed(job: Job, seconds: float | None, left: float | None, reason: str | None) -> Listed:
+    gpus = [gpu.label for gpu in job.grant.gpus] if job.grant else []
+    return Listed(job.label, job.rule, job.wildcards, gpus, _rounded(seconds), _rounded(left), reason)
+
+
+def _rounded(seconds: float | None) -> float | None:
+    return None if seconds is None else round(max(0, seconds), 1)
+
+
+def _sentence(verb: str, jobs: Sequence[Job], noun: str, more: str = "") -> list[str]:
+    return [f"{verb} {counted(len(jobs), noun)}{more}: {_named(jobs)}."] if jobs else []
+
+
+def _named(jobs: Sequence[Job]) -> str:
+    return some_of([job.label for job in jobs])

@@ -1,0 +1,189 @@
+"""What Snakemake's jobs ask for, and the refusal of what this machine can never give them."""
+
+import hashlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from msgspec import structs
+
+from ..broker.broker import Broker
+from ..model.errors import Refusal, about
+from ..model.job import Spec
+from ..model.request import WHOLE, Request, largest
+from ..model.text import counted, job_label, size
+from ..recipes import Recipe
+from . import dialects, internals
+from .internals import Handle
+from .resources import NAMES, NO_GPU, SHARING, BadSize, request_of, time_limit_of
+
+_READ = NAMES | {"runtime"}
+
+
+def wildcards_of(handle: Handle) -> dict[str, str]:
+    wildcards = {name: str(value) for name, value in (handle.wildcards_dict or {}).items()}
+    return batch.wildcards(wildcards["name"]) if wildcards and (batch := _batch_of(handle)) else wildcards
+
+
+def _batch_of(handle: Handle) -> Recipe | None:
+    recipe = internals.variable_of(handle, "recipe")
+    return recipe if isinstance(recipe, Recipe) and recipe.is_batch else None
+
+
+class Rules:
+    """Reads jobs' resources. It belongs to Snakemake's scheduler thread, since users' callables run in it."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._options = broker.options
+        self._warn = broker.messages.warn
+        self._of_rule: dict[str, Spec] = {}  # for rules whose jobs all ask alike
+        self._resolved: dict[Request, Request] = {}
+        self._looked_over: set[str] = set()
+        self._zero_rules: dict[str, bool] = {}  # those that ask for 0 GPUs, and whether we have said so
+
+    def foresee(self, handle: Handle, inputs_pending: bool) -> Spec | None:
+        """For a job that may not be ready. None where only its fresh inputs can tell."""
+        try:
+            return self._spec(handle)
+        except Refusal:
+            has_stale_inputs = inputs_pending and any(map(os.path.exists, handle.input))
+            if not (has_stale_inputs and internals.has_callable(handle.rule, NAMES)):
+                raise
+        except Exception:
+            # The user's callable failed. If it still does when the job is ready, Snakemake says why.
+            pass
+        return None
+
+    def of_ready(self, handles: Sequence[Handle]) -> list[Spec]:
+        """For a job whose inputs are there, or the members of such a group."""
+        specs = {handle: self._spec(handle) for handle in handles}
+        self.require_together(specs)
+        return [
+            replace(
+                spec,
+                input_bytes=None if spec.runs_nothing else internals.input_bytes(handle),
+                output_key=_output_key(handle) if spec.request else None,
+            )
+            for handle, spec in specs.items()
+        ]
+
+    def require_together(self, specs: Mapping[Handle, Spec]) -> None:
+        requests = [spec.request for spec in specs.values() if spec.request]
+        if len(requests) > 1:
+            with about(f"rules {', '.join(sorted(map(_label, specs)))} cannot run"):
+                self._broker.require_together(requests)
+
+    def announce(self) -> None:
+        if rules := sorted(name for name, said in self._zero_rules.items() if not said):
+            self._zero_rules.update(dict.fromkeys(rules, True))
+            self._broker.messages.say(
+                f"{counted(len(rules), 'rule')} asking for 0 GPUs will see none: {', '.join(rules)}. "
+                "(Snakemake rounds gpu=0.5 to 0; half a GPU is jobs_per_gpu=2.)"
+            )
+
+    def _spec(self, handle: Handle) -> Spec:
+        if spec := self._of_rule.get(handle.rule.name):
+            return spec
+        with about(f"rule {_label(handle)} cannot run"):
+            spec = self._read(handle)
+        if not internals.has_callable(handle.rule, _READ):
+            self._of_rule[handle.rule.name] = spec
+        return spec
+
+    def _read(self, handle: Handle) -> Spec:
+        spec = Spec(
+            runs_nothing=internals.runs_nothing(handle),
+            adds_jobs=bool(handle.is_checkpoint),
+            is_service=bool(handle.is_service),
+            in_order=bool(_batch_of(handle)),
+        )
+        if spec.runs_nothing:
+            return spec
+        resources = internals.resources_of(handle)
+        runtime = resources.get("runtime")
+        if isinstance(runtime, int) and 0 < runtime < 10**9:
+            spec = replace(spec, runtime=runtime)
+        request = self._request(handle.rule, resources)
+        if request is None or request == NO_GPU:
+            return self._on_cpu(spec, handle, asks_for_none=request is not None)
+        return self._on_gpus(spec, handle, request, resources)
+
+    def _request(self, rule: Any, resources: Mapping[str, object]) -> Request | None:
+        slot = Fraction(1, self._options.jobs_per_gpu or 1)
+        try:
+            request = request_of(
+                resources, internals.set_in_rule(rule), internals.set_on_command_line(rule), slot
+            )
+        except BadSize as refusal:
+            raise Refusal(f"{refusal} {largest(self._broker.pool)}") from None
+        if rule.name not in self._looked_over:
+            self._looked_over.add(rule.name)
+            for name, hint in dialects.ignored(resources, NAMES, bool(request and request.count)).items():
+                how_far = " in part" if name in NAMES and request else ""
+                self._warn(f"rule {rule.name} has the resource '{name}', which we ignore{how_far}.{hint}")
+        return request
+
+    def _on_cpu(self, spec: Spec, handle: Handle, asks_for_none: bool) -> Spec:
+        rule = handle.rule
+        if asks_for_none:
+            self._zero_rules.setdefault(rule.name, False)
+        if "gpu_time_limit" in internals.set_in_rule(rule):
+            self._warn(f"rule {rule.name} has no GPU, so its gpu_time_limit does nothing.")
+        hidden = asks_for_none or self._options.hide_gpus
+        return replace(spec, hidden=hidden, has_no_process=not hidden and internals.runs_in_thread(handle))
+
+    def _on_gpus(self, spec: Spec, handle: Handle, request: Request, resources: Mapping[str, object]) -> Spec:
+        time_limit = time_limit_of(resources, self._options.time_limit)
+        if handle.attempt > 1 and request.memory_mib:
+            request = self._at_most_the_largest(request, handle)
+        if request not in self._resolved:
+            self._resolved[request] = self._broker.resolve(request)
+        request = self._resolved[request]
+        declares_no_share = request.count == request.share == 1 and not any(map(resources.get, SHARING))
+        self._check_container(handle, request)
+        return replace(
+            spec,
+            request=request,
+            time_limit=time_limit,
+            auto=declares_no_share and self._options.jobs_per_gpu is None,
+            command=f"{internals.container_arguments(handle) or ''} {handle.rule.shellcmd or ''}",
+        )
+
+    def _check_container(self, handle: Handle, request: Request) -> None:
+        arguments = internals.container_arguments(handle)
+        if arguments is None:
+            return
+        machine = self._broker.machine
+        gpu = next(gpu for gpu in machine.gpus if gpu.uuid == request.gpus[0])
+        if flag := machine.missing_container_flag(gpu, arguments):
+            self._warn(
+                f"rule {handle.rule.name} runs in a container without {flag}, so it cannot use its GPU. "
+                f"Add --apptainer-args={flag}."
+            )
+
+    def _at_most_the_largest(self, request: Request, handle: Handle) -> Request:
+        """A retry often asks for more each time. It should not be refused before it has had all there is."""
+        whole = self._broker.resolve(structs.replace(request, share=WHOLE, memory_mib=None, declared=None))
+        gpus = (gpu for gpu in self._broker.machine.gpus if gpu.uuid in whole.gpus)
+        sizes = {gpu.uuid: gpu.memory_mib or math.inf for gpu in gpus}
+        most = sorted(sizes.values())[-request.count]
+        if (request.memory_mib or 0) <= most:
+            return request
+        self._warn(
+            f"{_label(handle)} asks for {request.declared} on its retry, which is more than there is. "
+            f"It gets the largest GPU ({size(most)}) whole."
+        )
+        return structs.replace(whole, gpus=tuple(uuid for uuid in whole.gpus if sizes[uuid] >= most))
+
+
+def _label(handle: Handle) -> str:
+    return job_label(handle.rule.name, wildcards_of(handle))
+
+
+def _output_key(handle: Handle) -> str:
+    files = sorted(map(os.path.abspath, handle.output)) or [_label(handle)]
+    return hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *files]))).hexdigest()[:32]
