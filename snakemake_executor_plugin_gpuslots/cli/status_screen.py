@@ -1,10 +1,10 @@
 """The status, laid out for a terminal."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fractions import Fraction
+from itertools import chain
 from typing import Any
 
 from rich.cells import cell_len
@@ -19,8 +19,11 @@ from ..report.words import moment
 from .terminal import plain_console, table_of
 
 Json = dict[str, Any]
+Row = tuple[str, ...]
 
 _COLUMNS = ("GPU", "Job", "PID", "Time", "Left", "Memory", "Share")
+_FIGURES = ("PID", "Time", "Left", "Memory")
+_GAPS = 2 * (len(_COLUMNS) - 1)
 _IDLE_SECONDS = 10  # most programs need a few before they touch their GPU
 _MAX_WAITING = 15
 
@@ -78,42 +81,56 @@ def _state(device: Json) -> Iterator[Text]:
 
 def _holders(state: Json, width: int) -> Iterator[RenderableType]:
     """Under a heading for each run, which leaves the jobs' labels most of the width."""
-    headings = {(run["id"], run["user"]): _heading(run) for run in state["runs"]}
-    rows: defaultdict[str, list[tuple[str, ...]]] = defaultdict(
-        list, {text: [] for text in headings.values()}
-    )
-    for device in state["devices"]:
-        for lease in device["leases"]:
-            idle = (
-                f"\n(idle for {roughly(lease['idle_seconds'])})"
-                if (lease["idle_seconds"] or 0) >= _IDLE_SECONDS
-                else ""
-            )
-            age = "?" if lease["seconds"] is None else duration(lease["seconds"])
-            left = "?" if lease["seconds_left"] is None else roughly(lease["seconds_left"])
-            row = lease["label"] + idle, str(lease["pid"] or "?"), age, left, _used(lease), _share(lease)
-            rows[headings.get((lease["run"], lease["user"]), lease["user"])].append((_index(device), *row))
-        for process in device["unmanaged"]:
-            name = process["name"] + (f", left by {process['left_by']}" if process["left_by"] else "")
-            row = name, str(process["pid"]), "", "", _used(process), "-"
-            rows[f"{process['user']}, with no lease"].append((_index(device), *row))
-    cells = zip(_COLUMNS, *(row for own in rows.values() for row in own), strict=True)
-    widths = [max(cell_len(line) for cell in column for line in cell.split("\n")) for column in cells]
-    widths[1] = min(widths[1], max(10, width - sum(widths) + widths[1] - 2 * (len(widths) - 1)))
-
-    def aligned(*lines: tuple[str, ...]) -> Table:
-        table = Table.grid(padding=(0, 2, 0, 0))
-        for number, wide in enumerate(widths):
-            table.add_column(width=wide, overflow="fold", justify="right" if 1 < number < 6 else "left")
-        for line in lines:
-            table.add_row(*line)
-        return table
-
-    if rows:
-        yield from ("", aligned(_COLUMNS), "─" * min(width, sum(widths) + 2 * (len(widths) - 1)))
+    rows = _rows_by_heading(state)
+    if not rows:
+        return
+    widths = _widths([_COLUMNS, *chain(*rows.values())], width)
+    yield ""
+    yield _aligned([_COLUMNS], widths)
+    yield "─" * min(width, sum(widths) + _GAPS)
     for heading, own in rows.items():
         yield Text(heading, "bold")
-        yield from [aligned(*own)] * bool(own)
+        if own:
+            yield _aligned(own, widths)
+
+
+def _rows_by_heading(state: Json) -> dict[str, list[Row]]:
+    headings = {(run["id"], run["user"]): _heading(run) for run in state["runs"]}
+    rows: dict[str, list[Row]] = {text: [] for text in headings.values()}
+    for device in state["devices"]:
+        for lease in device["leases"]:
+            heading = headings.get((lease["run"], lease["user"]), lease["user"])
+            rows.setdefault(heading, []).append(_row_of_lease(lease, device))
+        for process in device["unmanaged"]:
+            name = process["name"] + (f", left by {process['left_by']}" if process["left_by"] else "")
+            row = _index(device), name, str(process["pid"]), "", "", _used(process), "-"
+            rows.setdefault(f"{process['user']}, with no lease", []).append(row)
+    return rows
+
+
+def _row_of_lease(lease: Json, device: Json) -> Row:
+    label = lease["label"]
+    if (lease["idle_seconds"] or 0) >= _IDLE_SECONDS:
+        label += f"\n(idle for {roughly(lease['idle_seconds'])})"
+    age = "?" if lease["seconds"] is None else duration(lease["seconds"])
+    left = "?" if lease["seconds_left"] is None else roughly(lease["seconds_left"])
+    return _index(device), label, str(lease["pid"] or "?"), age, left, _used(lease), _share(lease)
+
+
+def _widths(rows: list[Row], width: int) -> list[int]:
+    """The labels get what the other columns leave."""
+    columns = zip(*rows, strict=True)
+    gpu, label, *rest = (max(map(cell_len, "\n".join(column).split("\n"))) for column in columns)
+    return [gpu, min(label, max(10, width - gpu - sum(rest) - _GAPS)), *rest]
+
+
+def _aligned(rows: list[Row], widths: list[int]) -> Table:
+    table = Table.grid(padding=(0, 2, 0, 0))
+    for name, width in zip(_COLUMNS, widths, strict=True):
+        table.add_column(width=width, overflow="fold", justify="right" if name in _FIGURES else "left")
+    for row in rows:
+        table.add_row(*row)
+    return table
 
 
 def _heading(run: Json) -> str:

@@ -184,17 +184,22 @@ class Attempt:
     def _judge(self, failed: bool, error: str) -> None:
         last = self._processes.last
         code = shell_code(last.returncode or 0) if last and failed else 0
-        supervised = last if isinstance(last, Supervised) else None
-        self._tails = supervised.tails if supervised else []
         self.outcome.exit_code = code
-        if supervised and supervised.timed_out:
-            self.fail(Failure.TIME_LIMIT, f"its limit was {duration(self.job.spec.time_limit or 0)}")
-        elif supervised and supervised.lost:
-            self.fail(Failure.SIGNAL, "its supervisor was killed, so we ended it")
-        elif self.job.spec.is_service and code == TERMINATED and not self.stopped_for:
+        if isinstance(last, Supervised):
+            self._judge_by_supervisor(last)
+        if self.outcome.cause or not failed:
+            return
+        if self.job.spec.is_service and code == TERMINATED and not self.stopped_for:
             self.outcome.exit_code = 0  # TERM is how a service is meant to end
-        elif failed:
-            if not code:
-                self.outcome.exit_code = 1
-                self._tails = [error.encode(errors="replace")]
-            self.fail(Failure.INTERRUPTED if self._processes.was_stopped else None)
+            return
+        if not code:
+            self.outcome.exit_code = 1
+            self._tails = [error.encode(errors="replace")]
+        self.fail(Failure.INTERRUPTED if self._processes.was_stopped else None)
+
+    def _judge_by_supervisor(self, command: Supervised) -> None:
+        self._tails = command.tails
+        if command.timed_out:
+            self.fail(Failure.TIME_LIMIT, f"its limit was {duration(self.job.spec.time_limit or 0)}")
+        elif command.lost:
+            self.fail(Failure.SIGNAL, "its supervisor was killed, so we ended it")

@@ -113,9 +113,7 @@ class Engine:
     def expect(self, followers: Mapping[Job, Sequence[Job]]) -> None:
         """All jobs that are left, each with those that need its results. It replaces what was expected."""
         new = [job for job in followers if job not in self.jobs and job.state is State.EXPECTED]
-        for job in self.jobs:
-            if job not in followers and job.state is State.EXPECTED:
-                self._settle(job, State.CANCELLED, None, is_counted=False)
+        self._drop_all_but(followers)
         for job in new:
             self._count(job, 1)
         self.progress.lay_out({job: () for job in self.tasks if job in self.jobs} | dict(followers))
@@ -285,6 +283,11 @@ class Engine:
         self._count(job, -1)
         job.state = state
         self._count(job, 1)
+
+    def _drop_all_but(self, still_expected: Collection[Job]) -> None:
+        for job in self.jobs:
+            if job not in still_expected and job.state is State.EXPECTED:
+                self._settle(job, State.CANCELLED, None, is_counted=False)
 
     def _count(self, job: Job, change: int) -> None:
         if not job.spec.runs_nothing:

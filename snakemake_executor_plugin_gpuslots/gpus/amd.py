@@ -18,9 +18,8 @@ AMONG_THOSE = "HIP_VISIBLE_DEVICES"
 _ORDINAL = "GPU_DEVICE_ORDINAL"
 NO_GPU = {VISIBLE: ""}
 
-_DESKTOP_MIB = (
-    3072  # programs that only draw are not listed, so this much unlisted memory is taken for theirs
-)
+# Programs that only draw are not listed, so this much unlisted memory is taken for theirs.
+_DESKTOP_MIB = 3072
 _NODE_SECONDS = 5
 
 

@@ -24,29 +24,10 @@ _BYSTANDERS = (
 # These are a desktop's while they hold little, though they may be in the list of compute processes alone.
 _DESKTOP_PROGRAMS = (
     *("soffice", "libreoffice", "oosplash", "gimp", "inkscape", "darktable", "krita"),
-    *(
-        "chrome",
-        "chromium",
-        "firefox",
-        "thunderbird",
-        "brave",
-        "msedge",
-        "electron",
-        "slack",
-        "zoom",
-        "discord",
-    ),
-    *(
-        "gnome-",
-        "nautilus",
-        "ptyxis",
-        "cosmic-",
-        "xdg-desktop",
-        "nxnode",
-        "anydesk",
-        "teamviewer",
-        "rustdesk",
-    ),
+    *("chrome", "chromium", "firefox", "thunderbird", "brave", "msedge"),
+    *("electron", "slack", "zoom", "discord"),
+    *("gnome-", "nautilus", "ptyxis", "cosmic-", "xdg-desktop"),
+    *("nxnode", "anydesk", "teamviewer", "rustdesk"),
 )
 ANY_PID = 1  # under gVisor, the driver lists every process as this one
 SUPERVISOR = "gpu-supervisor"  # what `ps` calls one

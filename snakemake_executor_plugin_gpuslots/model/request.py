@@ -89,7 +89,7 @@ def _listed(request: Request, machine: Sequence[Gpu], pool: Sequence[Gpu]) -> li
         return gpus
     raise Refusal(
         f"it asks for GPUs {request.devices}, and the run may use only {labels(pool)}. "
-        "Change gpu_devices, or give the run those GPUs."
+        "Ask for other GPUs, or give the run those GPUs."
     )
 
 

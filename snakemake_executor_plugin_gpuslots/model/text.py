@@ -40,9 +40,9 @@ def roughly(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
-    return (
-        f"{hours / 24:.1f} days" if hours >= 72 else f"{hours}h {minutes:02}m" if hours else f"{minutes} min"
-    )
+    if hours >= 72:
+        return f"{hours / 24:.1f} days"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes} min"
 
 
 def duration(seconds: float) -> str:

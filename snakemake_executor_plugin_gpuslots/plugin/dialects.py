@@ -39,12 +39,11 @@ _HINTS = {
 def as_gres(options: str) -> Iterator[str]:
     """Each request for GPUs among a cluster's flags, as Slurm's `--gres` would have it."""
     yield from _GRES.findall(options)
-    yield from (
-        f"gpu:{entry}" for value in _SLURM_COUNT.findall(options) for entry in [value.replace(",", ",gpu:")]
-    )
-    yield from (
-        f"gpu:{count or 1}" for count in _OTHER_COUNT.findall(options) if count or "num=" not in options
-    )
+    for value in _SLURM_COUNT.findall(options):
+        yield ",".join(f"gpu:{entry}" for entry in value.split(","))
+    for count in _OTHER_COUNT.findall(options):
+        if count or "num=" not in options:
+            yield f"gpu:{count or 1}"
 
 
 def least_size(given: Mapping[str, str]) -> int | None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 
 from ..model.errors import Refusal, about
@@ -37,36 +37,22 @@ def request_of(
     """
     given = {name: _text(value) for name, value in resources.items() if name in NAMES}
     deliberate = {*own, *overridden}
-    amounts = {}
-    for name in ["gpu"] if "gpu" in overridden else _COUNTS:
-        with about(f"{name}='{plain(given.get(name, ''))}'"):
-            if name in given and (found := _amount(name, given[name])):
-                amounts[name] = found
-    amount, model = max(amounts.values(), key=lambda found: (found[0], bool(found[1])), default=(0, None))
+    amounts = _amounts(given, ["gpu"] if "gpu" in overridden else _COUNTS)
+    amount, model = _largest(amounts.values()) or (Fraction(0), None)
     if not amount and deliberate & amounts.keys():
         return NO_GPU
     memory, declared = _memory(given, overridden)
-    share = amount if 0 < amount < 1 else None
-    if given.get("jobs_per_gpu"):
-        with about(f"jobs_per_gpu='{plain(given['jobs_per_gpu'])}'"):
-            share = max(share or 0, Fraction(1, parse_count(given["jobs_per_gpu"], MAX_JOBS_PER_GPU)))
-    # A rule that says how to use a GPU needs one.
-    implied = memory or any(
-        given.get(name) and name in deliberate for name in ("jobs_per_gpu", "gpu_devices")
-    )
-    if not amount and not implied:
+    share = _share(amount, given.get("jobs_per_gpu"))
+    says_how_to_use_one = any(given.get(name) for name in deliberate & {"jobs_per_gpu", "gpu_devices"})
+    if not (amount or memory or says_how_to_use_one):
         return None
-    models = tuple(filter(None, [model, *map(given.get, _MODELS), *dialects.models_in(given)]))
-    share = Fraction(share or (0 if memory else slot))
-    devices = given.get("gpu_devices") or None
     return Request(
-        math.ceil(amount) or 1,
-        (),
-        share,
-        memory,
+        count=math.ceil(amount) or 1,
+        share=share or (Fraction(0) if memory else slot),
+        memory_mib=memory,
         declared=declared,
-        models=models,
-        devices=devices,
+        models=tuple(filter(None, [model, *map(given.get, _MODELS), *dialects.models_in(given)])),
+        devices=given.get("gpu_devices") or None,
         least_gpu_mib=dialects.least_size(given),
     )
 
@@ -81,27 +67,58 @@ def _text(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value).strip().strip("'\"").strip()
 
 
+def _amounts(given: Mapping[str, str], names: Iterable[str]) -> dict[str, _Amount]:
+    amounts = {}
+    for name in filter(given.__contains__, names):
+        with about(f"{name}='{plain(given[name])}'"):
+            if found := _amount(name, given[name]):
+                amounts[name] = found
+    return amounts
+
+
+def _largest(amounts: Iterable[_Amount]) -> _Amount | None:
+    """Of equal ones, one that names a model."""
+    return max(amounts, key=lambda amount: (amount[0], bool(amount[1])), default=None)
+
+
+def _share(amount: Fraction, jobs_per_gpu: str | None) -> Fraction:
+    """0 if the rule does not say."""
+    share = amount if amount < 1 else Fraction(0)
+    if not jobs_per_gpu:
+        return share
+    with about(f"jobs_per_gpu='{plain(jobs_per_gpu)}'"):
+        return max(share, Fraction(1, parse_count(jobs_per_gpu, MAX_JOBS_PER_GPU)))
+
+
 def _amount(name: str, text: str) -> _Amount | None:
     """None where the text says nothing of GPUs."""
     if name in dialects.OPTIONS:
-        found = (_amount("gres", gres) for gres in dialects.as_gres(text))
-        return max(filter(None, found), key=lambda amount: (amount[0], bool(amount[1])), default=None)
+        return _largest(filter(None, (_amount("gres", gres) for gres in dialects.as_gres(text))))
     if name == "nvidia_gpu" and text.lower().startswith("nvidia-"):  # Google Batch's name of a model
         return WHOLE, text
     entries = [entry.strip().removeprefix("gres/") for entry in text.split(",")]
-    for kind, *rest in (entry.lower().split(":") for entry in entries):
+    if found := _part_of_a_gpu(entries) or _whole_gpus(entries):
+        return found
+    if name == "gres" and not text.isdecimal():
+        return None
+    model, _, number = text.rpartition(":")
+    return _number(number if text else "0"), model or None
+
+
+def _part_of_a_gpu(gres: list[str]) -> _Amount | None:
+    for kind, *rest in (entry.lower().split(":") for entry in gres):
         if kind == "mps" and rest and rest[-1].isdecimal():  # in percent
             return _number(f"{min(int(rest[-1][:6]), 100)}/100"), None
         if kind == "shard":  # only the cluster knows how many make a GPU
             return WHOLE, rest[0] if rest and not rest[0].isdecimal() else None
-    ours = [entry for entry in entries if re.match(r"(?i)gpu($|[:=])", entry)]
-    if ours:
-        amounts = [_gres_entry(entry) for entry in ours]
-        return Fraction(sum(amount for amount, _ in amounts)), amounts[0][1] if len(amounts) == 1 else None
-    if name == "gres" and not text.isdecimal():
-        return None
-    model, _, number = text.rpartition(":")
-    return _number(number or ("?" if model else "0")), model or None
+    return None
+
+
+def _whole_gpus(gres: list[str]) -> _Amount | None:
+    amounts = [_gres_entry(entry) for entry in gres if re.match(r"(?i)gpu($|[:=])", entry)]
+    if len(amounts) > 1:
+        return Fraction(sum(amount for amount, _ in amounts)), None
+    return amounts[0] if amounts else None
 
 
 def _gres_entry(entry: str) -> _Amount:

@@ -36,7 +36,8 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
         f"The run of {began} {_STATES[run.state]} {duration(summary.seconds)}.",
         f"{counted(len(run.last_attempts), 'job')}: {tally(run)}.",
     ]
-    lines += [progress(run.live)] if run.live else []
+    if run.live:
+        lines.append(progress(run.live))
     lines += [
         f"At {moment(notice.time, '%H:%M')}, {plain(notice.text)}." for notice in run.notices[:_MAX_NOTICES]
     ]
@@ -46,7 +47,9 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
         return [*lines, "No job used a GPU."]
     share = f"{used / (used + idle):.0%} used"
     lines.append(f"GPU-hours: {hours(used)} used, {hours(idle)} idle or with others ({share}).")
-    return lines + ["The GPUs were pretend, so memory and utilisation are unknown."] * run.begin.pretend
+    if run.begin.pretend:
+        lines.append("The GPUs were pretend, so memory and utilisation are unknown.")
+    return lines
 
 
 def progress(run: Run) -> str:
@@ -97,7 +100,7 @@ def failures(run: PastRun) -> tuple[list[Outcome], list[Outcome]]:
 
 
 def where(job: Outcome) -> str:
-    return f" on GPU{'s' * (len(job.gpus) > 1)} {plain(','.join(job.gpus))}" if job.gpus else ""
+    return f" on GPU{'s' if len(job.gpus) > 1 else ''} {plain(','.join(job.gpus))}" if job.gpus else ""
 
 
 def facts(job: Outcome) -> list[str]:
@@ -156,9 +159,13 @@ def advice(summary: Summary) -> str:
 
 
 def _measured(gpus: int, value: float | None, form: str) -> str:
-    return "-" if not gpus else "unknown" if value is None else form.format(value)
+    if not gpus:
+        return "-"
+    return "unknown" if value is None else form.format(value)
 
 
 def hours(seconds: float) -> str:
     value = seconds / 3600
-    return f"{value:.1f}" if value >= 1 else f"{value:.4f}" if value < 0.01 else f"{value:.2f}"
+    if value >= 1:
+        return f"{value:.1f}"
+    return f"{value:.2f}" if value >= 0.01 else f"{value:.4f}"
