@@ -67,6 +67,7 @@ class Broker:
         self._with_others: set[str] = set()  # the GPUs that only others had when we last looked
         self._stamp = 0.0
         self._changed = 0.0
+        self._looked_for_waiters: object = None
         self._next_look = 0.0
 
     @cached_property
@@ -84,9 +85,13 @@ class Broker:
         return self.machine.within_lease(pool) if self.me.parents else pool
 
     @property
+    def has_pool(self) -> bool:
+        """Not until a job has asked for a GPU."""
+        return "pool" in vars(self)
+
+    @property
     def pool_size(self) -> int:
-        """0 until a job has asked for a GPU."""
-        if "pool" not in vars(self):
+        if not self.has_pool:
             return 0
         return min(len(self.pool), self.caps.most or len(self.pool))
 
@@ -104,11 +109,13 @@ class Broker:
 
     # Could a job ever run?
 
-    def resolve(self, request: Request) -> Request:
+    def resolve(self, request: Request, environ: Mapping[str, str] | None = None) -> Request:
+        """`environ` is for a job that has other variables than we do."""
         pool = self.pool  # first, since inside a lease it cuts the machine's GPUs down to size
-        if request.devices and "GPUSLOTS_LEASE" not in os.environ:
-            pool = self.machine.pool(built_in_too=True)
-        request = resolve(request, self.machine.gpus, pool, self.messages.warn, self.machine.ordered)
+        if environ is not None or (request.devices and "GPUSLOTS_LEASE" not in os.environ):
+            pool = self.machine.pool(built_in_too=bool(request.devices), environ=environ)
+        ordered = self.machine.is_in_users_order(environ)
+        request = resolve(request, self.machine.gpus, pool, self.messages.warn, ordered)
         if len({gpu.maker for gpu in pool if gpu.uuid in request.gpus}) > 1:
             self.messages.warn(
                 "a job may get NVIDIA's GPUs or AMD's. If your programs need one kind, choose it "
@@ -168,6 +175,21 @@ class Broker:
             self._next_look = 0
             if holding.job_started:
                 self._last_starts |= {gpu.uuid: holding.job_started for gpu in holding.grant.gpus}
+
+    def asked_to_give_way(self) -> list[Job]:
+        """Our preemptible jobs that a waiter has named. Cheap while the ledger does not change."""
+        marked = {own.grant.lease.id: job for job, own in self.held.items() if own.grant.lease.preemptible}
+        now = time.monotonic()
+        look = self.ledger.directory.stamp(), now // _LOOK_SECONDS
+        if not marked or look == self._looked_for_waiters:
+            return []
+        self._looked_for_waiters = look
+        try:
+            tickets = self.ledger.read(()).tickets
+        except LedgerError:
+            return []
+        named = {key for ticket in tickets for own in ticket.reservations for key in own.victims}
+        return [job for key, job in marked.items() if key in named]
 
     def greedy_neighbours(self, grant: Grant) -> set[str]:
         """The jobs, of any run, that are beyond their share on one of these GPUs just now."""
@@ -263,7 +285,10 @@ class Broker:
         self.caps.apply()
         rivals = [ticket for ticket in snapshot.tickets if self._is_rival(ticket)]
         held_back = self.waitlist.behind_earlier_starts(snapshot, self.me.run)
-        given = RoundInput(now, gpus, free, rivals, self.options.keep_for, self.options.stagger, held_back)
+        options = self.options
+        given = RoundInput(
+            now, gpus, free, rivals, options.keep_for, options.stagger, held_back, options.timeout
+        )
         return Plan(self.queue, self.standing, given)
 
     def _plan_without_ledger(self, free: Mapping[str, int], error: LedgerError) -> Plan:
@@ -333,9 +358,7 @@ class Broker:
 
     def _carry_out(self, plan: Plan) -> None:
         """Tell the user and the other runs what we wait for."""
-        waits = {
-            lane: explain(task, plan.board, _wall_clock) for lane, task in plan.blocked.items() if lane.gpus
-        }
+        waits = {lane: explain(task, plan, _wall_clock) for lane, task in plan.blocked.items() if lane.gpus}
         plan.carry_out()
         self.post(waits, plan.given.now)
 

@@ -24,6 +24,11 @@ class Holding:
         self.grant.lease.job_pid = pid
         self.file.save()
 
+    def mark_as_stopping(self, killed_by: float) -> None:
+        if self.grant.lease.stopping != killed_by:
+            self.grant.lease.stopping = killed_by
+            self.file.save()
+
     def release(self) -> None:
         """The one place where a lease of ours ends."""
         self.is_released = True

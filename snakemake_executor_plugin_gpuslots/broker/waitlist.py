@@ -1,5 +1,6 @@
 """What we say of our waiting jobs, to the user and to other runs, and when we give up on them."""
 
+import math
 import time
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -84,19 +85,20 @@ class Waitlist:
         return {task: f"{task.label}: {why}" for task, why in late.items()}
 
     def _past_timeout(self, now: float) -> dict[Task, str]:
-        timeout = self._options.timeout
-        if timeout is None:
-            return {}
         waits = {task: wait for task, wait in self._held_back.items() if task in task.lane.tasks}
         for lane in self._queue.lanes.values():
-            if lane.wait and lane.blocked_since and now - lane.blocked_since >= timeout:
+            if lane.wait and lane.blocked_since and now - lane.blocked_since >= self._timeout(lane.first):
                 waits |= dict.fromkeys(lane.tasks, lane.wait)
         fix = f"Try later, or raise {self._options.origin('timeout')}."
         return {
-            task: f"timed out after waiting {duration(timeout)}: {wait.text}. {fix}"
+            task: f"timed out after waiting {duration(self._timeout(task))}: {wait.text}. {fix}"
             for task, wait in waits.items()
-            if now - task.since >= timeout
+            if now - task.since >= self._timeout(task)
         }
+
+    def _timeout(self, task: Task) -> float:
+        given = (task.jobs[0].spec.timeout, self._options.timeout)
+        return next((seconds for seconds in given if seconds is not None), math.inf)
 
     def _say_what_is_new(self, waits: Mapping[Lane, Wait], now: float) -> None:
         rules_seen = set()

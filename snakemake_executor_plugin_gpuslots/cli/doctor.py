@@ -79,7 +79,7 @@ def main(arguments: Namespace, options: Options) -> int:
 def _checks(options: Options) -> list[Check]:
     warnings = _Warnings()
     options, settings = _settings(options, warnings)
-    broker = Broker(replace(options, usage_dir=None, max_gpus=None), warnings)
+    broker = Broker(replace(options, usage_dir=None, max_gpus=None, timeout=0), warnings)
     with ThreadPoolExecutor(1) as pool:
         snakemake = pool.submit(_snakemake)  # it takes longest
         machine = [_ledger(broker), *_drivers_and_gpus(broker)]

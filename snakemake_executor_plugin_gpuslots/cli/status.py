@@ -172,6 +172,8 @@ def _lease(lease: Lease, state: GpuState, now: float) -> Json:
         "seconds_left": round(lease.ends - now, 1) if lease.ends and lease.ends > now else None,
         "run": plain(lease.run[:MAX_LABEL]) or None,
         "idle_seconds": round(max(0, now - lease.idle_since.get(part.uuid, now)), 1) if watched else None,
+        "preemptible": lease.preemptible,
+        "stopping": lease.stopping is not None,
         "port": lease.port,
         "slot": part.slot,
         "share": float(part.share),

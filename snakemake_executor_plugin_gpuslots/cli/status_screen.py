@@ -110,6 +110,8 @@ def _rows_by_heading(state: Json) -> dict[str, list[Row]]:
 
 def _row_of_lease(lease: Json, device: Json) -> Row:
     label = lease["label"]
+    if lease["stopping"] or lease["preemptible"]:
+        label += "\n(stopping)" if lease["stopping"] else "\n(preemptible)"
     if (lease["idle_seconds"] or 0) >= _IDLE_SECONDS:
         label += f"\n(idle for {roughly(lease['idle_seconds'])})"
     age = "?" if lease["seconds"] is None else duration(lease["seconds"])

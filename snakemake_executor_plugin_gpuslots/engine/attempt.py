@@ -17,9 +17,11 @@ from ..history.file import Entry, wall_time
 from ..jobs.causes import TERMINATED, explain, shell_code
 from ..jobs.environment import for_containers_too, merged, variables_of, without_gpus
 from ..jobs.launcher import JobProcesses, Launcher
+from ..jobs.nesting import for_nested_commands
 from ..jobs.orphan import Will
 from ..jobs.output import Log
 from ..jobs.supervised import Supervised
+from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome
 from ..model.stored import fields_of, to_json
 from ..model.text import duration, plain
@@ -31,6 +33,7 @@ class Logs(NamedTuple):
     ours: str | None = None  # we send its output there
     command: str = ""  # for the header of that file
     own: Sequence[str] = ()  # those that it writes itself
+    is_private: bool = False  # ours, since its header has a command that colleagues must not see
 
 
 NO_LOGS = Logs()
@@ -53,7 +56,7 @@ class Attempt:
         self._broker = broker
         self._launcher = launcher
         self._monitor = monitor
-        self._processes = JobProcesses(launcher, self.grant.lease if self.grant else None)
+        self._processes = JobProcesses(launcher, self.grant.lease if self.grant else None, job.spec.grace)
         self._claimed = threading.Lock()
         self._began = time.monotonic()
         self._logs = NO_LOGS
@@ -79,6 +82,7 @@ class Attempt:
         self._launcher.add(self._processes)
         if logs.ours:
             self._open_log(logs.ours)
+        self.outcome.log = self.outcome.log or next(iter(logs.own), None)
         if holding := self.holding:
             self.watch = self._monitor.watch(self.job, holding.grant, holding.file.save)
             self._will = Will(
@@ -94,7 +98,7 @@ class Attempt:
     def start(self, command: Any, overrides: Mapping[str, str] | None = None, **options: Any) -> Any:
         """Stands in for subprocess.Popen. `overrides` are variables that beat even the lease's."""
         environment = self._environment(options.pop("env", None) or os.environ, overrides or {})
-        if not self.holding:
+        if not self.holding and "trace" not in options:
             child = self._processes.start_plain(command, environment, **options)
             self._monitor.cpu_jobs[self.job.label] = child.pid
             return child
@@ -104,21 +108,32 @@ class Attempt:
         child = self._processes.start_supervised(
             command,
             environment,
-            locks=self.holding.file.fds,
+            locks=self.holding.file.fds if self.holding else (),
             log=self._log.fd if self._log else None,
             deadline=self._began + time_limit if time_limit else None,
             orphan=self._will.for_supervisor() if self._will else None,
             **options,
         )
-        self.holding.started(child.pid)
+        if self.holding:
+            self.holding.started(child.pid)
         return child
 
-    def stop(self, cause: Failure | None = None) -> None:
+    def stop(self, cause: Failure | None = None, to_give_way: bool = False) -> None:
         """Does not wait. With no `cause`, it is only no longer needed, as when its pipe has failed."""
-        self.stopped_for = self.stopped_for or cause
-        self._processes.stop()
+        if self.stopped_for is None or cause is Failure.CANCELLED:
+            self.stopped_for = cause
+        self._processes.stop(to_give_way)
 
-    def finish(self, failed: bool, error: str = "") -> None:
+    def kill(self) -> None:
+        self._processes.kill()
+
+    def tell_if_stopping(self) -> None:
+        """Through its lease, whatever has stopped it."""
+        command = self._processes.last
+        if self.holding and command and (killed_by := command.stopping_until()):
+            self.holding.mark_as_stopping(killed_by)
+
+    def finish(self, failed: bool, error: BaseException | None = None) -> None:
         """Free its GPUs, and fill in its outcome. `error` counts where no command of its own has failed."""
         self._processes.await_end()
         self.outcome.seconds = round(time.monotonic() - self._began, 3)
@@ -126,7 +141,9 @@ class Attempt:
             self.holding.release()
         self._stop_watching()
         self._launcher.remove(self._processes)
-        self._judge(failed, error)
+        self._judge(failed, str(error or ""))
+        if isinstance(error, Refusal):
+            self.outcome.note = str(error)
         if self._log:
             self._log.close(self.outcome)
 
@@ -151,7 +168,7 @@ class Attempt:
 
     def _open_log(self, path: str) -> None:
         try:
-            self._log = Log(path)
+            self._log = Log(path, self._logs.is_private)
         except OSError as error:
             folder = plain(os.path.dirname(path))
             self._broker.messages.warn(f"cannot write to {folder} ({error.strerror}), so jobs print here.")
@@ -162,7 +179,7 @@ class Attempt:
     def _environment(self, inherited: Mapping[str, str], overrides: Mapping[str, str]) -> dict[str, str]:
         ours: Variables = {}
         if self.grant:
-            ours = variables_of(self.job, self.grant, self._broker.machine, self._broker.options)
+            ours = variables_of(self.job, self.grant, self._broker.machine, self._broker.options, inherited)
         elif self.job.spec.hidden:
             ours = without_gpus()
         # Into a file Python prints late, and after errors that came later.
@@ -173,7 +190,8 @@ class Attempt:
                 for_containers_too({name: inherited.get(name, value) for name, value in wished.items()})
             )
         in_containers = for_containers_too({name: value for name, value in overrides.items() if name in ours})
-        return merged(defaults, inherited, ours, overrides, in_containers)
+        nesting = for_nested_commands(inherited, self.job.spec.grace) if self.grant else {}
+        return merged(defaults, inherited, ours, nesting, overrides, in_containers)
 
     def _stop_watching(self) -> None:
         self._monitor.cpu_jobs.pop(self.job.label, None)

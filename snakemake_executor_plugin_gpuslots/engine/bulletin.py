@@ -3,8 +3,8 @@
 import math
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from ..ledger.directory import LedgerError
 from ..ledger.runs import RunFile, directory_key
@@ -30,16 +30,18 @@ class Bulletin:
         self._broker = engine.broker
         self._journal = journal
         self._file = RunFile(self._broker.ledger.directory, self._broker.me.run)
-        self._run = Run(os.getpid(), Path.cwd().name[:MAX_LABEL])
+        self._run = Run(os.getpid(), "")
+        self.tells_of_each_job = False  # the time left, whenever a job is done
+        self._done_when_said = -1
         self._troubles: dict[str, str] = {}  # by UUID
         self._began = time.monotonic()
         self._last_said = -math.inf
         self._last_end_said = math.inf
-        self.add_directory(".")
 
-    def add_directory(self, path: str) -> None:
-        if key := directory_key(path):
-            self._run.directories.append(key)
+    def introduce(self, name: str, directories: Iterable[str]) -> None:
+        """In those directories, steering means this run."""
+        self._run.name = name[:MAX_LABEL]
+        self._run.directories = list(filter(None, map(directory_key, directories)))
 
     def publish(self) -> None:
         engine = self._engine
@@ -59,6 +61,7 @@ class Bulletin:
         now = time.monotonic()
         if self._is_time_to_tell(now):
             self._last_said = now
+            self._done_when_said = self._run.jobs_done
             self._last_end_said = self._run.ends or math.inf
             self._broker.messages.say(words.progress(self._run))
 
@@ -76,6 +79,8 @@ class Bulletin:
         ends = self._run.ends
         if ends is None:
             return self._last_said == -math.inf and now - self._began >= _LEAST_PAUSE
+        if self.tells_of_each_job and self._run.jobs_running and self._run.jobs_done != self._done_when_said:
+            return True
         left = ends - now
         quiet = now - self._last_said
         if quiet < _LEAST_PAUSE or left < 1:

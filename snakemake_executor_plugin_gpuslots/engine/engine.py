@@ -1,5 +1,6 @@
 """Each job's life. docs/internals.md has the picture of its states."""
 
+import os
 import sys
 import time
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..broker.broker import Broker
 from ..gpus.monitor import Monitor
+from ..jobs.hook import tell_of_failure
 from ..jobs.launcher import Launcher
 from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome, Spec, State
@@ -21,6 +23,7 @@ from .reruns import Reruns
 
 STARTS = "_job_count"  # as Snakemake names the starts that its rate limit leaves
 _GPU_JOBS = "GPU jobs"  # how many may run at once, for the limit on open files
+_CUT_SHORT = (None, Failure.INTERRUPTED, Failure.REQUEUED)  # causes, of a job that is not done
 
 _NEXT_STATES = {
     State.EXPECTED: {State.WAITING, State.FAILED, State.CANCELLED, State.INTERRUPTED},
@@ -120,7 +123,7 @@ class Engine:
         lost = [job for job in followers if job.state.is_final or self._is_being_cancelled(job)]
         self._skip_followers(lost)
         for selection in self._standing_cancels:
-            self.cancel(selection.among(job for job in new if job in self.jobs))
+            self.cancel(selection.among(job for job in new if job in self.jobs and not job.spec.runs_nothing))
 
     def offer(self, offers: Iterable[Offer]) -> None:
         tasks = []
@@ -232,11 +235,26 @@ class Engine:
         self._journal.cancelled(running + waiting, skipped)
         return Cancelled(running, waiting, skipped)
 
+    def requeue(self, jobs: Iterable[Job], to_give_way: bool = False) -> list[Job]:
+        """Stop those that run, with their partners, to start them again later. Returns them all."""
+        running = [job for job in _with_partners(jobs) if job.state is State.RUNNING]
+        for job in running:
+            self.attempts[job].stop(Failure.REQUEUED, to_give_way)
+        return running
+
     def prioritize(self, jobs: Iterable[Job]) -> list[Job]:
         """Before all others, also those of earlier calls. Returns them with all that they need."""
         return self.progress.boost(_with_partners(jobs))
 
     # From the loop
+
+    def give_way(self) -> None:
+        """Requeue the preemptible jobs that a waiter has named, and show which jobs are stopping."""
+        named = [job for job in self.broker.asked_to_give_way() if not self.attempts[job].stopped_for]
+        for job in self.requeue(named, to_give_way=True):
+            self.broker.messages.say(f"{job.label} gives way to another job, and will start again.")
+        for attempt in self.attempts.values():
+            attempt.tell_if_stopping()
 
     def review(self) -> None:
         """Keep our place among the other runs, and wake the front end when a waiting job could start."""
@@ -269,7 +287,7 @@ class Engine:
         for attempt in list(self.attempts.values()):
             if self._is_being_cancelled(attempt.job):
                 state = State.CANCELLED
-            elif attempt.outcome.cause in (None, Failure.INTERRUPTED):
+            elif attempt.outcome.cause in _CUT_SHORT:
                 state = State.INTERRUPTED
             else:
                 state = State.FAILED
@@ -298,6 +316,9 @@ class Engine:
         if not is_counted:
             self._count(job, -1)
         self.front_end.settled(job, outcome)
+        if state is State.FAILED and outcome and (hook := self.broker.options.on_fail):
+            log = outcome.log and os.path.abspath(outcome.log)
+            tell_of_failure(hook, job.label, outcome.exit_code, log, os.environ, None, self.broker.messages)
 
     def _free(self) -> dict[str, int]:
         free = Counter({**self.capacity, _GPU_JOBS: self._most_gpu_jobs})
@@ -320,11 +341,9 @@ class Engine:
             return State.DONE, Sequel.NOTHING
         if any(attempt.stopped_for is Failure.CANCELLED for attempt in attempts):
             return State.CANCELLED, Sequel.NOTHING
-        if self.launcher.interrupts and any(
-            own.outcome.cause in (None, Failure.INTERRUPTED) for own in attempts
-        ):
+        if self.launcher.interrupts and any(own.outcome.cause in _CUT_SHORT for own in attempts):
             return State.INTERRUPTED, Sequel.NOTHING
-        if any(attempt.job.setbacks.reruns_for_free for attempt in attempts):
+        if any(own.job.setbacks.reruns_for_free or own.stopped_for is Failure.REQUEUED for own in attempts):
             return State.EXPECTED, Sequel.FREE_RERUN
         if may_retry:
             return State.EXPECTED, Sequel.RETRY

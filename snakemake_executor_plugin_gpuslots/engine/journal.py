@@ -7,7 +7,9 @@ import psutil
 
 from ..broker.broker import Broker
 from ..history.file import Entry, History, PastRun, wall_time
-from ..model.job import Failure, GpuInfo, Job, Notice, Outcome, RunStart
+from ..model.job import STOPPED_BY_US, Failure, GpuInfo, Job, Notice, Outcome, RunStart
+from ..model.run import SHORT_ID
+from ..model.terms import Terms
 from ..model.text import counted, duration, some_of
 from ..planning.queue import Task
 from ..report.summary import gpu_time
@@ -23,6 +25,7 @@ class Journal:
     def __init__(self, broker: Broker, history: History) -> None:
         self.history = history
         self.run = RunStart(0, os.getpid())  # until it begins
+        self.rules: tuple[str, ...] = ()  # of a Snakefile
         self._broker = broker
         self._messages = broker.messages
         self._is_open = False
@@ -47,6 +50,9 @@ class Journal:
             max_gpus=broker.caps.most or None,
             pretend=bool(pool) and broker.machine.pretend,
             lock_dir=broker.options.lock_dir,
+            host=os.uname().nodename,
+            terms=broker.options.terms,
+            rules=self.rules,
         )
         self.history.append(Entry(broker.me.run, begin=self.run))
         if pool:
@@ -58,7 +64,7 @@ class Journal:
 
     def ended(self, job: Job, outcome: Outcome, verdict: str | None) -> None:
         self.history.append(Entry(self._broker.me.run, job=outcome))
-        self._has_failures |= outcome.cause not in (None, Failure.INTERRUPTED, Failure.CANCELLED)
+        self._has_failures |= outcome.cause not in (None, *STOPPED_BY_US)
         if not outcome.gpus:
             return
         self._gpu_attempts.append(outcome)
@@ -70,7 +76,7 @@ class Journal:
             return
         if verdict:
             self._messages.error(f"{job.label} {verdict}")
-        if outcome.cause and outcome.log:
+        if outcome.log and outcome.cause not in (None, Failure.REQUEUED):
             self._messages.error(f"the output of {job.label} is in {outcome.log}")
 
     def notice(self, text: str) -> None:
@@ -129,7 +135,10 @@ class Journal:
         jobs = counted(len(run.last_attempts), "GPU job")
         self._messages.say(f"{jobs} in {duration(seconds)}: {tally(run)}.")
         use = f"this run used {used / (used + idle or 1):.0%} of the time of {counted(gpus, 'GPU')}."
+        report = "gpuslots report"
+        if self.run.terms is Terms.COMMAND:  # several batches may run in one directory
+            report += f" --run {self._broker.me.run[:SHORT_ID]}"
         if self._has_failures:
-            self._messages.say(f"{use} Run `gpuslots report --failed` here to see why jobs failed.")
+            self._messages.say(f"{use} Run `{report} --failed` here to see why jobs failed.")
         else:
-            self._messages.say(f"{use} Run `gpuslots report` here to see where it went and what to declare.")
+            self._messages.say(f"{use} Run `{report}` here to see where it went and what to declare.")

@@ -12,10 +12,11 @@ from ..broker.broker import POLL_SECONDS, Broker
 from ..gpus.monitor import Monitor
 from ..history.file import History
 from ..jobs.supervised import room_for_jobs
+from ..jobs.unsupervised import press_ctrl_c
 from ..ledger.mailbox import Mailbox
 from ..model.gpu import in_words
 from ..model.job import Job, State
-from ..model.text import size
+from ..model.text import shortened, size
 from .attempt import Attempt, Logs
 from .bulletin import Bulletin
 from .engine import Engine, FrontEnd
@@ -43,21 +44,30 @@ class Loop:
         self.inbox = Inbox()
         self.has_failed = False  # by an error of ours
         self._broker = broker
-        self._journal = Journal(broker, history)
+        self.journal = Journal(broker, history)
         self._monitor = Monitor(broker.messages, on_error=lambda error: self.inbox.post(self._fail, error))
-        self.engine = Engine(front_end, broker, self._journal, self._monitor, room_for_jobs(most_jobs))
-        self._bulletin = Bulletin(self.engine, self._journal)
+        self.engine = Engine(front_end, broker, self.journal, self._monitor, room_for_jobs(most_jobs))
+        self.bulletin = Bulletin(self.engine, self.journal)
         self._steering = Steering(self.engine)
         self._mailbox = Mailbox(broker.ledger.directory, broker.me.run)
         self._thread = threading.Thread(target=self._serve, name="gpuslots engine", daemon=True)
         self._is_closed = False
         self._next_bulletin = 0.0
 
-    def start(self, started_in: str) -> None:
-        """`started_in` is the directory in which the user will look for the run, besides the current one."""
-        self._bulletin.add_directory(started_in)
+    def start(self) -> None:
         self.inbox.post(self._learn_history)
         self._thread.start()
+
+    def interrupt(self, number: int) -> bool:
+        """For the handler of INT and HUP. True for the first of them."""
+        launcher = self.engine.launcher
+        if number == signal.SIGHUP:
+            # Both the shell and the kernel may send one, which must not cut the jobs' grace short.
+            if launcher.interrupts:
+                return False
+            self.inbox.post(press_ctrl_c)
+        launcher.interrupt()
+        return launcher.interrupts == 1
 
     def run(self, attempt: Attempt, body: Body, logs: Logs) -> None:
         """In a worker thread. Raises what the body raises, or NotItsFault."""
@@ -69,8 +79,9 @@ class Loop:
             body(attempt.start)
         except BaseException as raised:
             error = raised
-        attempt.finish(failed=error is not None, error=str(error))
-        if attempt.outcome.exit_code in _DIED_OF_TERMINAL:  # perhaps a moment before we hear of it
+        attempt.finish(failed=error is not None, error=error)
+        if attempt.outcome.exit_code in _DIED_OF_TERMINAL and not attempt.stopped_for:
+            # Perhaps a moment before we hear of it.
             self.engine.launcher.await_interrupt()
         if not self.inbox.call(self.engine.ended, attempt):
             raise NotItsFault
@@ -98,29 +109,32 @@ class Loop:
         self.inbox.post(self._close)
         self._thread.join()
 
+    def guarded(self, step: Callable[..., object], *arguments: object) -> None:
+        """For any thread: an error of ours in `step` stops the run, and never ends the thread in silence."""
+        try:
+            step(*arguments)
+        except Exception as error:
+            self.inbox.post(self._fail, error)
+
     def _open(self, attempt: Attempt, logs: Logs) -> None:
-        attempt.open(logs, self._journal.history.folder)
+        attempt.open(logs, self.journal.history.folder)
         if grant := attempt.grant:
             share = f", with {grant.lease.declared or size(grant.share_mib)} of it" if grant.share_mib else ""
-            self._broker.messages.say(f"{attempt.job.label} starts on {in_words(grant.gpus)}{share}")
-            self.inbox.post(self._journal.started, replace(attempt.outcome))
+            command = f": {shortened(attempt.job.command, 200)}" if attempt.job.command else ""
+            self._broker.messages.say(f"{attempt.job.label} starts on {in_words(grant.gpus)}{share}{command}")
+        if attempt.grant or attempt.outcome.log:
+            self.inbox.post(self.journal.started, replace(attempt.outcome))
 
     # The rest runs in the engine's thread.
 
     def _serve(self) -> None:
         while not self._is_closed:
             for event in self.inbox.take(POLL_SECONDS):
-                self._guarded(event)
+                self.guarded(event)
             # A run with no GPU job leaves the ledger alone.
             if self._broker.pool_size and not self._is_closed:
-                for chore in (self._obey_orders, self.engine.review, self._publish):
-                    self._guarded(chore)
-
-    def _guarded(self, step: Callable[[], object]) -> None:
-        try:
-            step()
-        except Exception as error:
-            self._fail(error)
+                for chore in (self._obey_orders, self.engine.give_way, self.engine.review, self._publish):
+                    self.guarded(chore)
 
     def _fail(self, error: BaseException) -> None:
         if self.has_failed:
@@ -134,16 +148,16 @@ class Loop:
         )
 
     def _learn_history(self) -> None:
-        for run in self._journal.history.runs(time.time()):
+        for run in self.journal.history.runs(time.time()):
             self.engine.progress.forecast.estimates.learn_run(run.jobs, run.begin)
 
     def _obey_orders(self) -> None:
         for order in self._mailbox.orders():
             answer = self._steering.obey(order)
-            self._bulletin.publish()  # first, so that `status` agrees with the answer
+            self.bulletin.publish()  # first, so that `status` agrees with the answer
             self._mailbox.answer(order, answer)
             if answer.done:
-                self._bulletin.tell_of(order, answer)
+                self.bulletin.tell_of(order, answer)
                 self.engine.progress.hurry()
                 self._next_bulletin = 0
 
@@ -154,9 +168,9 @@ class Loop:
         self._broker.caps.follow()
         if not any(attempt.is_starting(_START_SECONDS) for attempt in self.engine.attempts.values()):
             self.engine.progress.catch_up()
-        self._bulletin.publish()
+        self.bulletin.publish()
         if not self.engine.stopping:
-            self._bulletin.tell_time_left()
+            self.bulletin.tell_time_left()
         self._next_bulletin = time.monotonic() + _BULLETIN_SECONDS
 
     def _stop_waiting(self) -> list[Attempt]:
@@ -167,10 +181,10 @@ class Loop:
         self._is_closed = True
         self.engine.close()
         self._mailbox.close()
-        self._bulletin.close()
+        self.bulletin.close()
         self._monitor.close()
         self._broker.close()
-        self._journal.end()
+        self.journal.end()
 
 
 def _any_runs(jobs: Collection[Job]) -> bool:

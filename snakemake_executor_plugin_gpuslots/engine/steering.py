@@ -1,4 +1,4 @@
-"""Carries out `gpuslots queue`, `cancel`, `prioritize` and `limit` in a live run."""
+"""Carries out `gpuslots queue`, `cancel`, `requeue`, `prioritize` and `limit` in a live run."""
 
 import heapq
 import time
@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from ..model.job import Job, State
 from ..model.lease import MAX_LABEL
 from ..model.steering import MAX_LISTED, Answer, Listed, Order, Selection
+from ..model.terms import Terms
 from ..model.text import counted, plain, some_of
 from .engine import Engine
+
+_MAX_COMMAND = 2000  # characters, in an answer
 
 
 class Steering:
@@ -26,6 +29,8 @@ class Steering:
                 return self._limit(order.limit)
             case "cancel":
                 return self._cancel(Selection.of(order.words))
+            case "requeue":
+                return self._requeue(Selection.of(order.words))
             case "prioritize":
                 return self._prioritize(Selection.of(order.words))
         return Answer(error="this run's gpuslots is too old for that command.")
@@ -44,9 +49,11 @@ class Steering:
 
     def _no_match(self, selection: Selection) -> Answer:
         rules = some_of(sorted({job.rule for job in self._unfinished()}))
+        fix = f"Write RULE NAME=VALUE, or see `gpuslots queue`. Rules with jobs left: {rules or 'none'}."
+        if self._broker.options.terms is Terms.COMMAND:
+            fix = "Write an option as NAME=VALUE, or see `gpuslots queue`."
         return Answer(
-            error=f"no job that runs or waits matches '{plain(selection.text)[:MAX_LABEL]}'. "
-            f"Write RULE NAME=VALUE, or see `gpuslots queue`. Rules with jobs left: {rules or 'none'}.",
+            error=f"no job that runs or waits matches '{plain(selection.text)[:MAX_LABEL]}'. {fix}",
             matched=False,
         )
 
@@ -74,6 +81,21 @@ class Steering:
                 "its own. Let it end, or stop the run with Ctrl-C."
             )
         return answer
+
+    def _requeue(self, selection: Selection) -> Answer:
+        jobs = selection.among(self._unfinished())
+        if not jobs:
+            return self._no_match(selection)
+        running = [job for job in jobs if job.state is State.RUNNING]
+        if not running:
+            return Answer(
+                error=f"only a running job can be requeued, and none of these runs: {_named(jobs)}."
+            )
+        if inside := [own for job in running for own in (job, *job.partners) if own.spec.has_no_process]:
+            return Answer(error=f"cannot requeue {_named(inside)}: it has no process of its own. Let it end.")
+        if self._engine.stopping:
+            return Answer(error="the run is stopping, and would not start the job again. Let it end.")
+        return Answer(_sentence("Stopping", self._engine.requeue(running), "job", ", to start again"))
 
     def _prioritize(self, selection: Selection) -> Answer:
         jobs = selection.among(self._unfinished())
@@ -154,7 +176,10 @@ class Steering:
 
 def _listed(job: Job, seconds: float | None, left: float | None, reason: str | None) -> Listed:
     gpus = [gpu.label for gpu in job.grant.gpus] if job.grant else []
-    return Listed(job.label, job.rule, job.wildcards, gpus, _rounded(seconds), _rounded(left), reason)
+    command = job.command and job.command[:_MAX_COMMAND]
+    return Listed(
+        job.title, job.rule, job.wildcards, gpus, _rounded(seconds), _rounded(left), reason, command
+    )
 
 
 def _rounded(seconds: float | None) -> float | None:

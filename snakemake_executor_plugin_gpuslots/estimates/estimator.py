@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..model.job import Job, Outcome, RunStart
+from ..model.job import Failure, Job, Outcome, RunStart
 from ..model.request import Request
 from .observations import Described, Observation
 from .peaks import Peaks, since_last_change, with_headroom
@@ -23,6 +23,7 @@ from .times import Times, seconds_of
 FITTED_JOBS = 200
 _KEPT_OF_A_JOB = 3  # observations
 _KEPT_SCALES = 100
+_NEGLIGIBLE_WORK = 0.1  # as a part of a job's time
 
 
 class _JobsPast(NamedTuple):
@@ -100,6 +101,9 @@ class Estimates:
     def __init__(self) -> None:
         self._past: defaultdict[str, _RulesPast] = defaultdict(_RulesPast)
         self._rules: dict[str, RuleEstimates] = {}
+        self._cut_short: defaultdict[str, float] = defaultdict(
+            float
+        )  # seconds since its last success, by job
         self._outdated: set[str] = set()
         self._running: dict[str, list[Observation]] = {}
         self._by_runtime: set[str] = set()  # the rules whose jobs declare different runtimes
@@ -107,7 +111,9 @@ class Estimates:
         self._scale = 60.0
 
     def learn(self, job: Outcome, run: RunStart) -> None:
-        """Of a job that is not done, only its memory."""
+        """Of a job that is not done, or that may have resumed from a checkpoint, only its memory."""
+        if self._may_have_resumed(job):
+            job = replace(job, cause=Failure.REQUEUED)
         if job.seconds is None or not (job.succeeded or job.peak_mib or job.out_of_memory):
             return
         self._past[job.rule].add(Observation.of(job, run))
@@ -170,6 +176,16 @@ class Estimates:
             memory_mib=with_headroom(peak),
             guessed=True,
         )
+
+    def _may_have_resumed(self, job: Outcome) -> bool:
+        """For each attempt in turn. True for a success that followed much work which was cut short."""
+        if job.succeeded:
+            return self._cut_short.pop(job.label, 0) > _NEGLIGIBLE_WORK * (job.seconds or 0)
+        if job.seconds is None:  # it was killed with its run, nobody knows when
+            self._cut_short[job.label] = math.inf
+        elif not job.out_of_memory:
+            self._cut_short[job.label] += job.seconds
+        return False
 
     def _note_runtimes(self, jobs: Iterable[Described]) -> None:
         first: dict[str, float] = {}

@@ -15,7 +15,7 @@ from .kfd import Node
 
 VISIBLE = "ROCR_VISIBLE_DEVICES"
 AMONG_THOSE = "HIP_VISIBLE_DEVICES"
-_ORDINAL = "GPU_DEVICE_ORDINAL"
+ORDINAL = "GPU_DEVICE_ORDINAL"
 NO_GPU = {VISIBLE: ""}
 
 # Programs that only draw are not listed, so this much unlisted memory is taken for theirs.
@@ -90,7 +90,7 @@ class Amd(Backend):
             AMONG_THOSE: ",".join(map(str, range(len(gpus)))),  # Ray insists on it
             # These would narrow the list further.
             cuda.VISIBLE: None,
-            _ORDINAL: None,
+            ORDINAL: None,
         }
 
     def probe(self, gpu: Gpu) -> tuple[str, str]:
@@ -156,7 +156,7 @@ class Amd(Backend):
         """It counts within what the outer one leaves."""
         # HIP reads CUDA's variable too, but beside NVIDIA's GPUs the user means it for those.
         is_for_us = self.gpus[0].index == 0 or VISIBLE in environ
-        names = [AMONG_THOSE, cuda.VISIBLE, _ORDINAL] if is_for_us else [AMONG_THOSE, _ORDINAL]
+        names = [AMONG_THOSE, cuda.VISIBLE, ORDINAL] if is_for_us else [AMONG_THOSE, ORDINAL]
         return next((environ[name] for name in names if name in environ), None)
 
 

@@ -14,6 +14,8 @@ from .backend import CONTAINER_PREFIXES
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 IN_CONTAINERS = "NVIDIA_VISIBLE_DEVICES"  # which GPUs Docker's runtime and `--nvccli` pass in
+ORDER = "CUDA_DEVICE_ORDER"
+OLLAMA_VULKAN = "OLLAMA_VULKAN"
 NO_GPU = {VISIBLE: "", IN_CONTAINERS: "none"}
 
 
@@ -21,7 +23,7 @@ def variables(names: Sequence[str], uuids: Sequence[str] | None, command: str) -
     """`uuids` are None where no driver has told us any."""
     result = {
         VISIBLE: ",".join(names),
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        ORDER: "PCI_BUS_ID",
         IN_CONTAINERS: ",".join(uuids or names),
     }
     if uuids and _may_renumber(command):
@@ -87,4 +89,4 @@ def allowed(
 def _may_count_differently(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> bool:
     are_mixed = len({gpu.name for gpu in gpus}) > 1
     has_indices = entries(environ[VISIBLE])[0].isdecimal()
-    return are_mixed and has_indices and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    return are_mixed and has_indices and environ.get(ORDER) != "PCI_BUS_ID"

@@ -20,6 +20,8 @@ from .pretend import Unmeasured
 
 NO_GPU: Variables = cuda.NO_GPU | amd.NO_GPU
 CHOOSING_VARIABLES = (cuda.VISIBLE, amd.VISIBLE, amd.AMONG_THOSE)
+# All that a back end reads to tell which GPUs are allowed, or sets for a job.
+GPU_VARIABLES = (*CHOOSING_VARIABLES, cuda.ORDER, cuda.IN_CONTAINERS, amd.ORDINAL, cuda.OLLAMA_VULKAN)
 DOUBT_SECONDS = 600  # after which a GPU that has shown nothing more is trusted again
 _READ_SECONDS = 3
 
@@ -44,7 +46,6 @@ class Machine:
         self.pretend = any(isinstance(backend, Unmeasured) and backend.pretend for backend in self.backends)
         self.measures = any(backend.measures for backend in self.backends)
         self.unusable = {index: why for backend in self.backends for index, why in backend.unusable.items()}
-        self.ordered = False  # whether the user has put the pool in an order
         self._faults: dict[str, Fault] = {}
         self._symptoms: dict[str, Symptom] = {}
         self._backend_of = {gpu.uuid: backend for backend in self.backends for gpu in backend.gpus}
@@ -88,14 +89,18 @@ class Machine:
         closed = self.out_of_service()
         return [gpu for gpu in self.gpus if gpu.uuid not in closed]
 
-    def pool(self, built_in_too: bool = False) -> list[Gpu]:
-        """The GPUs to choose from, in order of preference."""
-        devices = self._options.devices
-        allowed = self.allowed_by(os.environ)
-        self.ordered = devices is not None or allowed != [gpu for gpu in self.gpus if gpu in allowed]
-        if devices is None:
-            return [gpu for gpu in allowed if built_in_too or not gpu.built_in] or allowed
-        return self.chosen(devices, os.environ)
+    def pool(self, built_in_too: bool = False, environ: Mapping[str, str] | None = None) -> list[Gpu]:
+        """The GPUs to choose from, in order of preference. `environ` stands in for our own variables."""
+        environ = os.environ if environ is None else environ
+        if self._options.devices is not None:
+            return self.chosen(self._options.devices, environ)
+        allowed = self.allowed_by(environ)
+        return [gpu for gpu in allowed if built_in_too or not gpu.built_in] or allowed
+
+    def is_in_users_order(self, environ: Mapping[str, str] | None = None) -> bool:
+        """Whether the user has put the pool in an order of preference."""
+        allowed = self.allowed_by(os.environ if environ is None else environ)
+        return self._options.devices is not None or allowed != [gpu for gpu in self.gpus if gpu in allowed]
 
     def allowed_by(self, environ: Mapping[str, str]) -> list[Gpu]:
         """Whoever lists some of one maker's GPUs does not mean to add all of another's."""
@@ -105,7 +110,7 @@ class Machine:
         if allowed := [by_uuid[gpu.uuid] for listed in given or [self.gpus] for gpu in listed]:
             return allowed
         raise Refusal(
-            f"the inherited {self._inherited(environ)} allows no GPU. "
+            f"the inherited {self.inherited(environ)} allows no GPU. "
             f"Unset it, or set it to some of {labels(self.gpus)}."
         )
 
@@ -115,7 +120,7 @@ class Machine:
             chosen = named(devices, self.gpus)
             if outside := [gpu for gpu in chosen if gpu not in allowed]:
                 raise Refusal(
-                    f"it names GPU {labels(outside)}, but the inherited {self._inherited(environ)} allows "
+                    f"it names GPU {labels(outside)}, but the inherited {self.inherited(environ)} allows "
                     f"only {labels(allowed)}. Choose among those, or unset the variable."
                 )
         return chosen
@@ -141,7 +146,7 @@ class Machine:
         if inside := [by_uuid[gpu.uuid] for gpu in pool if gpu.uuid in granted]:
             return inside
         raise Refusal(
-            f"this runs inside a lease, and {self._inherited(os.environ)} names none of that lease's GPUs. "
+            f"this runs inside a lease, and {self.inherited(os.environ)} names none of that lease's GPUs. "
             "Leave the variable as gpuslots set it."
         )
 
@@ -196,7 +201,7 @@ class Machine:
         self._faults[gpu.uuid] = fault
         warn(f"{fault.text}. It gets no jobs while that lasts.")
 
-    def _inherited(self, environ: Mapping[str, str]) -> str:
+    def inherited(self, environ: Mapping[str, str]) -> str:
         names = [backend.variable for backend in self.backends] + [amd.AMONG_THOSE, cuda.VISIBLE]
         name = next((name for name in names if name in environ), names[0])
         return f"{name}='{plain(environ.get(name, ''))}'"

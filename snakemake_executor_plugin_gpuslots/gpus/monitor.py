@@ -226,7 +226,7 @@ class Monitor:
     def _note_greed(self, watch: Watch, share_mib: int, here: list[Watch]) -> None:
         for other in here:
             if other is not watch:
-                other.greedy = other.greedy | {watch.job.label}
+                other.greedy = other.greedy | {watch.job.public_label}
         if not watch.lease.guessed:
             self._warn(
                 f"{watch.job.label} exceeds its share of {watch.lease.declared or size(share_mib)} on GPU "
@@ -254,7 +254,7 @@ def _note_visitors(watch: Watch, usage: Attribution, watches: Mapping[str, Watch
     for lease_id, processes in usage.processes.items():
         other = watches[lease_id]
         if other is not watch and other not in watch.beside and any(map(_is_real, processes)):
-            visitors[lease_id] = other.job.label
+            visitors[lease_id] = other.job.public_label
     watch.visitors = watch.visitors | visitors
 
 

@@ -99,7 +99,7 @@ class Nvidia(Backend):
         return cuda.variables(names, uuids, command)
 
     def defaults(self) -> Mapping[str, str]:
-        return {"OLLAMA_VULKAN": "0"}  # through Vulkan, Ollama would take the GPUs that we have hidden
+        return {cuda.OLLAMA_VULKAN: "0"}  # through Vulkan, Ollama would take the GPUs that we have hidden
 
     def probe(self, gpu: Gpu) -> tuple[str, str]:
         return "cuda", re.sub("^(GPU|MIG)-", "", gpu.uuid)

@@ -31,6 +31,7 @@ _DESKTOP_PROGRAMS = (
 )
 ANY_PID = 1  # under gVisor, the driver lists every process as this one
 SUPERVISOR = "gpu-supervisor"  # what `ps` calls one
+RUNNER = "gpuslots-runner"
 _DESKTOP_MIB = 512
 _MAX_ANCESTORS = 100
 _UNREADABLE = (psutil.Error, OverflowError)
@@ -152,6 +153,8 @@ def _lineage(pid: int) -> Iterator[tuple[int, tuple[str, str] | None]]:
             with process.oneshot():
                 parent = process.ppid()
                 name = process.name()
+            if name == RUNNER:  # its jobs are not those of whoever started it
+                return
             if name == SUPERVISOR:
                 with suppress(ValueError):
                     *_, lease, label = process.cmdline()

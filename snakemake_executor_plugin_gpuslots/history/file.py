@@ -1,5 +1,6 @@
 """The history file: JSON Lines, appended to by any number of runs. docs/internals.md describes it."""
 
+import hashlib
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from ..model.stored import Real, fields_of, from_json, to_json
 FOLDER = Path(".snakemake/gpuslots")  # of a workflow, in its working directory
 _CLOCK_OFFSET = time.time() - time.monotonic()
 MAX_BYTES = 12 * 2**20  # for each of the two files
+_BATCHES = "batches"
 _CURRENT = "history.jsonl"
 _OLDER = "history.older.jsonl"
 
@@ -46,7 +48,13 @@ class PastRun:
     state: str  # "ended", "running" or "killed"
     notices: Sequence[Notice] = ()
     id: str = ""
+    folder: Path | None = None  # of its history
     live: Run | None = None  # what it says of itself, if it still runs
+
+    @property
+    def other_host(self) -> str | None:
+        """Where it has not ended as far as we can tell, if that is not here."""
+        return self.begin.host if self.state == "running" and _is_elsewhere(self.begin) else None
 
     @cached_property
     def last_attempts(self) -> list[Outcome]:
@@ -64,8 +72,9 @@ def wall_time() -> float:
 class History:
     """The two files in one folder."""
 
-    def __init__(self, folder: Path, messages: Messages) -> None:
+    def __init__(self, folder: Path, messages: Messages, is_private: bool = False) -> None:
         self.folder = folder
+        self._mode = 0o700 if is_private else 0o777
         self._warn = messages.warn
 
     def append(self, *lines: Entry) -> None:
@@ -74,7 +83,7 @@ class History:
         if not data:
             return
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(self._mode, parents=True, exist_ok=True)
             with open(path, "a+b", buffering=0) as file:
                 length = file.tell()
                 # A torn last line must not take ours with it. One write, so that other runs' stay apart.
@@ -86,6 +95,12 @@ class History:
             self._warn(
                 f"cannot write {path} ({error.strerror}). Jobs go on, but teach us nothing for next time."
             )
+
+    def size(self) -> int:
+        """It changes with every entry."""
+        with suppress(OSError):
+            return (self.folder / _CURRENT).stat().st_size
+        return 0
 
     def read(self) -> Iterator[Entry]:
         """Oldest first. Whatever cannot be understood is skipped."""
@@ -99,11 +114,31 @@ class History:
         for line in self.read():
             runs.setdefault(line.run, []).append(line)
         return [
-            _past_run(own, now) for own in runs.values() if any(line.job or line.unstarted for line in own)
+            _past_run(own, now, self.folder)
+            for own in runs.values()
+            if any(line.job or line.unstarted for line in own)
         ]
 
 
-def _past_run(entries: list[Entry], now: float) -> PastRun:
+def of_batch(outdir: str, messages: Messages) -> History:
+    """Each batch has its own, which only its user can read: it holds the commands."""
+    key = hashlib.sha256(os.fsencode(os.path.realpath(outdir))).hexdigest()[:16]
+    return History(Path.cwd() / FOLDER / _BATCHES / f"{os.geteuid()}-{key}", messages, is_private=True)
+
+
+def histories_in(directory: Path, messages: Messages) -> list[History]:
+    """That of its workflow, and those of its batches."""
+    folder = directory / FOLDER
+    return [History(own, messages) for own in [folder, *sorted(folder.glob(f"{_BATCHES}/*"))]]
+
+
+def runs_in(directory: Path, messages: Messages) -> list[PastRun]:
+    """In the order in which they began."""
+    runs = (run for history in histories_in(directory, messages) for run in history.runs(time.time()))
+    return sorted(runs, key=attrgetter("begin.started"))
+
+
+def _past_run(entries: list[Entry], now: float, folder: Path) -> PastRun:
     jobs = _attempts(entries)
     unstarted = [entry.unstarted for entry in entries if entry.unstarted]
     notices = [entry.notice for entry in entries if entry.notice]
@@ -111,13 +146,13 @@ def _past_run(entries: list[Entry], now: float) -> PastRun:
     if ends := [entry.end for entry in entries if entry.end]:
         until = ends[-1]
         state = "ended"
-    elif _still_runs(begin):
+    elif not _is_elsewhere(begin) and _still_runs(begin):
         until = now
         state = "running"
     else:
         until = max(job.started + (job.seconds or 0) for job in jobs + unstarted)
-        state = "killed"
-    return PastRun(begin, jobs, unstarted, until, state, notices, entries[0].run)
+        state = "running" if _is_elsewhere(begin) else "killed"
+    return PastRun(begin, jobs, unstarted, until, state, notices, entries[0].run, folder)
 
 
 def _attempts(entries: list[Entry]) -> list[Outcome]:
@@ -131,6 +166,10 @@ def _begin(entries: list[Entry], jobs: list[Outcome]) -> RunStart:
         return begins[-1]
     # The opening entry of a very long run may have been rotated away.
     return RunStart(min(job.started for job in jobs), pid=0)
+
+
+def _is_elsewhere(run: RunStart) -> bool:
+    return run.host not in (None, os.uname().nodename)
 
 
 def _still_runs(run: RunStart) -> bool:

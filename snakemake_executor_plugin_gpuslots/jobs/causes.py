@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ..gpus.errors import BROKEN_HARDWARE, OUT_OF_MEMORY
 from ..model.job import Failure, Outcome
@@ -20,12 +20,13 @@ def shell_code(returncode: int) -> int:
     return 128 - returncode if returncode < 0 else returncode
 
 
-def explain(outcome: Outcome, tails: Sequence[bytes], logs: Iterable[str], known: Failure | None) -> None:
+def explain(outcome: Outcome, tails: Sequence[bytes], logs: Sequence[str], known: Failure | None) -> None:
     """Fill in a failed job's cause, unless it is `known`, and its last lines. `logs` are the rule's own."""
     own_logs = {path: tail for path in logs if (tail := tail_of(path)) is not None}
     # Errors come last, where they are sure to be shown: the last tail is that of stderr.
     texts = [text for text in [*tails[:-1], *own_logs.values(), *tails[-1:]] if text.strip()]
-    outcome.log = outcome.log or max(own_logs, key=lambda path: bool(own_logs[path]), default=None)
+    if outcome.log is None or outcome.log in logs:
+        outcome.log = max(own_logs, key=lambda path: bool(own_logs[path]), default=None)
     shown = texts[-_MAX_SOURCES:]
     outcome.last_lines = "\n".join(_last_lines(text, 1 / len(shown)) for text in shown)
     evidence = [] if known else texts

@@ -1,10 +1,9 @@
 """What a job sees of its lease."""
 
-import os
 import random
 import socket
 from collections import ChainMap
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from ..gpus.backend import CONTAINER_PREFIXES, Variables
 from ..gpus.machine import NO_GPU, Machine
@@ -12,13 +11,16 @@ from ..model.errors import Refusal
 from ..model.job import Grant, Job
 from ..model.text import MIB
 from ..settings.table import LOCK_DIR_VARIABLE, Options
+from .nesting import ATTEMPT, JAX_PREALLOCATION, TENSORFLOW_GROWTH
 
-_JAX = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_JAX = (JAX_PREALLOCATION, "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 # Below the kernel's ephemeral range, where any outgoing connection could take the port first.
 _PORTS = range(20000, 29400)
 
 
-def variables_of(job: Job, grant: Grant, machine: Machine, options: Options) -> Variables:
+def variables_of(
+    job: Job, grant: Grant, machine: Machine, options: Options, inherited: Mapping[str, str]
+) -> Variables:
     lease = grant.lease
     variables = {
         **machine.variables(grant.gpus, job.spec.command),
@@ -26,6 +28,7 @@ def variables_of(job: Job, grant: Grant, machine: Machine, options: Options) -> 
         "GPUSLOTS_UUIDS": ",".join(gpu.uuid for gpu in grant.gpus),
         "GPUSLOTS_SLOT": str(lease.parts[0].slot),
         "GPUSLOTS_LEASE": lease.id,
+        ATTEMPT: str(job.starts or 1),
         "MASTER_PORT": str(lease.port),
         "PET_MASTER_PORT": str(lease.port),
         LOCK_DIR_VARIABLE: options.lock_dir,  # so that a nested run finds this lease
@@ -34,7 +37,7 @@ def variables_of(job: Job, grant: Grant, machine: Machine, options: Options) -> 
         total_mib = max(machine.real_size(gpu) or grant.share_mib for gpu in grant.gpus)
         variables |= _of_share(grant.share_mib, total_mib)
     if job.spec.auto or grant.share_mib is not None:
-        variables |= _growing_memory()
+        variables |= _growing_memory(inherited)
     return for_containers_too(variables)
 
 
@@ -44,11 +47,11 @@ def _of_share(mib: int, total_mib: int) -> dict[str, str]:
     return {"GPUSLOTS_MEM_MB": str(mib * MIB // 10**6), "GPUSLOTS_MEM_FRACTION": f"{thousandths / 1000:g}"}
 
 
-def _growing_memory() -> dict[str, str]:
+def _growing_memory(inherited: Mapping[str, str]) -> dict[str, str]:
     """JAX and TensorFlow take most of a GPU at once. That would also hide a job's real need from `auto`."""
-    variables = {"TF_FORCE_GPU_ALLOW_GROWTH": os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", "true")}
-    if not any(name in os.environ for name in _JAX):
-        variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    variables = {TENSORFLOW_GROWTH: inherited.get(TENSORFLOW_GROWTH, "true")}
+    if not any(name in inherited for name in _JAX):
+        variables[JAX_PREALLOCATION] = "false"
     return variables
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from ..model.lease import Lease
+from ..model.lease import MOST_GRACE, Lease
 from . import unsupervised
 from .supervised import Supervised
 
@@ -25,6 +25,7 @@ class Launcher:
 
     def __init__(self) -> None:
         self.interrupts = 0
+        self.ignores_hangup = False  # for its jobs, which get INT from us when the terminal closes
         self.starting = threading.Lock()  # held while a process without a supervisor starts
         self._running: set[JobProcesses] = set()
         self._ended: deque[tuple[float, JobProcesses]] = deque(maxlen=256)
@@ -61,23 +62,28 @@ class Launcher:
         def roots() -> set[int]:
             return {pid for own in jobs for pid in own.live_pids()}
 
-        while roots() and not self.is_in_a_hurry() and time.monotonic() < now + PATIENCE_SECONDS:
+        grace = max((own.grace for own in jobs if own.grace is not None), default=None)
+        deadline = now + (PATIENCE_SECONDS if grace is None else grace)
+        while roots() and not self.is_in_a_hurry() and time.monotonic() < deadline:
             time.sleep(0.02)
         markers = [marker for own in jobs for marker in own.markers]
         leases = [own.lease.id for own in just_ended if own.lease]
         if markers or leases:
-            unsupervised.end(roots(), markers, leases, hurry=self.is_in_a_hurry)
+            unsupervised.end(roots(), markers, leases, self.is_in_a_hurry, grace)
 
 
 class JobProcesses:
     """A job may run several commands in turn. Its worker starts them, and any thread may stop them."""
 
-    def __init__(self, launcher: Launcher, lease: Lease | None) -> None:
+    def __init__(self, launcher: Launcher, lease: Lease | None, grace: float | None) -> None:
         self.lease = lease
+        self.grace = grace
         self.last: Any = None  # a Supervised or a Popen
         self.markers: list[unsupervised.Marker] = []
         self._launcher = launcher
         self._stopped = False
+        self._gives_way = False
+        self._killed = False
         self._ender: threading.Thread | None = None
 
     @property
@@ -91,7 +97,16 @@ class JobProcesses:
         if options.pop("shell", False):
             command = [program or "/bin/sh", "-c", command]
         options.setdefault("patience", PATIENCE_SECONDS)
-        self.last = child = Supervised(command, environment, program=program, lease=self.lease, **options)
+        child = Supervised(
+            command,
+            environment,
+            program=program,
+            lease=self.lease,
+            grace=self.grace,
+            ignores_hangup=self._launcher.ignores_hangup,
+            **options,
+        )
+        self.last = child
         self.pass_on_orders()
         return child
 
@@ -99,13 +114,20 @@ class JobProcesses:
         """A CPU job starts just as under the local executor, but for a marker by which we can find it."""
         with self._launcher.starting, unsupervised.marker() as marker:
             self._refuse_if_stopping()
+            if self._launcher.ignores_hangup and options.get("shell") and isinstance(command, str):
+                command = f"trap '' HUP; {command}"
             self.last = subprocess.Popen(command, env=environment, pass_fds=[marker.fd], **options)
             self.markers.append(marker)
         return self.last
 
-    def stop(self) -> None:
+    def kill(self) -> None:
+        self._killed = True
+        self.stop()
+
+    def stop(self, to_give_way: bool = False) -> None:
         """TERM, and KILL after the grace. Does not wait; `await_end` does."""
         was_stopped = self._stopped
+        self._gives_way |= to_give_way
         self._stopped = True
         self.pass_on_orders()
         if not was_stopped and not self.lease:
@@ -126,8 +148,10 @@ class JobProcesses:
     def pass_on_orders(self) -> None:
         if not isinstance(self.last, Supervised):
             return
-        if self._launcher.is_in_a_hurry():
+        if self._killed or self._launcher.is_in_a_hurry():
             self.last.kill()
+        elif self._gives_way:
+            self.last.give_way()
         elif self._stopped:
             self.last.terminate()
         elif self._launcher.interrupts:
@@ -137,7 +161,8 @@ class JobProcesses:
         with self._launcher.starting:
             roots = self.live_pids()
         if self.markers:
-            unsupervised.end(roots, self.markers, hurry=self._launcher.is_in_a_hurry)
+            grace = min(self.grace, MOST_GRACE) if self.grace and self._gives_way else self.grace
+            unsupervised.end(roots, self.markers, hurry=self._launcher.is_in_a_hurry, grace=grace)
 
     def _refuse_if_stopping(self) -> None:
         if self._launcher.interrupts or self._stopped:

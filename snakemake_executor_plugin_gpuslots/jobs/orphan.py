@@ -54,7 +54,7 @@ def finish(details: Any, locks: list[int], returncode: int, timed_out: bool, tai
 def _complete(job: Outcome, will: Will, code: int, timed_out: bool, tails: list[bytes]) -> None:
     job.exit_code = TERMINATED if timed_out and not code else code
     job.seconds = round(time.monotonic() - will.began, 3)
-    if job.log:
+    if job.log and job.log not in will.own_logs:
         Log(job.log).close(job)
     if job.exit_code:
         explain(job, tails, will.own_logs, Failure.TIME_LIMIT if timed_out else None)

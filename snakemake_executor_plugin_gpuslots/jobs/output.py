@@ -1,10 +1,10 @@
-"""The log that `log-dir` keeps of each GPU job."""
+"""What a job writes: the log that we keep of it, and its own files."""
 
 import hashlib
 import os
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -16,9 +16,9 @@ from .supervisor import TAIL_BYTES
 _MAX_NAME = 200
 
 
-def prepare_log_dir(path: str, flag: str) -> None:
+def prepare_log_dir(path: str, flag: str, mode: int = 0o777) -> None:
     try:
-        os.makedirs(path, exist_ok=True)
+        os.makedirs(path, mode, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         raise Refusal(
@@ -40,8 +40,8 @@ def log_name(rule: str, wildcards: Mapping[str, str]) -> str:
 class Log:
     """A job's output, between a header and a footer. Later attempts are appended."""
 
-    def __init__(self, path: str) -> None:
-        self.fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+    def __init__(self, path: str, is_private: bool = False) -> None:
+        self.fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600 if is_private else 0o666)
 
     def begin(self, job: Outcome, command: str) -> None:
         self._note(
@@ -56,12 +56,19 @@ class Log:
         with suppress(OSError):
             if os.pread(self.fd, 1, max(0, os.fstat(self.fd).st_size - 1)) != b"\n":
                 os.write(self.fd, b"\n")
+        if job.note:
+            self._note(note=job.note)
         self._note(**{"exit code": str(job.exit_code), "seconds": f"{job.seconds or 0:.1f}"})
         os.close(self.fd)
 
     def _note(self, **fields: str) -> None:
         with suppress(OSError):  # the job is worth more than its log
             os.write(self.fd, "".join(f"# {name}: {plain(text)}\n" for name, text in fields.items()).encode())
+
+
+def output_key(files: Iterable[str]) -> str:
+    """By which a run knows an earlier start of a job, without showing colleagues its paths."""
+    return hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *sorted(files)]))).hexdigest()[:32]
 
 
 def tail_of(path: str) -> bytes | None:

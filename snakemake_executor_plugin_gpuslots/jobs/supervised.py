@@ -2,6 +2,7 @@
 
 import errno
 import marshal
+import math
 import os
 import resource
 import shutil
@@ -10,13 +11,14 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
 
 from ..gpus.owners import SUPERVISOR
-from ..model.lease import Lease
+from ..model.lease import MOST_GRACE, Lease
 from . import supervisor, unsupervised
 
 OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)  # as the user set it; jobs get it back
@@ -50,6 +52,11 @@ class Supervised:
         inherited: Sequence[int] = (),
         deadline: float | None = None,
         patience: float,
+        grace: float | None = None,
+        trace: int | None = None,
+        own_session: bool = False,
+        stops_as_by_ctrl_c: bool = False,
+        ignores_hangup: bool = False,
         orphan: tuple[str, object] | None = None,
         is_only_command: bool = False,
         blocked_signals: Sequence[int] = (),
@@ -58,16 +65,20 @@ class Supervised:
         """Raises OSError if the command cannot start.
 
         The streams in `copied` pass through the supervisor, into `log` if there is one. The command has
-        `patience` seconds to answer an interrupt. If we die, the supervisor calls `finish` in the module that
-        `orphan` names. If it `is_only_command` under its lease, the supervisor frees that when we
-        are slow to. `streams` are for `subprocess.Popen`.
+        `patience` seconds to answer an interrupt, unless it has a `grace`. If we die, the supervisor calls
+        `finish` in the module that `orphan` names. If it `is_only_command` under its lease, the supervisor
+        frees that when we are slow to. `streams`, and a directory or a umask, are for `subprocess.Popen`.
         """
         self.returncode: int | None = None
         self.timed_out = False
         self.lost = False  # the supervisor was killed
         self.ended_by_us = False
         self.tails: list[bytes] = []
+        self._killed_by = math.inf  # at the latest, once it has been told to stop
         self._lease = lease
+        self._grace = supervisor.GRACE_SECONDS if grace is None else grace
+        self._patience = patience if grace is None else grace
+        self._deadline = deadline or math.inf
         program = program or command[0]
         inherited = [*inherited, *([] if log is None else [log])]
         standard = [fd for fd, name in enumerate(_STREAMS) if is_passed_on(fd) or streams.get(name)]
@@ -83,15 +94,22 @@ class Supervised:
             "open_files": OPEN_FILES,
             "blocked_signals": list(map(int, blocked_signals)),
             "deadline": deadline,
-            "patience": patience,
+            "patience": self._patience,
+            "grace": grace,
+            "most_grace": MOST_GRACE,
+            "trace": trace,
+            "own_session": own_session,
+            "stops_as_by_ctrl_c": stops_as_by_ctrl_c,
+            "ignores_hangup": ignores_hangup,
             "is_only_command": is_only_command,
             "orphan": orphan and ([path for path in sys.path if os.path.isabs(path)], *orphan),
         }
         payload = marshal.dumps((_code(), spec))
+        passed = [*locks, *inherited, *([] if trace is None else [trace])]
         with _starting:
             self._socket, theirs = socket.socketpair()
             with theirs:
-                self._process = _start(theirs.fileno(), len(payload), lease, [*locks, *inherited], streams)
+                self._process = _start(theirs.fileno(), len(payload), lease, passed, streams)
         self.stdin = self._process.stdin
         self.stdout = self._process.stdout
         self._say(payload)
@@ -122,15 +140,29 @@ class Supervised:
 
     def interrupt(self) -> None:
         """Let the command answer a signal that it has had already, then end its tree."""
-        self._say(supervisor.INTERRUPT)
+        self._order(supervisor.INTERRUPT, self._patience + self._grace)
 
     def terminate(self) -> None:
         self.ended_by_us = True
-        self._say(supervisor.END)
+        self._order(supervisor.END, self._grace)
+
+    def give_way(self) -> None:
+        self.ended_by_us = True
+        self._order(supervisor.GIVE_WAY, min(self._grace, MOST_GRACE))
 
     def kill(self) -> None:
         self.ended_by_us = True
-        self._say(supervisor.KILL)
+        self._order(supervisor.KILL, 0)
+
+    def stopping_until(self) -> float | None:
+        """When it is killed at the latest, if it is being stopped."""
+        if time.monotonic() >= self._deadline:
+            return min(self._killed_by, self._deadline + self._grace)
+        return None if self._killed_by == math.inf else self._killed_by
+
+    def _order(self, order: bytes, seconds_left: float) -> None:
+        self._killed_by = min(self._killed_by, time.monotonic() + seconds_left)
+        self._say(order)
 
     def _fail_to_start(self) -> NoReturn:
         """The supervisor has answered with an error's number, negated, or not at all."""
@@ -141,7 +173,7 @@ class Supervised:
         raise OSError(number, os.strerror(number))
 
     def _end_in_its_place(self, roots: list[int]) -> None:
-        unsupervised.end(roots, lease_ids=[self._lease.id] if self._lease else [])
+        unsupervised.end(roots, lease_ids=[self._lease.id] if self._lease else [], grace=self._grace)
 
     def _say(self, data: bytes) -> None:
         with suppress(OSError):
@@ -171,6 +203,8 @@ class Supervised:
 
 
 def _found(program: str, environment: Mapping[str, str]) -> str:
+    if "/" in program:  # it may be meant from another directory than ours
+        return program
     return shutil.which(program, path=environment.get("PATH")) or program
 
 

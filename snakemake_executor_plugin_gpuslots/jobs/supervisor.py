@@ -25,10 +25,16 @@ if TYPE_CHECKING:
 # What the owner may say.
 INTERRUPT = b"i"
 END = b"e"
+GIVE_WAY = b"g"  # as END, but with a grace that is bounded
 KILL = b"k"
 HEARD = b"h"  # of the command's exit code
+# What others may say, once the owner is gone.
+END_SIGNAL = _signal.SIGRTMIN
+KILL_SIGNAL = _signal.SIGRTMIN + 1
 
-GRACE_SECONDS = 10.0  # between TERM and KILL
+GRACE_SECONDS = 10.0  # between TERM and KILL, unless the user says otherwise
+DYING_SECONDS = 10.0  # after KILL: a process in the driver may take its time to die, or never do
+RUNNER_MODULE = b"snakemake_executor_plugin_gpuslots.commands.runner"
 TAIL_BYTES = 64 * 1024
 _CATCH_UP_SECONDS = 0.5  # for a slow reader, before we report without it
 # For what a command has left to end by itself, as the `tee` of `2> >(tee log)` does. And for our owner to
@@ -119,14 +125,17 @@ class Supervisor:
         self._limit = spec["deadline"] or _NEVER
         self._term_at = _NEVER
         self._kill_at = _NEVER
+        self._grace = GRACE_SECONDS if spec["grace"] is None else spec["grace"]
+        self._nested: set[int] = set()  # supervisors below us, whose jobs have a grace of their own
         self._timed_out = False
         self._interrupted = False
         self._ending = False  # TERM has gone out
         self._answered = False  # the owner has heard of the command's end
         self._wakeups, writer = posix.pipe2(posix.O_NONBLOCK | posix.O_CLOEXEC)
         _signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        _signal.signal(_signal.SIGCHLD, lambda *_: None)
-        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGCHLD])
+        for number in (_signal.SIGCHLD, END_SIGNAL, KILL_SIGNAL):
+            _signal.signal(number, lambda *_: None)
+            _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [number])
         posix.set_inheritable(owner, False)
 
     def run(self) -> None:
@@ -137,6 +146,7 @@ class Supervisor:
             return
         self._tell(self._pid)
         self._await_command()
+        self._leave_trace(self._code, self._timed_out, self._ending or self._interrupted)
         self._tell((self._code, self._timed_out, self._tails()))
         self._await_answer()
         posix.waitpid(self._pid, 0)  # not sooner, since `benchmark:` looks the PID up
@@ -152,6 +162,9 @@ class Supervisor:
         last_words = time.monotonic() + _LAST_WORDS_SECONDS
         while self._others() and (seconds := last_words - time.monotonic()) > 0:
             self._step(seconds)
+        may_still_save = self._spec["grace"] is not None or self._nested
+        while self._interrupted and may_still_save and not self._ending and self._others():
+            self._step()
         if self._interrupted or self._ending:
             self._end_tree()
 
@@ -171,6 +184,8 @@ class Supervisor:
         """What a job leaves behind would die of SIGPIPE without us, and nobody could tell whose it is."""
         for fd in self._locks:
             posix.close(fd)
+        if self._spec["trace"] is not None:
+            posix.close(self._spec["trace"])
         self._limit = _NEVER
         self._term_at = _NEVER
         self._kill_at = _NEVER
@@ -190,6 +205,11 @@ class Supervisor:
         self._locks = [fcntl.fcntl(fd, fcntl.F_DUPFD, floor) for fd in spec["locks"]]
         for fd in spec["locks"]:
             posix.close(fd)
+        if spec["trace"] is not None:
+            posix.set_inheritable(spec["trace"], False)
+        self._leave_trace(posix.getpid())
+        if spec["ignores_hangup"]:  # and so does the command
+            _signal.signal(_signal.SIGHUP, _signal.SIG_IGN)
         self._pid = posix.posix_spawn(
             spec["program"],
             spec["command"],
@@ -197,13 +217,23 @@ class Supervisor:
             file_actions=[(posix.POSIX_SPAWN_DUP2, inlet, fd) for fd, inlet in inlets.items()],
             setsigmask=spec["blocked_signals"],
             setsigdef=(_signal.SIGPIPE, _signal.SIGXFSZ),  # Python ignores these
+            setsid=spec["own_session"],
         )
-        # The job stays in its owner's process group, where the terminal reaches it. We must not.
+        # Most jobs stay in their owner's process group, where the terminal reaches them. We must not.
         posix.setsid()
         for fd in {*spec["inherited"], *inlets.values()} - {copier.target for copier in self._copiers}:
             posix.close(fd)
         for copier in self._copiers:
             _thread.start_new_thread(copier.run, ())
+
+    def _leave_trace(self, *numbers: int | None) -> None:
+        """See jobs/trace.py."""
+        if self._spec["trace"] is None:
+            return
+        try:  # noqa: SIM105 (contextlib is slow to import)
+            posix.write(self._spec["trace"], b" ".join(b"%d" % (number or 0) for number in numbers) + b"\n")
+        except OSError:
+            pass
 
     def _make_copiers(self) -> dict[int, int]:
         """Streams that go to one place share a copier, which keeps their order."""
@@ -266,13 +296,20 @@ class Supervisor:
                 data = b""
             if fd == self._owner:
                 self._hear(data)
+            elif KILL_SIGNAL in data:
+                self._hear(KILL)
+            elif END_SIGNAL in data:
+                self._hear(END)
 
     def _keep_deadlines(self) -> None:
         now = time.monotonic()
         if now >= self._limit:
             self._timed_out = True
             self._limit = _NEVER
-            self._term_at = now
+            self._stop(now)
+        if now >= self._term_at and self._nested:
+            self._nested &= set(_descendants())
+            self._term_at = now + self._spec["patience"]
         if now >= self._term_at:
             self._terminate()
         if now >= self._kill_at:
@@ -293,24 +330,34 @@ class Supervisor:
         if INTERRUPT in data:
             self._interrupted = True
             self._term_at = min(self._term_at, now + self._spec["patience"])
-        if END in data:
-            self._term_at = now
+        if GIVE_WAY in data:
+            self._grace = min(self._grace, self._spec["most_grace"])
+        if END in data or GIVE_WAY in data:
+            self._stop(now)
         if KILL in data:
             self._ending = True
             self._kill_at = now
         self._answered |= HEARD in data
 
+    def _stop(self, now: float) -> None:
+        if not self._spec["stops_as_by_ctrl_c"]:
+            self._term_at = now
+        elif self._pid and not self._interrupted:
+            name = b"%s\n" % self._spec["name"]
+            self._nested = {pid for pid in _descendants() if _text(f"/proc/{pid}/comm") == name}
+            self._hear(INTERRUPT)
+            _kill(-self._pid, _signal.SIGINT)
+
     def _terminate(self) -> None:
         self._term_at = _NEVER
         if not self._ending:
             self._ending = True
-            self._kill_at = time.monotonic() + GRACE_SECONDS
+            self._kill_at = time.monotonic() + self._grace
             _send(_signal.SIGTERM, _signal.SIGCONT)  # a stopped process runs no trap
 
     def _end_tree(self) -> None:
         self._terminate()
-        # A process in the driver may take its time to die, or never do.
-        while self._others() and time.monotonic() < self._kill_at + GRACE_SECONDS:
+        while self._others() and time.monotonic() < self._kill_at + DYING_SECONDS:
             self._step()
 
     def _others(self) -> bool:
@@ -337,6 +384,15 @@ class Supervisor:
 
 
 def _children(pid: int) -> list[int]:
+    """Without a queue's runner, which outlives whoever happened to start it."""
+    return [child for child in _all_children(pid) if not _is_runner(child)]
+
+
+def _is_runner(pid: int) -> bool:
+    return RUNNER_MODULE in _text(f"/proc/{pid}/cmdline").split(b"\0")[1:5]
+
+
+def _all_children(pid: int) -> list[int]:
     try:
         threads = posix.listdir(f"/proc/{pid}/task")
     except OSError:
@@ -362,17 +418,26 @@ def _text(path: str) -> bytes:
         return b""
 
 
-def _send(*signals: int) -> None:
-    """To all our descendants, parents first: a shell whose child died first would run its next command."""
+def _descendants() -> list[int]:
+    """Parents first: a shell whose child died first would run its next command."""
     tree = _children(posix.getpid())
     for pid in tree:
         tree += _children(pid)
+    return tree
+
+
+def _send(*signals: int) -> None:
+    tree = _descendants()
     for number in signals:
         for pid in tree:
-            try:  # noqa: SIM105 (contextlib is slow to import)
-                posix.kill(pid, number)
-            except OSError:
-                pass
+            _kill(pid, number)
+
+
+def _kill(pid: int, number: int) -> None:
+    try:  # noqa: SIM105 (contextlib is slow to import)
+        posix.kill(pid, number)
+    except OSError:
+        pass
 
 
 def _wait_for(fd: int, event: int, milliseconds: int | None = None) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from .supervisor import GRACE_SECONDS
+from .supervisor import DYING_SECONDS, GRACE_SECONDS
 
 
 class Marker(NamedTuple):
@@ -41,6 +41,7 @@ def end(
     markers: Collection[Marker] = (),
     lease_ids: Collection[str] = (),
     hurry: Callable[[], bool] = lambda: False,
+    grace: float | None = None,
 ) -> None:
     """These processes, those that have inherited one of the markers or leases, and all their descendants."""
     fds = {marker.fd for marker in markers}
@@ -51,7 +52,15 @@ def end(
             return True
         return bool(lease_ids) and _lease_of(pid) in lease_ids
 
-    _end(belongs, hurry)
+    _end(belongs, hurry, GRACE_SECONDS if grace is None else grace)
+
+
+def press_ctrl_c() -> None:
+    """Send INT to those of our descendants that a terminal's Ctrl-C would have reached."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            if os.getpgid(process.pid) == os.getpgrp():
+                process.send_signal(signal.SIGINT)
 
 
 def _name_of(pid: int, fd: int) -> str | None:
@@ -66,17 +75,16 @@ def _lease_of(pid: int) -> str | None:
     return None
 
 
-def _end(belongs: Callable[[int], bool], hurry: Callable[[], bool]) -> None:
+def _end(belongs: Callable[[int], bool], hurry: Callable[[], bool], grace: float) -> None:
     """TERM, a grace time for traps to run, then KILL. The process table is read once for each."""
     members = _members(belongs, [])
     for number in (signal.SIGTERM, signal.SIGCONT):  # a stopped process runs no trap
         _send(members, number)
-    deadline = time.monotonic() + GRACE_SECONDS
+    deadline = time.monotonic() + grace
     while members and time.monotonic() < deadline and not hurry():
         time.sleep(0.05)
         members = list(filter(_is_alive, members)) or _members(belongs, [])  # traps start processes too
-    # A process in the driver may take its time to die, or never do.
-    deadline = time.monotonic() + GRACE_SECONDS
+    deadline = time.monotonic() + DYING_SECONDS
     while members and time.monotonic() < deadline:
         members = _members(belongs, members)
         _send(members, signal.SIGKILL)

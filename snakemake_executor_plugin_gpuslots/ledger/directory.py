@@ -57,14 +57,17 @@ class LiveFile:
 class OwnFile:
     """Appears locked and whole, and is never renamed: a listing could miss it."""
 
-    def __init__(self, directory: str, name: str, data: bytes) -> None:
+    def __init__(self, directory: str, name: str, data: bytes, only_for: int | None = None) -> None:
+        """Everyone may read it, unless it is `only_for` one user."""
         self.path = os.path.join(directory, name)
         self._size = 0
         draft = os.path.join(directory, new_id() + _DRAFT)
         self.fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(self.fd, fcntl.LOCK_EX)
-            os.fchmod(self.fd, 0o644)  # whatever the umask
+            os.fchmod(self.fd, 0o644 if only_for is None else 0o600)  # whatever the umask
+            if only_for not in (None, os.geteuid()):  # then we are root
+                os.fchown(self.fd, only_for or 0, -1)
             self.write(data)
             os.rename(draft, self.path)
         except BaseException:
@@ -108,13 +111,13 @@ class Directory:
             cause = "its file system does not support flock" if no_flock else str(error.strerror)
             raise self._refusal(cause, fixes.get(error.errno or 0, "Put that right")) from None
 
-    def publish(self, name: str, data: bytes) -> OwnFile:
+    def publish(self, name: str, data: bytes, only_for: int | None = None) -> OwnFile:
         with self.explaining():
             for _ in range(3):
                 self._enter()
                 with suppress(FileNotFoundError):  # deleted at this very moment
-                    return OwnFile(self.path, name, data)
-            return OwnFile(self.path, name, data)
+                    return OwnFile(self.path, name, data, only_for)
+            return OwnFile(self.path, name, data, only_for)
 
     def names(self) -> list[str]:
         with self.explaining():

@@ -139,7 +139,14 @@ class Ledger:
             elif lease.confirmed or now - lease.claimed < STALE_SECONDS:
                 lease.parts = tuple(own for part in lease.parts for own in _in_our_names(part, gpus))
                 leases.append(_of_file(lease, file))
+        self._mark_orphans(leases, names)
         return self._scoped(leases + unknown, self._tickets(names, whole_lines)), not unknown
+
+    def _mark_orphans(self, leases: list[Lease], names: list[str]) -> None:
+        if preemptible := [lease for lease in leases if lease.preemptible]:
+            live = {file.name for file in self.directory.live(names, (".run",), most=0)}
+            for lease in preemptible:
+                lease.is_orphan = f"{lease.run}.run" not in live
 
     def _without_record(self, files: list[LiveFile], gpus: Collection[Gpu]) -> list[Lease]:
         recorded = {file.name[:ID_DIGITS] for file in files}

@@ -2,9 +2,11 @@
 
 import fcntl
 import os
+import struct
 
 # Anyone can plant a link or a FIFO in a shared directory.
 SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+FLOCK = struct.Struct("hhqqi4x")  # struct flock on 64-bit Linux
 
 
 def try_lock(fd: int, mode: int) -> bool:
@@ -27,3 +29,17 @@ def is_at(fd: int, path: str) -> bool:
         return os.path.samestat(os.fstat(fd), os.lstat(path))
     except OSError:
         return False
+
+
+def try_to_own(fd: int) -> bool:
+    """A lock that `is_owned` can test without taking it for a moment, as it would have to with flock."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def is_owned(fd: int) -> bool:
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+    return bool(FLOCK.unpack(found)[0] != fcntl.F_UNLCK)

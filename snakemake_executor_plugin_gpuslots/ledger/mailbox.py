@@ -1,6 +1,7 @@
 """Orders for a live run, and its answers, as files in the ledger.
 
 Anyone can write there, so a file counts only if its owner is the right user and nobody else can change it.
+Nobody else can read them, since they may hold a job's arguments.
 A run puts up a receipt before it obeys, and obeys no order that has expired by then. So a sender who finds
 no receipt after that time knows that nothing was done.
 """
@@ -84,7 +85,7 @@ class Mailbox:
     def _reply(self, order: Order, suffix: str, data: bytes) -> bool:
         with suppress(LedgerError):
             name = f"{order.name}.{new_id()}.{suffix}"  # which nobody can take first
-            file = self._directory.publish(name, data)
+            file = self._directory.publish(name, data, only_for=os.geteuid())
             self._replies.setdefault(order.name, []).append(file)
             return True
         return False
@@ -98,7 +99,7 @@ def send(directory: Directory, run_id: str, uid: int, order: Order) -> Answer | 
     """To a run that belongs to `uid`."""
     order.name = f"{run_id}.{new_id()}.order"
     order.expires = time.monotonic() + PATIENCE_SECONDS
-    file = directory.publish(order.name, to_json(fields_of(order)))
+    file = directory.publish(order.name, to_json(fields_of(order)), only_for=uid)
     try:
         while True:
             time.sleep(_POLL_SECONDS)

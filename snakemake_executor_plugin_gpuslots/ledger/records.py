@@ -16,7 +16,7 @@ MAX_BYTES = 128 * 1024
 # Beyond these, a ticket could keep its readers busy.
 _MAX_GPUS = 1000
 _MAX_PLACEMENTS = 512
-_NOT_STORED = ("id", "uid", "user", "stuck")
+_NOT_STORED = ("id", "uid", "user", "stuck", "is_orphan")
 
 Record = TypeVar("Record", Lease, Ticket)
 
@@ -54,6 +54,7 @@ def load_lease(data: bytes) -> Lease | None:
         return None
     lease.label = plain(lease.label[:MAX_LABEL])
     lease.stuck = not lease.pid
+    lease.is_orphan = False
     lease.declared = lease.declared and plain(lease.declared[:MAX_LABEL])
     return _shifted(lease, -(clock_offset() if lease.clock is None else lease.clock))
 

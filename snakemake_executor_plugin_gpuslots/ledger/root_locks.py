@@ -8,17 +8,16 @@ directory, so this disturbs no other program.
 
 import fcntl
 import os
-import struct
 import sys
 import zlib
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from ..model.lease import Lease
+from .locks import FLOCK
 
 ID_DIGITS = 8  # of a lease's id, in hexadecimal, that choose its byte
 _SPAN = 1 << 4 * ID_DIGITS
-_FLOCK = struct.Struct("hhqqi4x")  # struct flock on 64-bit Linux
 
 
 def take(ledger: str, lease: Lease) -> int:
@@ -68,14 +67,14 @@ def _set(fd: int, kind: int, start: int, length: int) -> None:
     # Where such locks don't exist, the records alone guard the GPUs.
     if sys.platform == "linux":
         with suppress(OSError):
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
 
 
 def _locked_byte(fd: int, low: int, high: int) -> int | None:
     if sys.platform == "linux":
         with suppress(OSError):
-            query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, low, high - low, 0)
-            kind, _, start, length, _ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, query))
+            query = FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, low, high - low, 0)
+            kind, _, start, length, _ = FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, query))
             if kind != fcntl.F_UNLCK and length == 1:
                 return int(start)
     return None

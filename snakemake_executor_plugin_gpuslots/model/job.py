@@ -10,6 +10,7 @@ from .gpu import Gpu
 from .lease import Lease
 from .request import Request
 from .stored import Bytes, Real, Whole
+from .terms import Terms
 from .text import job_label
 
 
@@ -23,6 +24,11 @@ class Failure(StrEnum):
     BROKEN_GPU = "broken_gpu"
     CANCELLED = "cancelled"
     INTERRUPTED = "interrupted"
+    REQUEUED = "requeued"
+
+
+# These are no fault of the job's, and no failure.
+STOPPED_BY_US = (Failure.CANCELLED, Failure.INTERRUPTED, Failure.REQUEUED)
 
 
 class Outcome(Struct, rename={"gpus": "cards"}):
@@ -51,6 +57,9 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     squeezed_by: list[str] = []  # neighbours that were beyond their share when it ran out of memory
     input_bytes: Bytes | None = None
     neighbours: Real | None = None  # the run's other jobs on its GPU, on average over its time
+    command: str | None = None  # of a batch's job or a submitted one, whose history is private
+    time_limit: Real | None = None  # seconds
+    asked: dict[str, str] = {}  # a rule's resources that speak of GPUs, as it wrote them
 
     @property
     def failure(self) -> str | None:
@@ -90,6 +99,9 @@ class RunStart(Struct, frozen=True, rename={"gpus": "cards", "max_gpus": "max_ca
     max_gpus: Whole | None = None
     pretend: bool = False
     lock_dir: str | None = None  # where a live run tells of its progress
+    host: str | None = None  # on which `pid` means something
+    terms: Terms = Terms.RULE
+    rules: tuple[str, ...] = ()  # all of its Snakefile's that run something
 
 
 class State(StrEnum):
@@ -118,10 +130,15 @@ class Spec:
     auto: bool = False  # we may guess a share for it
     runtime: float | None = None  # as declared, in minutes
     time_limit: float | None = None  # seconds
+    timeout: float | None = None  # seconds of waiting, if it has its own
+    grace: float | None = None  # seconds from TERM to KILL, if its user has said
+    preemptible: bool = False
+    asked: tuple[tuple[str, str], ...] = ()  # as in `Outcome`
     output_key: str | None = None  # a digest of the files that it writes
     command: str = ""  # enough of it to tell what kind of container it starts
     input_bytes: int | None = None  # known once it is ready
     in_order: bool = False  # its user expects jobs to start as they are listed
+    first_come: bool = False  # and no estimate may change that order
     runs_nothing: bool = False  # as `rule all`
     adds_jobs: bool = False  # as a checkpoint does
     is_service: bool = False  # it runs until it is told to stop
@@ -162,9 +179,10 @@ class Job:
     wildcards: dict[str, str] = field(default_factory=dict)
     spec: Spec = _ASKS_NOTHING
     handle: Any = None  # what the front end calls it
-    partners: tuple["Job", ...] = field(
-        default=(), repr=False
-    )  # that pipes join to it, as the front end says
+    partners: tuple["Job", ...] = field(default=(), repr=False)  # that pipes join to it
+    command: str | None = None  # as its user would type it, if it is a plain command
+    public_label: str = ""  # what colleagues see. Default: `label`.
+    title: str = ""  # what `gpuslots queue` calls it. Default: `label`.
     label: str = field(init=False)
     state: State = State.EXPECTED
     grant: Grant | None = None  # from its start until the front end's word
@@ -174,11 +192,8 @@ class Job:
 
     def __post_init__(self) -> None:
         self.label = job_label(self.rule, self.wildcards)
-
-    @property
-    def public_label(self) -> str:
-        """What colleagues see."""
-        return self.label
+        self.public_label = self.public_label or self.label
+        self.title = self.title or self.label
 
     @property
     def runtime(self) -> float | None:
@@ -191,6 +206,9 @@ class Job:
     def outcome(self, now: float, grant: Grant | None = None) -> Outcome:
         """As it stands at an attempt's start."""
         outcome = Outcome(self.rule, self.wildcards, now, runtime=self.runtime, input_bytes=self.input_bytes)
+        outcome.command = self.command
+        outcome.time_limit = self.spec.time_limit
+        outcome.asked = dict(self.spec.asked)
         if grant:
             outcome.gpus = [gpu.label for gpu in grant.gpus]
             outcome.booked_mib = grant.share_mib

@@ -11,6 +11,7 @@ from .request import WHOLE, Request
 from .stored import Real, Whole
 
 MAX_LABEL = 200
+MOST_GRACE = 300  # seconds, for a job that gives way
 
 
 class Part(Struct, frozen=True):
@@ -39,6 +40,7 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
     company: str | None = None  # it shares only with leases that have the same
     asked: Real = 0  # since when jobs of its kind had been waiting for a turn
     clock: Real | None = None  # how far the wall clock was ahead, in which the first release keeps times
+    preemptible: bool = False
     # These are rewritten in place. They come last so that a torn read cannot change the above.
     claimed: Real = 0
     confirmed: bool = True
@@ -47,17 +49,24 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
     sampled: Real | None = None  # when its owner last looked at what it does
     idle_since: dict[str, Real] = {}  # by UUID, for the GPUs on which it does nothing
     idle_gpu_seconds: Real = 0
+    stopping: Real | None = None  # its job has been told to stop, and is killed by then
     # These are not stored.
     id: str = ""
     uid: int = -1
     user: str = ""  # the file's owner, since a record could name anyone
     stuck: bool = False  # nothing suggests that it will end, so nobody reserves GPUs behind it
+    is_orphan: bool = False  # it is preemptible, but its run is gone
+
+    def idle_seconds(self, now: float) -> float:
+        """For how long its GPUs have been idle in all, on average."""
+        unsaved = len(self.idle_since) * max(0, now - (self.sampled or now))
+        return (self.idle_gpu_seconds + unsaved) / len(self.parts)
 
     def on(self, uuid: str) -> Part:
         return next(part for part in self.parts if part.uuid == uuid)
 
 
-class Reservation(Struct, frozen=True):
+class Reservation(Struct, frozen=True, omit_defaults=True):
     """GPUs that are left idle as they drain, so that small jobs cannot pass a large one for ever."""
 
     label: str  # of the job that they are reserved for
@@ -66,10 +75,19 @@ class Reservation(Struct, frozen=True):
     start: Real  # the job cannot start sooner, as far as anyone knows
     until: Real  # when it gives up, unless it has started
     lead: Real  # how long before `start` the GPUs close to jobs of unknown length
+    is_open_ended: bool = False  # it waits for a job whose end is unknown
+    victims: tuple[str, ...] = ()  # the leases that must give way
+
+    @property
+    def closes(self) -> float:
+        """Jobs that end before this may use the GPUs."""
+        return max(self.start, self.until) if self.is_open_ended else self.start
 
     def admits(self, seconds: float | None, now: float) -> bool:
         """Whether a job of this length may use the GPUs in the meantime."""
-        return now + (self.lead if seconds is None else seconds) < self.start
+        if seconds is None:
+            return now + self.lead < self.start
+        return now + seconds < self.closes
 
 
 class Want(Struct, frozen=True, omit_defaults=True, rename={"reservable": "may_keep", "reservation": "keep"}):

@@ -1,19 +1,22 @@
 """What a user can ask of a live run, and how they name its jobs."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from .job import Job
+from .arguments import abbreviated
+from .job import Job, Outcome
 from .stored import Real, Whole
 
 MAX_LISTED = 100  # running jobs in an answer, and as many waiting ones
 
+Named = TypeVar("Named", Job, Outcome)
+
 
 class Order(Struct):
-    command: str  # queue, cancel, prioritize or limit
+    command: str  # queue, cancel, requeue, prioritize or limit
     words: list[str] = []  # that name the jobs
     limit: Whole | None = None
     # So that a copy of the file under another name, or at a later time, is no order.
@@ -31,6 +34,7 @@ class Listed(Struct):
     seconds: Real | None  # for which it has run or waited
     seconds_left: Real | None  # an estimate: for a waiting job, its whole time
     reason: str | None  # why it waits
+    command: str | None = None
 
 
 class Answer(Struct):
@@ -61,14 +65,17 @@ class Selection(NamedTuple):
         rules = frozenset(name for name, equals, _ in parts if not equals)
         return cls(text, rules, tuple((name, value) for name, equals, value in parts if equals))
 
-    def among(self, jobs: Iterable[Job]) -> list[Job]:
-        jobs = [job for job in jobs if not job.spec.runs_nothing]
+    def among(self, jobs: Iterable[Named]) -> list[Named]:
+        jobs = list(jobs)
         exact = [job for job in jobs if job.label == self.text]
-        return exact or [job for job in jobs if self._matches(job)]
+        return exact or [job for job in jobs if self.matches(job.rule, job.wildcards, bool(job.command))]
 
     def could_match(self, rule: str, wildcards: Collection[str]) -> bool:
         return bool(self.text) and self.rules <= {rule} and all(name in wildcards for name, _ in self.values)
 
-    def _matches(self, job: Job) -> bool:
-        has_values = all(job.wildcards.get(name) == value for name, value in self.values)
-        return has_values and self.could_match(job.rule, job.wildcards)
+    def matches(self, rule: str, wildcards: Mapping[str, str], is_command: bool) -> bool:
+        """A command is also known by each of its arguments."""
+        names = {rule, *wildcards.values()} if is_command else {rule}
+        has_names = all(name in names or abbreviated(name) in names for name in self.rules)
+        has_values = all(wildcards.get(name) in (value, abbreviated(value)) for name, value in self.values)
+        return bool(self.text) and has_names and has_values

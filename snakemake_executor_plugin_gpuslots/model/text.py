@@ -50,3 +50,7 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
+
+
+def shortened(text: str, most: int) -> str:
+    return plain(text if len(text) <= most else f"{text[: most - 3]}...")

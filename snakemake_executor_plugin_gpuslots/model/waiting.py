@@ -18,15 +18,17 @@ class WaitCause(StrEnum):
     LOST = "lost"
     OUT_OF_SERVICE = "out_of_service"
     LEDGER = "ledger"
+    GIVING_WAY = "giving_way"
 
     @property
     def times_out(self) -> bool:
-        """Whether something other than the run itself is to blame."""
-        return self not in (WaitCause.CORES, WaitCause.OWN, WaitCause.LIMIT, WaitCause.STAGGER)
+        """Not where the run itself is the cause, nor where to give up would have stopped a job in vain."""
+        own = (WaitCause.CORES, WaitCause.OWN, WaitCause.LIMIT, WaitCause.STAGGER)
+        return self not in (*own, WaitCause.GIVING_WAY)
 
 
 SUMMARIES: dict[str, str] = {
-    WaitCause.CORES: "no free core or other Snakemake resource",
+    WaitCause.CORES: "no free core or other resource",
     WaitCause.OWN: "GPUs held or kept by this run's jobs",
     WaitCause.LIMIT: "a limit on how many GPUs may be held",
     WaitCause.STAGGER: "staggered starts",
@@ -36,6 +38,7 @@ SUMMARIES: dict[str, str] = {
     WaitCause.LOST: "a GPU that stopped answering",
     WaitCause.OUT_OF_SERVICE: "a GPU that was out of service",
     WaitCause.LEDGER: "a ledger that could not be used",
+    WaitCause.GIVING_WAY: "preemptible jobs that were giving way",
 }
 
 THIS_RUN = "this run"

@@ -54,7 +54,7 @@ class Backfill:
 
     def _yet_to_begin(self) -> Reservations:
         reserved = [*self._board.reserved.values(), *self._cores.reserved]
-        return frozenset(reservation for reservation, _ in reserved if reservation.start > self._board.now)
+        return frozenset(reservation for reservation, _ in reserved if reservation.closes > self._board.now)
 
     def _admitting(self, task: Task, reservations: Reservations) -> Reservations:
         return frozenset(own for own in reservations if own.admits(task.seconds, self._board.now))

@@ -49,6 +49,21 @@ class Board:
         uuids = self.gpus.keys() & reservation.gpus
         self.reserved = dict.fromkeys(uuids, Reserved(reservation, run)) | self.reserved
 
+    def unreserve(self, reservation: Reservation) -> None:
+        self.reserved = {
+            uuid: own for uuid, own in self.reserved.items() if own.reservation is not reservation
+        }
+
+    def without(self, leases: Container[str]) -> "Board":
+        """As it will be once these have ended."""
+        gpus = {
+            uuid: state.only(lease for lease in state.leases if lease.id not in leases)
+            for uuid, state in self.gpus.items()
+        }
+        board = Board(gpus, self.me, self.now)
+        board.reserved = self.reserved
+        return board
+
     def soonest(
         self,
         requests: Requests,

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..model.lease import MAX_LABEL, Lease, Reservation, Ticket, Want
+from ..model.lease import MAX_LABEL, MOST_GRACE, Lease, Reservation, Ticket, Want
 from .backfill import Backfill
 from .backoff import Holder
-from .board import Awaited, Board
+from .board import Awaited, Board, Requests
 from .cores import Cores
 from .occupancy import States
+from .preemption import ANSWER_SECONDS, Preemption, Room
 from .queue import Lane, Queue, Task
 from .turns import PASSES, Precedence, Standing, Turns, precedence
 
@@ -33,6 +34,7 @@ class RoundInput:
     keep_for: float = 600
     stagger: float = 0
     held_back: Collection[Task] = ()
+    timeout: float | None = None  # for the jobs that have none of their own
 
 
 class _Outlook(NamedTuple):
@@ -54,6 +56,8 @@ class Plan:
         self.given = given
         self.starts: dict[Task, list[Lease]] = {}  # a lease for each of the task's GPU jobs
         self.blocked: dict[Lane, Task] = {}  # the first of each lane that must wait
+        self.rooms: dict[Lane, Room] = {}  # that preemptible jobs are making for those
+        self.silent: dict[Lane, list[Lease]] = {}  # that would have to, if their owners answered
         self.board = Board(given.gpus, standing.me, given.now)
         self.cores = Cores(given.free, queue.running, given.now)
         self._queue = queue
@@ -66,6 +70,7 @@ class Plan:
         self._lacking_cores: set[Lane] = set()
         self._lasting: set[Hashable] = set()  # holders that have outlasted a reservation of ours
         self._look_around()
+        self._reserve_what_is_being_vacated()
         self.turns = Turns(self.board, standing, given.rivals, given.keep_for)
         self._play()
 
@@ -77,6 +82,7 @@ class Plan:
             self._standing.granted(leases, now)
         for lane in self._lanes:
             self._remember(lane)
+        self._note_named()
         self._rank_fronts()
         self._write_ticket()
         if not self._queue.gpu_lanes:
@@ -94,10 +100,18 @@ class Plan:
             self._standing.observe(leases.values(), self.given.rivals, self._lanes, self._passes, now)
         for lane in self._lanes:
             if lane.back_off.outlasted_by:
-                lane.back_off.note_ends({*leases, *self._queue.running}, now)
+                lane.back_off.note_ends({**leases, **{task: task for task in self._queue.running}}, now)
                 self._lasting.update(lane.back_off.outlasted_by)
             lane.age(self._passes, now)
         self._rank_fronts()
+
+    def _reserve_what_is_being_vacated(self) -> None:
+        """The job that others give way to gets their room, whoever else is overdue."""
+        reserved = [(own, rival) for rival in self.given.rivals for own in rival.reservations]
+        reserved += [(own, self._me) for lane in self._lanes if (own := lane.back_off.reservation)]
+        for reservation, run in sorted(reserved, key=lambda pair: (pair[0].since, pair[1].run)):
+            if reservation.victims:
+                self.board.reserve(reservation, run)
 
     def _rank_fronts(self) -> None:
         fronts = (lane for lane in self._lanes if lane.front and self._may_go_early(lane))
@@ -166,6 +180,9 @@ class Plan:
     # A task that can start
 
     def _start(self, task: Task) -> bool:
+        if task.reservation and task.reservation.victims:
+            self.turns.serve_those_ahead(self._precedence(task))  # while they cannot have these GPUs
+            self.board.unreserve(task.reservation)
         if not self.cores.fit(task):
             return False
         leases = self._find(task) if task.requests else []
@@ -175,6 +192,7 @@ class Plan:
         for job, lease in zip(task.gpu_jobs, leases, strict=True):
             lease.label = job.public_label[:MAX_LABEL]
             lease.output_key = job.spec.output_key
+            lease.preemptible = task.preemptible
             lease.asked = task.lane.since
             lease.ends = None if task.seconds is None else now + task.seconds
         if leases:
@@ -198,7 +216,7 @@ class Plan:
     def _wait(self, task: Task) -> None:
         """Decide whether it asks other runs for GPUs, and whether it reserves any, or cores."""
         requests = self.board.attainable(task.requests, ())
-        if not requests:
+        if not requests or self._preempt(task, requests):
             return
         lasting = self._not_worth_waiting_for(task.lane)
         reservable = self.board.attainable(task.requests, lasting) if lasting else requests
@@ -213,6 +231,43 @@ class Plan:
             self._wants[task.lane] = Want(requests, 1, task.seconds, reservable, of_gpus)
         else:
             self._lacking_cores.add(task.lane)
+
+    def _preempt(self, task: Task, requests: Requests) -> bool:
+        """Name the jobs that must give way, if that is all it takes, and reserve their GPUs."""
+        if not self._may_preempt(task):
+            return False
+        self.turns.serve_those_ahead(self._precedence(task))
+        preemption = Preemption(task, self.board, self._standing.named)
+        self.silent[task.lane] = preemption.silent()
+        if not (room := preemption.room()):
+            return False
+        now = self.given.now
+        before = task.reservation
+        since = before.since if before and before.victims else now
+        reservation = Reservation(
+            label=task.public_label[:MAX_LABEL],
+            gpus=room.gpus,
+            since=since,
+            start=since,  # so nothing backfills
+            until=max(lease.stopping or since + MOST_GRACE for lease in room.victims) + ANSWER_SECONDS,
+            lead=0,
+            victims=tuple(lease.id for lease in room.victims),
+        )
+        self.rooms[task.lane] = room
+        self._reservations[task.lane] = reservation
+        self._wants[task.lane] = Want(requests, 1, task.seconds, requests, reservation)
+        self.board.reserve(reservation, self._me)
+        self.cores.reserve(task, reservation, coming_back=())
+        self.turns.served(self._me, task.requests, room.gpus, self._precedence(task))
+        return True
+
+    def _may_preempt(self, task: Task) -> bool:
+        leases = (lease for uuid in task.lane.gpus for lease in self.board.gpus[uuid].leases)
+        if not any(lease.preemptible for lease in leases):
+            return False
+        will_not_wait = 0 in (task.jobs[0].spec.timeout, self.given.timeout)
+        fits_on_our_ticket = len(self._wants) < MAX_KINDS
+        return fits_on_our_ticket and not will_not_wait and self.cores.fit(task)
 
     def _not_worth_waiting_for(self, lane: Lane) -> set[Hashable]:
         lasting = set(lane.back_off.outlasted_by)
@@ -249,7 +304,7 @@ class Plan:
         """False if its try has run out."""
         if not outlook.awaited:
             return True
-        before = task.reservation
+        before = None if task.reservation and task.reservation.victims else task.reservation
         if not outlook.has_cores:
             if outlook.leases and not task.lane.is_aged:
                 return True
@@ -297,6 +352,14 @@ class Plan:
             lane.front = self.blocked[lane]
         elif not lane.is_aged:
             lane.front = None
+
+    def _note_named(self) -> None:
+        """An owner that has not answered is not asked again. One that we no longer ask has not failed to."""
+        now = self.given.now
+        before = self._standing.named
+        silent = {key: since for key, since in before.items() if now - since >= ANSWER_SECONDS}
+        victims = (lease for room in self.rooms.values() for lease in room.victims if not lease.stopping)
+        self._standing.named = silent | {lease.id: before.get(lease.id, now) for lease in victims}
 
     def _write_ticket(self) -> None:
         me = self._me

@@ -73,7 +73,7 @@ class Task:
 
     @property
     def label(self) -> str:
-        return " + ".join(job.label for job in self.gpu_jobs or self.jobs)
+        return " + ".join(job.title for job in self.gpu_jobs or self.jobs)
 
     @property
     def public_label(self) -> str:
@@ -86,6 +86,15 @@ class Task:
     @property
     def ends(self) -> float | None:
         return None if self.seconds is None else self.since + self.seconds
+
+    @property
+    def preemptible(self) -> bool:
+        """Jobs that pipes join go together, so all of them must be marked."""
+        return all(job.spec.preemptible for job in self.gpu_jobs)
+
+    def idle_seconds(self, now: float) -> float:
+        """Nobody watches its cores."""
+        return 0
 
     @property
     def waits(self) -> dict[str, float]:
@@ -314,7 +323,10 @@ def _lane_key(task: Task) -> Hashable:
     """Sizes are left out, or a callable could give every job a lane of its own."""
     requests = (replace(r, memory_mib=r.memory_mib and 1, declared=None) for r in task.requests)
     cores = dict(task.needs).get(CORES)
-    return *(job.rule for job in task.jobs), *requests, cores, task.feeds, task.rank.priority
+    # Submitted jobs may each run another program.
+    rules = (job.rule for job in task.jobs if not job.spec.first_come)
+    timeout = task.jobs[0].spec.timeout
+    return *rules, *requests, cores, task.feeds, task.rank.priority, task.preemptible, timeout
 
 
 def _count_size(task: Task) -> None:

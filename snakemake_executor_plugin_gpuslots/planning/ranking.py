@@ -12,7 +12,8 @@ def appraise(task: Task, forecast: Forecast) -> tuple[Request, ...]:
     feeds = any(node.feeds for node in nodes)
     # Whatever keeps the GPUs going stands before all of their work, not just its own chain.
     urgency = max(path, forecast.gpu_work) if task.requests or feeds else path
-    task.rank = task.rank._replace(urgency=urgency, path=path)
+    if not task.jobs[0].spec.first_come:
+        task.rank = task.rank._replace(urgency=urgency, path=path)
     task.feeds = feeds and not task.requests
     estimates = [node.seconds for node in nodes]
     task.seconds = None if None in estimates else max(seconds or 0 for seconds in estimates)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from ..model.gpu import in_words
 from ..model.lease import Lease
-from ..model.text import counted, plain, size
+from ..model.text import counted, plain, size, some_of
 from ..model.waiting import THIS_RUN, Blocker, Hold, Wait, WaitCause
 from .board import Board, Reserved
 from .occupancy import GpuState, States
 from .placement import Limit, place
+from .plan import Plan
 from .queue import Task
 
 NO_CORES = Wait.naming_our_run(
@@ -32,7 +33,30 @@ class _Holder(NamedTuple):
         return run if self.is_us else self.user
 
 
-def explain(task: Task, board: Board, clock: Clock) -> Wait:
+def explain(task: Task, plan: Plan, clock: Clock) -> Wait:
+    if room := plan.rooms.get(task.lane):
+        verb = "is" if len(room.victims) == 1 else "are"
+        return Wait(WaitCause.GIVING_WAY, f"{_whose(room.victims)} {verb} giving way")
+    wait = _ordinary(task, plan.board, clock)
+    if silent := plan.silent.get(task.lane):
+        more = f"; {_whose(silent)} cannot give way, since the run that started it is dead or does not answer"
+        for_others = wait.text_for_others and wait.text_for_others + more
+        return wait._replace(
+            text=wait.text + more, text_for_others=for_others, blame=_blame_too(wait, silent)
+        )
+    return wait
+
+
+def _whose(leases: Sequence[Lease]) -> str:
+    return some_of([f"{lease.label} (user {lease.user})" for lease in leases], 3)
+
+
+def _blame_too(wait: Wait, silent: Sequence[Lease]) -> tuple[tuple[Blocker, float], ...]:
+    """So that it counts as a new reason."""
+    return (*wait.blame, (Blocker(wait.cause, None, _whose(silent)), 0)) if wait.blame else ()
+
+
+def _ordinary(task: Task, board: Board, clock: Clock) -> Wait:
     if limit := board.exceeded(task.requests):
         return _beyond(limit)
     gpus = _WantedGpus(task, board)

@@ -46,6 +46,7 @@ class Standing:
         self.changed = 0.0  # when we last saw a lease come or go
         self.old_releases: dict[str, BackOff] = {}  # they publish no reservations, so we make theirs
         self.served: dict[str, float] = {}  # when we last saw a user or a run get or give back a GPU
+        self.named: dict[str, float] = {}  # the leases that we have asked to give way, and since when
         self._leases: dict[str, Lease] = {}
         self._joined = False
 
@@ -66,6 +67,7 @@ class Standing:
             self._note_new(lease, lanes, passes)
         self.me.since = max(self.me.since, self.served.get(self.me.run, 0))
         self.me.served = max(self.me.served or 0, self.served.get(self.me.user, 0))
+        self.named = {key: since for key, since in self.named.items() if key in self._leases}
         self._follow(rivals, now)
 
     def granted(self, leases: Iterable[Lease], now: float) -> None:
@@ -211,6 +213,9 @@ class Turns:
 
     def _move(self, rival: Ticket, want: Want, early: Precedence | None) -> None:
         board = self._board
+        if want.reservation and want.reservation.victims:  # it is on the board from the start
+            self.served(rival, want.requests, board.gpus.keys() & want.reservation.gpus, early)
+            return
         if leases := board.find(want.requests, rival, want.seconds):
             self._offer(rival, want, leases, early)
             return

@@ -131,7 +131,9 @@ class GpuExecutor(HookedExecutor):
     def _begin(self, scheduler: Scheduler) -> None:
         self._dag.scheduler = scheduler
         self._loop.engine.capacity = scheduler.limits
-        self._loop.start(internals.launch_directory(self.dag))
+        self._loop.journal.rules = internals.rules_that_run(self.dag)
+        self._loop.bulletin.introduce(Path.cwd().name, [".", internals.launch_directory(self.dag)])
+        self._loop.start()
         self._has_begun = True
         self._take_over_signals()
         self._print_without_waiting()
@@ -175,6 +177,7 @@ class GpuExecutor(HookedExecutor):
         for number in (signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 handlers[number] = self._interrupt
+        self._loop.engine.launcher.ignores_hangup = signal.SIGHUP in handlers and _has_terminal()
         for number, handler in handlers.items():
             self._undo.append(partial(signal.signal, number, signal.signal(number, handler)))
 
@@ -186,9 +189,11 @@ class GpuExecutor(HookedExecutor):
 
     def _interrupt(self, number: int, frame: object) -> None:
         """Only the first one raises. A second would break off the cleaning up, wherever it had got to."""
-        launcher = self._loop.engine.launcher
-        # Both the shell and the kernel may send a hangup, which must not cut the jobs' grace short.
-        if number == signal.SIGINT or not launcher.interrupts:
-            launcher.interrupt()
-            if launcher.interrupts == 1:
-                raise KeyboardInterrupt
+        if self._loop.interrupt(number):
+            raise KeyboardInterrupt
+
+
+def _has_terminal() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0):
+        return True
+    return False

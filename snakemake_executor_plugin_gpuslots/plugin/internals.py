@@ -284,6 +284,10 @@ def wildcard_names(dag: Any) -> dict[str, set[str]]:
     return {rule.name: set(rule.wildcard_names) for rule in dag.workflow.rules}
 
 
+def rules_that_run(dag: Any) -> tuple[str, ...]:
+    return tuple(rule.name for rule in dag.workflow.rules if not rule.norun)
+
+
 def runs_nothing(job: Handle) -> bool:
     return bool(job.is_norun or job.is_template_engine)
 
@@ -304,11 +308,6 @@ def groups_of(dag: Any, jobs: Iterable[Handle]) -> set[Handle]:
 
 def launch_directory(dag: Any) -> str:
     return str(dag.workflow.workdir_init)
-
-
-def variable_of(job: Handle, name: str) -> object:
-    """A global of its Snakefile."""
-    return job.rule.workflow.globals.get(name)
 
 
 def resources_of(job: Handle) -> dict[str, Any]:

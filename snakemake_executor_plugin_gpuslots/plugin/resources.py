@@ -8,14 +8,16 @@ from fractions import Fraction
 from ..model.errors import Refusal, about
 from ..model.request import WHOLE, Request
 from ..model.text import plain
-from ..settings.parsing import MAX_JOBS_PER_GPU, parse_count, parse_limit, parse_mib
+from ..settings.parsing import MAX_JOBS_PER_GPU, parse_count, parse_grace, parse_limit, parse_mib
 from . import dialects
 
 _COUNTS = ("gpu", "gpus", "GPU", "nvidia_gpu", "request_gpus", "_gpus", "gres", *dialects.OPTIONS)
 _MEMORY = {"gpu_mem": "", "gpu_mem_mb": "MB", "gpu_mem_mib": "MiB"}
 _MODELS = ("gpu_model", "gpu_manufacturer")
+_STOPPING = ("gpu_time_limit", "gpu_grace", "gpu_preemptible")
+_YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 SHARING = (*_MEMORY, "jobs_per_gpu")
-NAMES = frozenset([*_COUNTS, *SHARING, *_MODELS, *dialects.WISHES, "gpu_devices", "gpu_time_limit"])
+NAMES = frozenset([*_COUNTS, *SHARING, *_MODELS, *dialects.WISHES, "gpu_devices", *_STOPPING])
 
 NO_GPU = Request(0)  # the rule itself asks for none, so its jobs must see none
 
@@ -61,6 +63,24 @@ def time_limit_of(resources: Mapping[str, object], default: float | None) -> flo
     text = _text(resources.get("gpu_time_limit", ""))
     with about(f"gpu_time_limit='{plain(text)}'"):
         return parse_limit(text) if text else default
+
+
+def grace_of(resources: Mapping[str, object], default: float | None) -> float | None:
+    text = _text(resources.get("gpu_grace", ""))
+    with about(f"gpu_grace='{plain(text)}'"):
+        return parse_grace(text) if text else default
+
+
+def is_preemptible(resources: Mapping[str, object], default: bool) -> bool:
+    text = _text(resources.get("gpu_preemptible", "")).lower()
+    if text and text not in _YES_OR_NO:
+        raise Refusal(f"gpu_preemptible='{plain(text)}': write True or False.")
+    return _YES_OR_NO.get(text, default)
+
+
+def as_written(resources: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
+    """Those that speak of GPUs, for `gpuslots report --slurm-profile`."""
+    return tuple((name, _text(value)) for name, value in resources.items() if name in NAMES and _text(value))
 
 
 def _text(value: object) -> str:

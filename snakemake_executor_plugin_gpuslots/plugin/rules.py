@@ -1,6 +1,5 @@
 """What Snakemake's jobs ask for, and the refusal of what this machine can never give them."""
 
-import hashlib
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -11,26 +10,30 @@ from typing import Any
 from msgspec import structs
 
 from ..broker.broker import Broker
+from ..jobs.output import output_key
 from ..model.errors import Refusal, about
 from ..model.job import Spec
 from ..model.request import WHOLE, Request, largest
 from ..model.text import counted, job_label, size
-from ..recipes import Recipe
 from . import dialects, internals
 from .internals import Handle
-from .resources import NAMES, NO_GPU, SHARING, BadSize, request_of, time_limit_of
+from .resources import (
+    NAMES,
+    NO_GPU,
+    SHARING,
+    BadSize,
+    as_written,
+    grace_of,
+    is_preemptible,
+    request_of,
+    time_limit_of,
+)
 
 _READ = NAMES | {"runtime"}
 
 
 def wildcards_of(handle: Handle) -> dict[str, str]:
-    wildcards = {name: str(value) for name, value in (handle.wildcards_dict or {}).items()}
-    return batch.wildcards(wildcards["name"]) if wildcards and (batch := _batch_of(handle)) else wildcards
-
-
-def _batch_of(handle: Handle) -> Recipe | None:
-    recipe = internals.variable_of(handle, "recipe")
-    return recipe if isinstance(recipe, Recipe) and recipe.is_batch else None
+    return {name: str(value) for name, value in (handle.wildcards_dict or {}).items()}
 
 
 class Rules:
@@ -99,7 +102,6 @@ class Rules:
             runs_nothing=internals.runs_nothing(handle),
             adds_jobs=bool(handle.is_checkpoint),
             is_service=bool(handle.is_service),
-            in_order=bool(_batch_of(handle)),
         )
         if spec.runs_nothing:
             return spec
@@ -107,6 +109,7 @@ class Rules:
         runtime = resources.get("runtime")
         if isinstance(runtime, int) and 0 < runtime < 10**9:
             spec = replace(spec, runtime=runtime)
+        spec = replace(spec, grace=grace_of(resources, self._options.grace), asked=as_written(resources))
         request = self._request(handle.rule, resources)
         if request is None or request == NO_GPU:
             return self._on_cpu(spec, handle, asks_for_none=request is not None)
@@ -149,6 +152,7 @@ class Rules:
             spec,
             request=request,
             time_limit=time_limit,
+            preemptible=is_preemptible(resources, self._options.preemptible),
             auto=declares_no_share and self._options.jobs_per_gpu is None,
             command=f"{internals.container_arguments(handle) or ''} {handle.rule.shellcmd or ''}",
         )
@@ -185,5 +189,4 @@ def _label(handle: Handle) -> str:
 
 
 def _output_key(handle: Handle) -> str:
-    files = sorted(map(os.path.abspath, handle.output)) or [_label(handle)]
-    return hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *files]))).hexdigest()[:32]
+    return output_key(list(map(os.path.abspath, handle.output)) or [_label(handle)])

@@ -27,11 +27,24 @@ messages = Messages(lambda _, line: print(line, file=sys.stderr))
 class Config:
     def __init__(self, values: Mapping[str, object], *own: str) -> None:
         self._values = values
+        self._is_batch = values.get("batch") is True
         known = [*_COMMON, *own]
         for key in values:
             close = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0.8)
             if key not in known and close:
                 raise Refusal(f"this recipe has no setting '{plain(str(key))}'. Did you mean '{close[0]}'?")
+
+    def spell(self, key: str) -> str:
+        return f"--{key}" if self._is_batch else f"{key}="
+
+    def asking(self, key: str, value: str | None = None) -> str:
+        """As its user would type it. With no value, it is a switch."""
+        if value is None:
+            return f"--{key}" if self._is_batch else f"{key}=true"
+        return f"{self.spell(key)}{' ' if self._is_batch else ''}{shlex.quote(value)}"
+
+    def is_on(self, key: str) -> bool:
+        return str(self._values.get(key)).lower() in ("true", "1", "yes")
 
     def text(self, key: str, example: str | None = None) -> str:
         """A setting with an `example` is required."""
@@ -45,7 +58,7 @@ class Config:
                 f"'{key}' must be text, but Snakemake read it as the {type(value).__name__} {value!r}. "
                 "Put it in quotes in a YAML file, and pass that with --configfile."
             )
-        return _as_typed(key) or value
+        return value if self._is_batch else _as_typed(key) or value
 
     def words(self, key: str, example: str | None = None) -> list[str]:
         try:
@@ -80,16 +93,21 @@ class Config:
         """The file's name, and its text."""
         path = self.text(key, example)
         try:
-            with open(os.path.expanduser(path), "rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
+            data = self._bytes_of(path)
             if len(data) > MAX_FILE_BYTES:
                 raise Refusal(f"{plain(path)} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Split it.")
             return plain(path), data.decode("utf-8-sig")
         except OSError as error:
-            raise Refusal(f"cannot read {key}={plain(path)}: {error.strerror}. Check the path.") from None
+            raise Refusal(f"cannot read {'' if self._is_batch else f'{key}='}{plain(path)}: {error.strerror}. Check the path.") from None
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise Refusal(f"{plain(path)}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
+
+    def _bytes_of(self, path: str) -> bytes:
+        if isinstance(piped := self._values.get("piped"), bytes):  # a batch has read it already
+            return piped
+        with open(os.path.expanduser(path), "rb") as file:
+            return file.read(MAX_FILE_BYTES + 1)
 
 
 def _as_typed(key: str) -> str | None:

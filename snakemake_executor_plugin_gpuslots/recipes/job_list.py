@@ -17,13 +17,15 @@ class _Pairs(list[tuple[str, object]]):
     """A JSON object that keeps its repeated names."""
 
 
-@refusing_plainly
-def job_list(values: Mapping[str, object]) -> Recipe:
+def read_job_list(values: Mapping[str, object]) -> Recipe:
     config = Config(values, "jobs")
     recipe = Recipe(config)
     for name, arguments in parse(*config.file("jobs", "jobs.json")).items():
         recipe.add(name, [*arguments, "--out", *recipe.paths("{name}.json", [name])])
     return recipe
+
+
+job_list = refusing_plainly(read_job_list)
 
 
 def parse(path: str, text: str) -> dict[str, list[str]]:

@@ -1,14 +1,42 @@
 """What every recipe makes: named jobs, each with a shell command and a log."""
 
 import os
+import re
 import shlex
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from ..jobs.ranks import filled
 from ..model.errors import Refusal
 from ..model.text import plain
 from .config import Config
+from .script_checks import check_choice_of_gpu
+
+# `activate` needs a function that only an interactive shell has. This gets it when it is first called.
+_HOOKS = {
+    "conda": '"${CONDA_EXE:-conda}" shell.bash hook',
+    "mamba": '"${MAMBA_EXE:-mamba}" shell hook -s bash',
+    "micromamba": '"${MAMBA_EXE:-micromamba}" shell hook -s bash',
+}
+_ACTIVATE = re.compile(rf"\b({'|'.join(_HOOKS)}) +(?:de)?activate\b")
+
+
+class RecipeJob(NamedTuple):
+    command: str  # in bash
+    shown: str  # as its user would know it
+    setup: str  # what comes before the prologue
+    public: Mapping[str, str]  # the wildcards that colleagues may see
+    log_name: str
+
+    def script(self, prologue: str) -> str:
+        """For a bash that has -e and pipefail."""
+        hooks = "".join(
+            f'{tool}() {{ unset -f {tool}; eval "$({_HOOKS[tool]})"; {tool} "$@"; }}\n'
+            for tool in set(_ACTIVATE.findall(f"{prologue}\n{self.command}"))
+        )
+        # Scripts such as conda's `activate` read unset variables.
+        before = f"set +u\n{prologue}\n" if prologue else ""
+        return f"{self.setup}{hooks}{before}{self.command}"
 
 
 class _Untracked:
@@ -22,28 +50,33 @@ class _Untracked:
 
 
 class Recipe:
+    """Snakefiles use its methods, and `outdir`, `gpus` and `threads`. The other attributes are ours."""
+
     def __init__(self, config: Config, gpus: int | None = None, program: list[str] | None = None) -> None:
-        self._program = program or config.words("command", "python train.py")
-        self._prologue = config.text("prologue")
-        self._jobs: dict[str, tuple[list[str], str, str]] = {}
+        self.program = program or config.words("command", "python train.py")
+        self.prologue = config.text("prologue")
+        self.jobs: dict[str, RecipeJob] = {}
         self.settings: dict[str, dict[str, str]] = {}  # by name
-        self.is_batch = config.has("batch")
         self.outdir = _folder(config, "outdir", "results")
-        self._logdir = _folder(config, "logdir", f"{self.outdir}/logs")
+        self.logdir = _folder(config, "logdir", f"{self.outdir}/logs")
         self.gpus = config.number("gpus", 1, least=0) if gpus is None else gpus
         self.threads = config.number("threads", 1)
+        self.fills = config.is_on("fill")
         self.extra: list[str] = []  # arguments that follow each job's own
+        if self.gpus:
+            check_choice_of_gpu(self.prologue, "the prologue")
+            check_choice_of_gpu(shlex.join(self.program), "the command")
 
     @property
     def names(self) -> list[str]:
-        return list(self._jobs)
+        return list(self.jobs)
 
     def paths(self, pattern: str, names: Iterable[str] | None = None) -> list[str]:
         """Unlike `expand`, this leaves braces in names alone."""
         before, _, after = pattern.partition("{name}")
         return [
             os.path.normpath(f"{self.outdir}/{before}{name}{after}")
-            for name in (self._jobs if names is None else names)
+            for name in (self.jobs if names is None else names)
         ]
 
     def path(self, pattern: str) -> str:
@@ -51,18 +84,16 @@ class Recipe:
 
     @property
     def log(self) -> str:
-        return os.path.normpath(f"{self._logdir}/{{name}}.log")
+        return os.path.normpath(f"{self.logdir}/{{name}}.log")
 
     def command(self, wildcards: Any) -> object:
-        words, setup, _ = self._jobs[wildcards.name]
         log = self.log.replace("{name}", wildcards.name)
-        # Scripts such as conda's `activate` read unset variables.
-        prologue = f"set +u\n{self._prologue}\n" if self._prologue else ""
-        return _Untracked(f"exec > {shlex.quote(log)} 2>&1\n{setup}{prologue}{shlex.join(words)}")
+        logging = f'export PYTHONUNBUFFERED="${{PYTHONUNBUFFERED-1}}"; exec > {shlex.quote(log)} 2>&1'
+        return _Untracked(f"{logging}\n{self.jobs[wildcards.name].script(self.prologue)}")
 
     def signature(self, wildcards: Any) -> str:
         """A rule lists this among its params, to run its jobs again when the command changes."""
-        return shlex.join([*self._program, *self.extra])
+        return shlex.join([*self.program, *self.extra]) + (" (filled)" if self.fills else "")
 
     def wildcards(self, name: str) -> dict[str, str]:
         """What a batch calls a job, so that gpuslots can learn, and its user steer, by each setting."""
@@ -70,8 +101,7 @@ class Recipe:
 
     def shown(self, name: str) -> str:
         """The job as its user would know it."""
-        words, _, shown = self._jobs[name]
-        return shown or shlex.join(words)
+        return self.jobs[name].shown
 
     def add(
         self,
@@ -83,11 +113,8 @@ class Recipe:
         **fields: object,
     ) -> None:
         """`fields` replace their names in braces in the program."""
-        self._jobs[name] = (
-            [*launcher, *filled(self._program, **fields), *arguments, *self.extra],
-            setup,
-            shown,
-        )
+        command = shlex.join([*launcher, *filled(self.program, **fields), *arguments, *self.extra])
+        self.jobs[name] = RecipeJob(command, shown or command, setup, {"name": name}, name)
 
 
 def _folder(config: Config, key: str, default: str) -> str:

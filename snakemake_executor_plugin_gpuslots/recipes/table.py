@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from ..model.errors import Refusal
 from ..model.text import counted, plain
-from .config import MAX_JOBS, require_few
+from .config import MAX_JOBS, Config, require_few
 
 _SEPARATORS = ",;\t|"
 _PREVIEW_ROWS = 30
 _MAX_ODD = 10
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 _OPTION = re.compile(r"-{0,2}[^\W\d][\w.:/+@-]*")
 
 
@@ -25,51 +26,64 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read(path: str, text: str, columns: list[str]) -> tuple[list[str], list[Row]]:
+def read(path: str, text: str, columns: list[str], config: Config) -> tuple[list[str], list[Row]]:
     """The column names and the rows. `columns` names them for a file with no header."""
-    separator = max(_SEPARATORS, key=lambda candidate: _fitness(text, candidate, len(columns)))
-    if len(columns) == 1 or not _fitness(text, separator, len(columns))[0]:
-        separator = ","
+    separator = _separator(text, len(columns))
     try:
-        rows = _without_titles(list(islice(_rows(text, separator), MAX_JOBS + _PREVIEW_ROWS)), len(columns))
+        rows = _body(list(islice(_rows(text, separator), MAX_JOBS + _PREVIEW_ROWS)), len(columns))
     except _Broken as broken:
-        raise Refusal(
-            f"{path}, line {broken.line}: {broken.error}. Check the quotes from there on."
-        ) from None
-    where = "columns="
+        raise Refusal(f"{path}, line {broken.line}: {broken.error}. Check the quotes from there on.") from None
+    where = config.spell("columns")
     if rows and (not columns or _lower(_trimmed(rows[0].cells)) == _lower(columns)):
         where = f"{path}, line {rows[0].line}"
         columns = _trimmed(rows.pop(0).cells)
-    elif [row for row in rows if sum(map(bool, row.cells)) == 1 < len(columns)] == rows[:1] != rows:
+    else:
+        _refuse_possible_title(path, rows, len(columns))
+    without_header = (
+        f"name its columns with {config.asking('columns', 'a,b')}, or for a plain list add "
+        f"{config.asking('fill')} and write {{}} in the command"
+    )
+    _check_names(columns, where, without_header)
+    if not rows:
+        raise Refusal(f"{path} has no rows of experiments. If it has no header either, {without_header}.")
+    require_few(len(rows), path)
+    for row in rows:
+        _check_row(row, len(columns), separator, f"{path}, line {row.line}")
+        del row.cells[len(columns) :]
+    return columns, rows
+
+
+def _separator(text: str, width: int) -> str:
+    best = max(_SEPARATORS, key=lambda candidate: _fitness(text, candidate, width))
+    splits, _ = _fitness(text, best, width)
+    return best if splits and width != 1 else ","
+
+
+def _refuse_possible_title(path: str, rows: list[Row], width: int) -> None:
+    of_one_cell = [row for row in rows if sum(map(bool, row.cells)) == 1]
+    if width > 1 and len(rows) > 1 and of_one_cell == rows[:1]:
         raise Refusal(
             f"{path}, line {rows[0].line}: its one filled cell may be a title. If so, remove the line. "
             "If it is an experiment, put a header above it."
         )
-    _check_names(columns, where)
-    if not rows:
-        raise Refusal(f"{path} has no rows of experiments. If it has no header either, name its columns=a,b.")
-    require_few(len(rows), path)
-    for row in rows:
-        if len(row.cells) < len(columns) or any(row.cells[len(columns) :]):
-            raise Refusal(
-                f"{path}, line {row.line}: {counted(len(row.cells), 'cell')} for "
-                f"{counted(len(columns), 'column')}. Give every row one cell for each, and put quotes "
-                f"around a cell that holds {separator!r}."
-            )
-        del row.cells[len(columns) :]
-        if separator == ";" and (
-            cell := next((c for c in row.cells if re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", c)), None)
-        ):
-            raise Refusal(
-                f"{path}, line {row.line}: '{cell}' may be a number with a decimal comma. If so, write it "
-                "with a point. If it is meant as it stands, save the file with commas between cells."
-            )
-    return columns, rows
+
+
+def _check_row(row: Row, width: int, separator: str, where: str) -> None:
+    if len(row.cells) < width or any(row.cells[width:]):
+        raise Refusal(
+            f"{where}: {counted(len(row.cells), 'cell')} for {counted(width, 'column')}. Give every row one "
+            f"cell for each, and put quotes around a cell that holds {separator!r}."
+        )
+    if separator == ";" and (cell := next(filter(_DECIMAL_COMMA.fullmatch, row.cells), None)):
+        raise Refusal(
+            f"{where}: '{cell}' may be a number with a decimal comma. If so, write it with a point. "
+            "If it is meant as it stands, save the file with commas between cells."
+        )
 
 
 def odd_rows(rows: list[Row]) -> list[tuple[int, str]]:
     """The lines that look like units or a total, each with the cell that gives it away."""
-    firsts = ((row.line, next(filter(None, row.cells))) for row in rows)
+    firsts = ((row.line, next(filter(None, row.cells), "")) for row in rows)
     odd = {line: cell for line, cell in firsts if _TOTAL.fullmatch(cell)}
     for column in range(len(rows[0].cells)):
         filled = [(line, cells[column]) for line, cells in rows if cells[column] and line not in odd]
@@ -109,14 +123,28 @@ def _fitness(text: str, separator: str, width: int) -> tuple[bool, int]:
     rows: list[Row] = []
     with suppress(_Broken):
         rows.extend(islice(_rows(text[:200_000], separator), _PREVIEW_ROWS))
-    rows = _without_titles(rows, width)
-    if not rows or len(rows[0].cells) < 2:
+    has_row_numbers = _without_row_numbers(rows) is not rows
+    rows = _body(rows, width)
+    if not rows or (len(rows[0].cells) < 2 and not has_row_numbers):
         return False, 0
     first = rows[0].cells
     fits = (
         len(_trimmed(first)) <= width <= len(first) if width else all(map(_OPTION.fullmatch, _trimmed(first)))
     )
     return True, 100 * fits + sum(len(row.cells) == len(first) for row in rows)
+
+
+def _body(rows: list[Row], width: int) -> list[Row]:
+    """The header, if there is one, and the rows below it."""
+    return _without_titles(rows if width else _without_row_numbers(rows), width)
+
+
+def _without_row_numbers(rows: list[Row]) -> list[Row]:
+    """pandas and R save them in a first column that has no name."""
+    last_text = next((row for row in reversed(rows) if not row.cells[0].isdecimal()), None)
+    if not last_text or last_text is rows[-1] or last_text.cells[0] not in ("", "Unnamed: 0"):
+        return rows
+    return [Row(row.line, row.cells[1:] or [""]) for row in rows[rows.index(last_text) :]]
 
 
 def _without_titles(rows: list[Row], width: int) -> list[Row]:
@@ -149,13 +177,13 @@ def _lower(names: list[str]) -> list[str]:
     return [name.lower() for name in names]
 
 
-def _check_names(columns: list[str], where: str) -> None:
+def _check_names(columns: list[str], where: str, without_header: str) -> None:
     seen = set()
     for name in columns:
         if not _OPTION.fullmatch(name):
             raise Refusal(
                 f"{where}: '{plain(name[:60])}' cannot name an option. Name each column by one word, like "
-                "batch_size; remove a title; or, if the file has no header, name its columns=a,b."
+                f"batch_size, or remove a title. If the file has no header, {without_header}."
             )
         if name.lstrip("-") in seen:
             raise Refusal(f"{where}: the column '{name}' is there twice. Rename one.")

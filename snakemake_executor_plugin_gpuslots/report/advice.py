@@ -3,15 +3,27 @@
 import keyword
 import math
 from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from ..estimates.observations import Observation
 from ..estimates.peaks import Peaks, with_headroom
 from ..estimates.sharing import STEPS, Sharing
-from ..model.job import Outcome, RunStart
+from ..model.job import STOPPED_BY_US, Failure, Outcome, RunStart
+from ..model.terms import Terms
 from ..model.text import megabytes, plain, size
 
 ENOUGH_JOBS = 3
 _MAX_VALUES = 12  # in a lambda
+
+
+class _Sharing(NamedTuple):
+    resources: dict[str, str | int] | None  # None to leave the rule as it is
+    reason: str
+
+
+class _Lambda(str):
+    """A resource's value that is code."""
 
 
 def advise(jobs: list[Outcome], run: RunStart, sharing: Sharing) -> tuple[str | None, str]:
@@ -20,24 +32,48 @@ def advise(jobs: list[Outcome], run: RunStart, sharing: Sharing) -> tuple[str | 
     done = {job.label for job in good}
     # Its peak is only how far such a job got.
     if starved := [job for job in jobs if job.out_of_memory and job.label not in done]:
-        return None, _of_starved(starved[-1])
-    line = None
-    reason = f"Advice needs {ENOUGH_JOBS} successful jobs; this rule has {len(good)}."
+        return None, _of_starved(starved[-1], run.terms)
+    resources = None
+    reason = f"Advice needs {ENOUGH_JOBS} successful jobs, and there are {len(good)}."
     if len(good) >= ENOUGH_JOBS:
-        resources, reason = _how_to_share(
-            good, Peaks([Observation.of(job, run) for job in jobs]), run, sharing
-        )
-        minutes = max(1, math.ceil(max(job.seconds or 0 for job in good) * 1.25 / 60))
-        if resources is not None:
-            gpus = max(len(job.gpus) for job in jobs)
-            line = f"resources: {', '.join([f'gpu={gpus}', *resources, f'runtime={minutes}'])}"
-    if greedy := [
-        job for job in jobs if job.booked_mib and (job.peak_mib or 0) > job.booked_mib and not job.guessed
-    ]:
-        worst = max(greedy, key=lambda job: job.peak_mib or 0)
-        took = f"took {size(worst.peak_mib or 0)} of a share of {size(worst.booked_mib or 0)}"
-        reason = f"{worst.label} {took}, which puts its neighbours at risk. Raise its gpu_mem. {reason}"
-    return line, reason
+        peaks = Peaks([Observation.of(job, run) for job in jobs])
+        resources, reason = _how_to_share(good, peaks, run, sharing)
+    line = None if resources is None else _line(resources, jobs, run.terms)
+    return line, _of_greed(jobs, run.terms) + reason
+
+
+def longest_seconds(jobs: Iterable[Outcome]) -> float:
+    """Of the jobs that are done. One that was stopped may have gone on where it left off."""
+    before: Counter[str] = Counter()
+    longest = 0.0
+    for job in jobs:
+        if job.succeeded:
+            longest = max(longest, before.pop(job.label, 0) + (job.seconds or 0))
+        elif job.failure in (*STOPPED_BY_US, Failure.TIME_LIMIT):
+            before[job.label] += math.ceil(job.seconds or 0)
+    return longest
+
+
+def _line(resources: dict[str, str | int], jobs: list[Outcome], terms: Terms) -> str:
+    resources = {"gpu": max(len(job.gpus) for job in jobs), **resources}
+    if terms is Terms.COMMAND:
+        return " ".join(terms.asking(name, value) for name, value in resources.items())
+    resources["runtime"] = max(1, math.ceil(longest_seconds(jobs) * 1.25 / 60))
+    parts = (
+        f"{name}={value}" if isinstance(value, _Lambda) else terms.asking(name, value)
+        for name, value in resources.items()
+    )
+    return f"resources: {', '.join(parts)}"
+
+
+def _of_greed(jobs: list[Outcome], terms: Terms) -> str:
+    declared = (job for job in jobs if job.booked_mib and not job.guessed)
+    greedy = [job for job in declared if (job.peak_mib or 0) > (job.booked_mib or 0)]
+    if not greedy:
+        return ""
+    worst = max(greedy, key=lambda job: job.peak_mib or 0)
+    took = f"took {size(worst.peak_mib or 0)} of a share of {size(worst.booked_mib or 0)}"
+    return f"{worst.label} {took}, which puts its neighbours at risk. Raise its {terms.spell('gpu_mem')}. "
 
 
 def sharing_in_words(jobs: list[Outcome], sharing: Sharing) -> str | None:
@@ -63,57 +99,78 @@ def sharing_in_words(jobs: list[Outcome], sharing: Sharing) -> str | None:
     return " ".join(sentences)
 
 
-def _of_starved(job: Outcome) -> str:
+def _of_starved(job: Outcome, terms: Terms) -> str:
     if job.squeezed_by:
         culprits = ", ".join(job.squeezed_by)
-        return f"{job.label} ran out of memory while {culprits} exceeded its share. Raise that job's gpu_mem."
+        fix = f"Raise that job's {terms.spell('gpu_mem')}"
+        return f"{job.label} ran out of memory while {culprits} exceeded its share. {fix}."
     fix = "Give it the GPU to itself" if job.shared else "It needs a smaller batch or a larger GPU"
     return f"{job.label} ran out of memory, so its need is unknown. {fix}."
 
 
-def _how_to_share(
-    good: list[Outcome], peaks: Peaks, run: RunStart, sharing: Sharing
-) -> tuple[list[str] | None, str]:
-    """The resources that say it, or None to leave the rule as it is, and the reason."""
-    name, by_value = peaks.by_wildcard() or ("", {})
-    if not 0 < len(by_value) <= _MAX_VALUES:
-        name = ""
-        by_value = {"": peaks.largest}
-        booked = [job.booked_mib for job in good if job.booked_mib and not job.guessed]
-        if booked and max(booked) > 1.1 * min(booked):
-            return None, "It declares a size for each job, and no one wildcard tells it better."
+def _how_to_share(good: list[Outcome], peaks: Peaks, run: RunStart, sharing: Sharing) -> _Sharing:
+    name, needs = _needs(peaks, run.terms)
+    if not name and _declares_sizes(good):
+        return _Sharing(None, "It declares a size for each job, and no one wildcard tells it better.")
     if sum(bool(job.peak_mib) for job in good) < ENOUGH_JOBS:
-        return [], f"Advice on memory needs {ENOUGH_JOBS} jobs whose memory was measured."
-    needs = {value: with_headroom(mib) for value, mib in by_value.items()}
+        return _Sharing({}, f"Advice on memory needs {ENOUGH_JOBS} jobs whose memory was measured.")
     least = min(needs, key=needs.__getitem__)
-    room = min((gpu.memory_mib for gpu in run.gpus if gpu.memory_mib), default=needs[least])
-    by_compute = _by_compute(
-        next(job for job in good if not name or job.wildcards.get(name) == least), sharing
-    )
+    room = min(filter(None, (gpu.memory_mib for gpu in run.gpus)), default=needs[least])
     by_memory = room // needs[least]
-    unchanged: list[str] | None = None if name and any(job.booked_mib for job in good) else []
+    by_compute = _by_compute(next(job for job in good if job.wildcards.get(name, "") == least), sharing)
+    if why_not := _against_sharing(by_memory, by_compute, sharing):
+        has_its_own_sizes = name and any(job.booked_mib for job in good)
+        return _Sharing(None if has_its_own_sizes else {}, why_not)
+    sizes = {value: _in_gigabytes(mib) for value, mib in needs.items() if mib <= room}
+    return _shares(name, least, sizes, by_memory, by_compute or 1)
+
+
+def _needs(peaks: Peaks, terms: Terms) -> tuple[str, dict[str, int]]:
+    """The wildcard that explains the memory, and the MiB for each of its values. Both are "" if none does."""
+    name, by_value = peaks.by_wildcard() or ("", {})
+    if terms is Terms.COMMAND or not 0 < len(by_value) <= _MAX_VALUES:  # a flag takes one size
+        return "", {"": with_headroom(peaks.largest)}
+    return name, {value: with_headroom(mib) for value, mib in by_value.items()}
+
+
+def _declares_sizes(jobs: list[Outcome]) -> bool:
+    booked = [job.booked_mib for job in jobs if job.booked_mib and not job.guessed]
+    return bool(booked) and max(booked) > 1.1 * min(booked)
+
+
+def _against_sharing(by_memory: int, by_compute: int | None, sharing: Sharing) -> str | None:
     if by_memory < 2:
-        return unchanged, "It needs over half a GPU's memory, so it is best left alone on one."
+        return "It needs over half a GPU's memory, so it is best left alone on one."
     if by_compute is None:
-        return (
-            unchanged,
-            "Its utilisation is unknown, so we cannot tell whether sharing would gain. `auto` tries it.",
-        )
+        return "Its utilisation is unknown, so we cannot tell whether sharing would gain. `auto` tries it."
     if by_compute == 1:
         why = "Its jobs slow each other" if sharing.is_measured else "It keeps a GPU busy"
-        return unchanged, f"{why}, so sharing would gain nothing."
-    sizes = {v: f'"{math.ceil(megabytes(mib) / 100) / 10:g}GB"' for v, mib in needs.items() if mib <= room}
-    resources = [f"gpu_mem={_lambda(name, sizes) if name else sizes['']}"]
-    resources += [f"jobs_per_gpu={by_compute}"] * (by_compute < by_memory and not name)
+        return f"{why}, so sharing would gain nothing."
+    return None
+
+
+def _in_gigabytes(mib: int) -> str:
+    return f"{math.ceil(megabytes(mib) / 100) / 10:g}GB"
+
+
+def _shares(name: str, least: str, sizes: dict[str, str], by_memory: int, by_compute: int) -> _Sharing:
     fit = min(by_compute, by_memory)
-    if not name:
-        return resources, f"About {fit} of its jobs fit on a GPU, with headroom."
-    if by_compute < by_memory:
-        resources.append(f"jobs_per_gpu={_lambda(name, dict.fromkeys(sizes, str(by_compute)), '1')}")
-    return resources, (
-        f"Its memory depends on {plain(name)}. About {fit} jobs with {plain(f'{name}={least}')} fit on a "
-        "GPU, with headroom. A value that is not listed gets a whole GPU."
-    )
+    resources: dict[str, str | int]
+    if name:
+        resources = {
+            "gpu_mem": _lambda(name, {value: f'"{size}"' for value, size in sizes.items()}),
+            "jobs_per_gpu": _lambda(name, dict.fromkeys(sizes, str(by_compute)), "1"),
+        }
+        reason = (
+            f"Its memory depends on {plain(name)}. About {fit} jobs with {plain(f'{name}={least}')} fit on a "
+            "GPU, with headroom. A value that is not listed gets a whole GPU."
+        )
+    else:
+        resources = {"gpu_mem": sizes[""], "jobs_per_gpu": by_compute}
+        reason = f"About {fit} of its jobs fit on a GPU, with headroom."
+    if by_memory <= by_compute:
+        del resources["jobs_per_gpu"]
+    return _Sharing(resources, reason)
 
 
 def _by_compute(job: Outcome, sharing: Sharing) -> int | None:
@@ -126,10 +183,10 @@ def _by_compute(job: Outcome, sharing: Sharing) -> int | None:
     return max(step, most or 0) if may_rise else step
 
 
-def _lambda(name: str, values: dict[str, str], otherwise: str = '""') -> str:
+def _lambda(name: str, values: dict[str, str], otherwise: str = '""') -> _Lambda:
     table = ", ".join(f"{_literal(value)}: {text}" for value, text in values.items())
     lookup = f".{name}" if name.isidentifier() and not keyword.iskeyword(name) else f"[{_literal(name)}]"
-    return f"lambda wildcards: {{{table}}}.get(wildcards{lookup}, {otherwise})"
+    return _Lambda(f"lambda wildcards: {{{table}}}.get(wildcards{lookup}, {otherwise})")
 
 
 def _literal(text: str) -> str:

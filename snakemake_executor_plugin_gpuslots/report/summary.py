@@ -8,7 +8,8 @@ from statistics import fmean
 
 from ..estimates.estimator import Estimates
 from ..history.file import PastRun
-from ..model.job import Failure, Outcome
+from ..model.job import STOPPED_BY_US, Failure, Outcome
+from ..model.terms import Terms
 from ..model.text import megabytes
 from .advice import advise, sharing_in_words
 
@@ -41,6 +42,7 @@ class Summary:
     gpu_seconds_idle: float  # as far as this run goes: others may have used them
     waits: dict[str, float]  # of the GPU jobs that started
     rules: list[RuleSummary]
+    terms: Terms
 
 
 def span(job: Outcome, until: float) -> tuple[float, float]:
@@ -48,11 +50,11 @@ def span(job: Outcome, until: float) -> tuple[float, float]:
 
 
 def result(job: Outcome) -> str:
-    if job.failure in (Failure.INTERRUPTED, Failure.CANCELLED):
+    if job.failure in STOPPED_BY_US:
         return str(job.failure)
     if job.failure or job.succeeded:
         return "failed" if job.failure else "done"
-    return "unfinished" if job.gpus else "never started"
+    return "unfinished" if job.gpus or job.log else "never started"
 
 
 def waits_of(jobs: Iterable[Outcome]) -> dict[str, float]:
@@ -90,7 +92,8 @@ def summarise(run: PastRun, earlier: Sequence[PastRun] = ()) -> Summary:
     estimates = Estimates()
     rules = []
     for past in [*earlier, run]:
-        estimates.learn_run(past.jobs, past.begin)
+        if past.folder == run.folder:  # each batch has its own
+            estimates.learn_run(past.jobs, past.begin)
     estimates.update(to_come=run.jobs)
     for figures, jobs in by_value(run).values():
         if figures.gpus:
@@ -99,7 +102,7 @@ def summarise(run: PastRun, earlier: Sequence[PastRun] = ()) -> Summary:
             figures.sharing = sharing_in_words(jobs, sharing)
         rules.append(figures)
     rules.sort(key=lambda rule: (not rule.gpus, -rule.run_seconds))
-    return Summary(*gpu_time(run), waits_of(job for job in run.jobs if job.gpus), rules)
+    return Summary(*gpu_time(run), waits_of(job for job in run.jobs if job.gpus), rules, run.begin.terms)
 
 
 def by_value(
@@ -133,11 +136,11 @@ def _of_rule(name: str, jobs: list[Outcome], results: Counter[str], run: PastRun
         name,
         gpus,
         len(jobs),
-        sum(job.seconds is not None and not job.succeeded for job in jobs),
+        sum(job.seconds is not None and job.failure not in (None, Failure.REQUEUED) for job in jobs),
         sum(job.seconds is None for job in jobs),
         results["done"],
         results["failed"] + results["cancelled"],
-        results["interrupted"],
+        results["interrupted"] + results["requeued"],
         sum(end - start for start, end in (span(job, run.until) for job in jobs)),
         sum(sum(job.waits.values()) for job in jobs),
         None if peak is None else megabytes(peak),

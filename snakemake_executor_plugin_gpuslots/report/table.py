@@ -31,6 +31,7 @@ def job_rows(run: PastRun) -> list[dict[str, Any]]:
             "peak_memory_mb": job.peak_mib and megabytes(job.peak_mib),
             "utilisation": job.utilisation,
             "log": job.log,
+            "command": job.command,
         }
         for job in sorted(run.last_attempts, key=lambda job: job.started)
     ]

@@ -9,12 +9,17 @@ from contextlib import suppress
 from ..history.file import PastRun
 from ..model.job import Failure, Outcome
 from ..model.run import Run
+from ..model.terms import Terms
 from ..model.text import counted, duration, plain, roughly
 from ..model.waiting import SUMMARIES, WaitCause
 from .summary import RuleSummary, Summary, result, waited_for, waits_of
 
 COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation")
 
+_BROKEN_PIPE = (
+    "killed by SIGPIPE, as when it prints into `head`, which stops reading. "
+    "Use `sed -n 1,10p` instead, or put `set +o pipefail;` in front"
+)
 _MAX_NAMED = 5
 _MAX_NOTICES = 20
 _STATES = {"ended": "took", "running": "is still going after", "killed": "was killed after at least"}
@@ -33,7 +38,7 @@ def moment(seconds: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
 def overview(run: PastRun, summary: Summary) -> list[str]:
     began = moment(run.begin.started, "%Y-%m-%d %H:%M")
     lines = [
-        f"The run of {began} {_STATES[run.state]} {duration(summary.seconds)}.",
+        _of_run(run, began, summary.seconds),
         f"{counted(len(run.last_attempts), 'job')}: {tally(run)}.",
     ]
     if run.live:
@@ -52,6 +57,12 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
     return lines
 
 
+def _of_run(run: PastRun, began: str, seconds: float) -> str:
+    if host := run.other_host:
+        return f"The run of {began} is on host {plain(host)}, and had not ended after {duration(seconds)}."
+    return f"The run of {began} {_STATES[run.state]} {duration(seconds)}."
+
+
 def progress(run: Run) -> str:
     done = f"{run.jobs_done} of {counted(run.jobs_total, 'job')} done"
     left = run.seconds_left(time.monotonic())
@@ -67,8 +78,8 @@ def progress(run: Run) -> str:
 def tally(run: PastRun) -> str:
     """Of jobs, not attempts."""
     counts = Counter(map(result, run.last_attempts))
-    tries = Counter(job.label for job in run.jobs)
-    order = ("done", "failed", "cancelled", "interrupted", "unfinished", "never started")
+    tries = Counter(job.label for job in run.jobs if job.failure != Failure.REQUEUED)
+    order = ("done", "failed", "cancelled", "interrupted", "requeued", "unfinished", "never started")
     parts = [f"{counts[name]} {name}" for name in order if counts[name]]
     if again := [tries[job.label] for job in run.last_attempts if job.succeeded and tries[job.label] > 1]:
         parts[0] += f", {len(again)} of them on a {'second' if max(again) == 2 else 'later'} try"
@@ -81,7 +92,9 @@ def what_happened(job: Outcome, where: str = "") -> str:
     details = [_FAILURES.get(job.failure), job.note and plain(job.note)]
     if name != "failed":
         return _VERBS.get(name, f"was {name}") + where
-    if job.failure == Failure.SIGNAL and not job.note:
+    if job.exit_code == 128 + signal.SIGPIPE and not job.note:
+        details[0] = _BROKEN_PIPE
+    elif job.failure == Failure.SIGNAL and not job.note:
         with suppress(ValueError):  # real-time signals have no name
             number = signal.Signals((job.exit_code or 0) - 128)
             hint = ", perhaps because the machine ran out of memory (its RAM, not the GPU's)"
@@ -93,9 +106,9 @@ def what_happened(job: Outcome, where: str = "") -> str:
 
 def failures(run: PastRun) -> tuple[list[Outcome], list[Outcome]]:
     """The jobs that ended badly, interrupted ones last, and the failed attempts that others followed."""
-    final = [job for job in run.last_attempts if job.failure]
+    final = [job for job in run.last_attempts if job.failure not in (None, Failure.REQUEUED)]
     final.sort(key=lambda job: (job.failure == Failure.INTERRUPTED, job.started))
-    last = set(map(id, run.last_attempts))
+    last = set(map(id, final))
     return final, [job for job in run.jobs if job.failure and id(job) not in last]
 
 
@@ -108,7 +121,8 @@ def facts(job: Outcome) -> list[str]:
     if job.seconds is None:
         return [f"It left the queue at {moment(job.started)}, after {duration(sum(job.waits.values()))}."]
     ran = f"It started at {moment(job.started)}{where(job)}, and ran for {duration(job.seconds)}."
-    return [ran, *([f"Log: {plain(job.log)}"] if job.log else [])]
+    more = {"Command": job.command, "Log": job.log}
+    return [ran, *(f"{name}: {plain(text)}" for name, text in more.items() if text)]
 
 
 def last_lines(job: Outcome) -> list[str]:
@@ -148,13 +162,15 @@ def reason(cause: str) -> str:
 
 
 def advice(summary: Summary) -> str:
-    """As it would stand in a Snakefile."""
+    """As it would stand in a Snakefile, or for a batch on the command line."""
     lines = []
     for rule in (rule for rule in summary.rules if rule.advice):
-        lines.append(f"rule {plain(rule.name)}:")
+        if summary.terms is Terms.RULE:
+            lines.append(f"rule {plain(rule.name)}:")
         for text in filter(None, (rule.sharing, rule.advice)):
             lines += textwrap.wrap(plain(text), 78, initial_indent="    # ", subsequent_indent="    # ")
-        lines += [f"    {rule.resources}"] if rule.resources else []
+        if rule.resources:
+            lines.append(f"    {rule.resources}")
     return "\n".join(lines)
 
 

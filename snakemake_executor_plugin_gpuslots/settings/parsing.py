@@ -55,6 +55,11 @@ def parse_limit(text: str) -> float | None:
     return None if text.lower() == "none" else parse_seconds(text) or None
 
 
+def parse_grace(text: str) -> float | None:
+    """`none` gives the default."""
+    return None if text.lower() == "none" else parse_limit(text) or 0
+
+
 def parse_jobs_per_gpu(text: str) -> int | None:
     try:
         return None if text.lower() == "auto" else parse_count(text, MAX_JOBS_PER_GPU)

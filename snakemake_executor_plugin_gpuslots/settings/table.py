@@ -15,7 +15,8 @@ LOCK_DIR_VARIABLE = "SNAKEMAKE_GPUSLOTS_LOCK_DIR"
 
 _LEASING = ("snakemake", "run", "batch")
 _LOOKING = (*_LEASING, "status", "doctor")
-_STEERING = ("queue", "cancel", "prioritize", "limit")
+_QUEUEING = ("snakemake", "batch", "submit")
+_STEERING = ("queue", "cancel", "requeue", "prioritize", "limit", "jobs", "logs", "wait")
 
 
 class InFile(Enum):
@@ -52,7 +53,7 @@ class Options:
         "LIST",
         "GPUs to choose from, as nvidia-smi's indices or as UUIDs, in order of preference (like 2,0). "
         "Default: all that your environment allows.",
-        commands=_LOOKING,
+        commands=(*_LOOKING, "submit"),
     )
     max_gpus: int | None = _setting(
         None,
@@ -68,7 +69,7 @@ class Options:
         "N|auto",
         "Jobs that may share each GPU. With auto, the first jobs of a kind run alone and the rest are "
         "packed by the memory that those used. Default: 1.",
-        commands=("snakemake", "batch"),
+        commands=_QUEUEING,
     )
     stagger: float = _setting(
         0,
@@ -95,7 +96,7 @@ class Options:
         "TIME",
         "Give up on a job that other runs or outside processes have kept waiting this long (like 1h). "
         "It limits only the wait, never a running job. Default: none.",
-        commands=_LEASING,
+        commands=(*_LEASING, "submit"),
         in_file=InFile.AT_START,
         show=duration,
     )
@@ -104,9 +105,31 @@ class Options:
         parsing.parse_limit,
         "TIME",
         "End a GPU job that runs longer than this (like 4h), as a failure. Default: none.",
-        commands=_LEASING,
+        commands=(*_LEASING, "submit"),
         in_file=InFile.AT_START,
         show=duration,
+    )
+    grace: float | None = _setting(
+        None,
+        parsing.parse_grace,
+        "TIME",
+        "How long a job that we stop has to save its work (like 2m), before it is killed. Default: 10s.",
+        commands=(*_LEASING, "submit"),
+        in_file=InFile.AT_START,
+        show=duration,
+    )
+    preemptible: bool = _setting(
+        False,
+        help="Let GPU jobs be stopped, and started again later, when an ordinary job needs their GPUs.",
+        commands=_QUEUEING,
+    )
+    on_fail: str | None = _setting(
+        None,
+        str,
+        "CMD",
+        "A shell command to run for each job that has failed for good. It gets GPUSLOTS_LABEL, "
+        "GPUSLOTS_EXIT_CODE and GPUSLOTS_LOG.",
+        commands=_QUEUEING,
     )
     log_dir: str | None = _setting(
         None,
@@ -139,7 +162,7 @@ class Options:
         "DIR",
         "Where leases are recorded. Everyone on the machine must use the same directory. "
         f"Default: {LOCK_DIR_VARIABLE} if it is set, else {DEFAULT_LOCK_DIR}.",
-        commands=(*_LOOKING, *_STEERING),
+        commands=(*_LOOKING, *_STEERING, "submit"),
         in_file=InFile.AT_START,
         is_path=True,
         variable=LOCK_DIR_VARIABLE,
@@ -159,7 +182,7 @@ class Options:
         parsing.parse_fallback,
         "NxSIZE",
         "Only on a machine with no GPU: schedule on pretend GPUs (like 4x24GB), for laptops and CI.",
-        commands=(*_LOOKING, "launch"),
+        commands=(*_LOOKING, "launch", "submit"),
     )
     max_gpus_per_user: int | None = _setting(
         None, lambda text: parsing.parse_count(text, 1000), in_file=InFile.LIVE

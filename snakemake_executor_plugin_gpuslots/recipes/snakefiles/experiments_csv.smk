@@ -4,7 +4,7 @@
 #   snakemake --executor gpuslots -j 8 \
 #       --config experiments=runs.csv command="python train.py" outdir=results
 #
-# Optional: extra, flags, columns, prologue, gpus, threads.
+# Optional: extra, flags, columns, fill, prologue, gpus, threads.
 
 from snakemake_executor_plugin_gpuslots.recipes import experiments
 

@@ -1,0 +1,1 @@
+"""Jobs that are plain commands: a batch, and the queue of submitted jobs."""

@@ -1,0 +1,80 @@
+"""What a command's words tell of it."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+_SCRIPT = re.compile(r"[\w.-]{1,60}\.(py|sh|R|jl|ipynb)", re.ASCII)
+_RUNS_A_SCRIPT = re.compile(
+    r"python[0-9.]*|pypy3?|(ba|da|z)?sh|Rscript|julia|torchrun|accelerate|deepspeed|papermill"
+    r"|uv|poetry|pixi|conda|mamba|env|nohup|nice|time|timeout|mpirun|gpuslots"
+)
+_OPTION = re.compile(r"(?:--?|[+~]*(?=[\w./-]+=))([A-Za-z_][\w./-]*)(=.*)?", re.DOTALL)
+_SMALL_NUMBER = re.compile(r"-?[0-9]{1,4}(\.[0-9]{1,6})?(e-?[0-9])?")
+_FEW_OPTIONS = 4  # with more, we leave out those that are the same for every job
+_MOST_OPTIONS = 12
+
+
+def script_of(words: Sequence[str]) -> str:
+    """The script that an interpreter runs, or else the program. Colleagues may see it, so it is no argument."""
+    program = _last_part(words[0])
+    if not _RUNS_A_SCRIPT.fullmatch(program):
+        return program
+    for before, word in zip(words, words[1:], strict=False):
+        if before == "-c":
+            break
+        is_module = before == "-m" and re.fullmatch(r"[\w.]{1,60}", word)
+        if is_module or ("=" not in word and _SCRIPT.fullmatch(_last_part(word))):
+            return _last_part(word)
+    return program
+
+
+def options_of(words: Iterable[str], script: str) -> dict[str, str]:
+    """By name, however they are spelt. A flag is "true", and the other arguments are arg1, arg2 and so on."""
+    options: dict[str, str] = {}
+    others = []
+    awaits_value = None
+    for word in words:
+        if option := _OPTION.fullmatch(word):
+            options[option[1]] = abbreviated(option[2][1:]) if option[2] else "true"
+            awaits_value = None if option[2] else option[1]
+        elif awaits_value:
+            options[awaits_value] = abbreviated(word)
+            awaits_value = None
+        else:
+            others.append(word)
+    first = next((number for number, word in enumerate(others) if _last_part(word) == script), 0)
+    return options | {f"arg{number}": abbreviated(word) for number, word in enumerate(others[first + 1 :], 1)}
+
+
+def telling(jobs: Sequence[Mapping[str, str]]) -> list[str]:
+    """The options that tell these jobs apart, or all if there are few."""
+    values: defaultdict[str, list[str]] = defaultdict(list)
+    for options in jobs:
+        for name, value in options.items():
+            values[name].append(value)
+    if len(values) <= _FEW_OPTIONS:
+        return list(values)
+    differ = (name for name, own in values.items() if len(own) < len(jobs) or len(set(own)) > 1)
+    return list(differ)
+
+
+def among(options: Mapping[str, str], names: Mapping[str, object]) -> dict[str, str]:
+    """No more of them than a label can show."""
+    return dict([(name, value) for name, value in options.items() if name in names][:_MOST_OPTIONS])
+
+
+def harmless(options: Mapping[str, str]) -> dict[str, str]:
+    """What colleagues may see: small numbers. Anything else may be a secret."""
+    return {name: value for name, value in options.items() if _SMALL_NUMBER.fullmatch(value)}
+
+
+def abbreviated(value: str) -> str:
+    if len(value) <= 40:
+        return value
+    return f"{value[:24]}...{hashlib.sha256(value.encode(errors='replace')).hexdigest()[:10]}"
+
+
+def _last_part(path: str) -> str:
+    return path.rpartition("/")[2]
