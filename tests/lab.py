@@ -55,6 +55,8 @@ def clean_environment():
         "HIP_",
         "SLURM_",
         "GPUSLOTS_",
+        "_GPUSLOTS_",
+        "OLLAMA_",
         "SNAKEMAKE_",
         "MASTER_",
         "XLA_",
@@ -134,6 +136,7 @@ class Lab:
         self.env |= {
             "SNAKEMAKE_GPUSLOTS_LOCK_DIR": str(self.ledger),
             "GPUSLOTS_CONFIG": str(self.config),
+            "XDG_STATE_HOME": str(root / "state"),
             "EVENTS": str(self.events),
             "JOB": self.job_script,
         }
@@ -216,6 +219,13 @@ class Lab:
         process = self.run(name, *flags, **options)
         self.started(name)
         return process
+
+    def submit(self, name, *flags, job="hold", **options):
+        """`gpuslots submit` of job.sh. Returns its id."""
+        return self.stdout("submit", *flags, "--", self.job_script, name, *job.split(), **options).strip()
+
+    def submitted(self, **options):
+        return json.loads(self.stdout("jobs", "--json", **options))["jobs"]
 
     def outside(self, index, mib, kind="C", program="sleep"):
         process = self.start(program, 600)

@@ -1,145 +1,264 @@
-"""`gpuslots batch`: Snakemake with our executor and a shipped recipe, for a file of jobs."""
+"""`gpuslots batch`: run the jobs of a file that are not done yet."""
 
-import fcntl
 import hashlib
-import json
 import os
 import re
 import shlex
-import tempfile
+import stat
+import sys
+import threading
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import recipes
 from ..broker.broker import Broker
-from ..ledger.locks import try_lock
-from ..model.errors import Refusal
-from ..model.text import plain
+from ..commands.batch import Batch, Pace
+from ..commands.batch_folder import BatchFolder
+from ..engine.loop import PATIENCE_FOR_A_GPU
+from ..jobs.output import prepare_log_dir
+from ..model.errors import Refusal, about
+from ..model.job import Spec
+from ..model.steering import Selection
+from ..model.text import counted, job_label, plain, shortened
+from ..recipes import Recipe
 from ..recipes.config import MAX_FILE_BYTES
-from ..settings.parsing import parse_count, parse_flag, parse_mib
-from ..settings.table import Options, flags_of
+from ..recipes.experiments import read_table
+from ..recipes.job_list import read_job_list
+from ..recipes.lines import read_lines
+from ..report import words
+from ..settings.table import Options
 from . import messages
-from .batch_output import BatchOutput, in_our_flags
-from .children import cannot_start
-from .run import gpu_count
+from .asking import all_of, cannot_start, count_of, request_for, wants_all
+from .submit import plain_submission, submit
 
 _LEAST_CORES = 64  # unless threads are declared, GPUs should be what limits a batch
-# Snakemake's own lock would outlive a kill, and a profile is meant for another workflow.
-_ALWAYS = """--executor gpuslots --keep-going --rerun-incomplete --rerun-triggers mtime params
-    --nolock --profile none --workflow-profile none"""
+_QUIET_SECONDS = 2  # for which we read a pipe before we say so
+_MAX_SHOWN = 200  # characters of a command
 
 
 class _Kind(NamedTuple):
-    recipe: str
-    read: Callable[[Mapping[str, object]], recipes.Recipe]
+    read: Callable[[Mapping[str, object]], Recipe]
     key: str  # the setting that names the file
     rule: str
 
 
-_LINES = _Kind("commands", recipes.command_lines, "commands", "command")
-_TABLE = _Kind("experiments_csv", recipes.experiments, "experiments", "experiment")
-_JOB_LIST = _Kind("jobs_json", recipes.job_list, "jobs", "job")
+_LINES = _Kind(read_lines, "commands", "command")
+_TABLE = _Kind(read_table, "experiments", "experiment")
+_JOB_LIST = _Kind(read_job_list, "jobs", "job")
 
 
 def main(arguments: Namespace, options: Options) -> int:
-    kind = _kind(arguments)
-    flags = _snakemake_flags(arguments, kind)
-    with tempfile.TemporaryDirectory(prefix="gpuslots-batch-") as scratch:
-        config = _config(arguments, options, kind, scratch)
-        output = BatchOutput(options, arguments.dry_run)
-        try:
-            with redirect_stderr(output):
-                recipe = kind.read(config)
-        except SystemExit as refusal:
-            raise Refusal(in_our_flags(str(refusal).removeprefix("gpuslots: "))) from None
-        program = arguments.command and not arguments.prologue and arguments.command[0]
-        if program and (code := cannot_start(program, os.environ)):
-            return code
-        Path(scratch, "config.json").write_text(json.dumps(config))
-        with nullcontext() if arguments.dry_run else _alone_in(recipe.outdir):
-            return output.run(recipe, kind.rule, [*flags, "--configfile", f"{scratch}/config.json"])
+    call = _Call(arguments, options)
+    program = arguments.command[0] if arguments.command else None
+    if program and not (arguments.prologue or arguments.fill) and (code := cannot_start(program, os.environ)):
+        return code
+    if arguments.dry_run:
+        return call.list_what_would_run()
+    return call.detach() if arguments.detach else call.run()
+
+
+class _Call:
+    """Making one reads the file, and refuses all that can be known to be wrong."""
+
+    def __init__(self, arguments: Namespace, options: Options) -> None:
+        self._arguments = arguments
+        self._options = options
+        self._kind = _kind(arguments)
+        self._pace = _pace(arguments)
+        self._piped = _read_if_piped(arguments.file)
+        self._file_stamp = _stamp(arguments.file)
+        self._recipe = self._read()
+        self._folder = BatchFolder(self._recipe, self._kind is _JOB_LIST, self._kind is _TABLE)
+        self._again = self._to_run_again()
+        self._broker = Broker(options, messages, PATIENCE_FOR_A_GPU)
+
+    def list_what_would_run(self) -> int:
+        again = set(self._again)
+        names = [name for name in self._recipe.jobs if name in again or not self._folder.is_done(name)]
+        sys.stdout.writelines(f"{plain(self._recipe.shown(name))}\n" for name in names)
+        messages.say(f"{len(names)} of {counted(len(self._recipe.jobs), 'job')} would run.")
+        return 0
+
+    def detach(self) -> int:
+        self._spec()
+        command = [sys.executable, "-P", "-m", __name__.partition(".")[0], *self._arguments.attached]
+        if self._piped is not None:
+            saved = self._folder.save(self._piped)
+            command[command.index(self._arguments.file, 5)] = "-"
+            command = ["sh", "-c", 'exec "$@" < "$0"', saved, *command]
+        label = f"batch {'-' if self._piped else os.path.basename(self._arguments.file)}"
+        return submit(plain_submission(command, {}, label), self._options)
+
+    def run(self) -> int:
+        recipe = self._recipe
+        folder = self._folder
+        spec = self._spec() if self._again or not all(map(folder.is_done, recipe.jobs)) else None
+        with folder.entered(is_shared=self._piped is not None):
+            folder.reopen(self._again)
+            folder.settle_earlier_starts(recipe.jobs)
+            names = [name for name in recipe.jobs if not folder.is_done(name)]
+            self._tell_of_other_prologue(set(names))
+            if not names:
+                total = counted(len(recipe.jobs), "job")
+                messages.say(
+                    f"nothing to do: {plain(recipe.outdir)} has {total} as done. --force runs all again."
+                )
+                return 0
+            prepare_log_dir(recipe.logdir, "--log-dir", mode=0o700)  # their names hold arguments
+            batch = Batch(recipe, folder, self._broker, self._pace)
+            if not batch.run(names, self._kind.rule, spec or self._spec()):
+                return _explain(batch)
+        self._tell_of_success()
+        return 0
+
+    def _read(self) -> Recipe:
+        arguments = self._arguments
+        config = {
+            "batch": True,
+            self._kind.key: arguments.file,
+            "piped": self._piped,
+            "command": shlex.join(arguments.command),
+            "outdir": arguments.outdir or _outdir(arguments, is_piped=self._piped is not None),
+            "logdir": self._options.log_dir,
+        }
+        given = {name: getattr(arguments, name) for name in ("prologue", "columns", "flags", "fill")}
+        return self._kind.read(config | {name: value for name, value in given.items() if value})
+
+    def _to_run_again(self) -> list[str]:
+        recipe = self._recipe
+        if self._arguments.force:
+            return recipe.names
+        if not self._arguments.rerun:
+            return []
+        rule = self._kind.rule
+        selection = Selection.of(self._arguments.rerun)
+        names = [
+            name for name in recipe.jobs if selection.matches(rule, recipe.wildcards(name), is_command=True)
+        ]
+        if not names:
+            example = job_label(rule, recipe.wildcards(recipe.names[0]))
+            raise Refusal(
+                f"--rerun '{plain(selection.text)}' matches no job. Write NAME=VALUE, as in the label "
+                f"{example}."
+            )
+        return names
+
+    def _spec(self) -> Spec:
+        arguments = self._arguments
+        options = self._options
+        broker = self._broker
+        if wants_all(arguments.gpus):
+            count = all_of(broker.pool, list(broker.unavailable))
+        else:
+            count = count_of("--gpus", arguments.gpus, 1, most=1000)
+        slots = options.jobs_per_gpu if arguments.jobs_per_gpu else None
+        request = request_for(count, arguments.gpu_mem, slots)
+        with about(f"the jobs of {plain(arguments.file)} cannot run"):
+            request = broker.resolve(request)
+        return Spec(
+            request,
+            auto=options.jobs_per_gpu is None and count == 1 and not request.memory_mib,
+            time_limit=options.time_limit,
+            grace=options.grace,
+            preemptible=options.preemptible,
+            in_order=True,
+        )
+
+    def _tell_of_other_prologue(self, to_run: set[str]) -> None:
+        done = (name for name in self._recipe.jobs if name not in to_run)
+        if count := sum(map(self._folder.had_another_prologue, done)):
+            were = "was" if count == 1 else "were"
+            messages.warn(
+                f"{counted(count, 'job')} {were} done with another prologue. To run jobs again with this "
+                f"one, add --force, or --rerun NAME=VALUE for some."
+            )
+
+    def _tell_of_success(self) -> None:
+        logs = f"The logs are in {plain(self._recipe.logdir)}."
+        if self._piped is not None or _stamp(self._arguments.file) == self._file_stamp:
+            messages.say(f"all is done. {logs}")
+            return
+        news = "has changed"
+        with suppress(Refusal):
+            if count := len(self._read().jobs.keys() - self._recipe.jobs.keys()):
+                news = f"has {counted(count, 'new line' if self._kind is _LINES else 'new job')}"
+        messages.say(
+            f"the jobs that this call began with are done, but {plain(self._arguments.file)} {news} since. "
+            f"Call it again to run what is new. {logs}"
+        )
+
+
+def _explain(batch: Batch) -> int:
+    messages.say("a second call without --force or --rerun runs only what is not done.")
+    for job, outcome in batch.failures.items():
+        log = f" Its log is {plain(outcome.log)}" if outcome.log else ""
+        messages.error(
+            f"`{shortened(job.command or '', _MAX_SHOWN)}` {words.what_happened(outcome).rstrip('.')}.{log}"
+        )
+    return 130 if batch.engine.launcher.interrupts else 1
 
 
 def _kind(arguments: Namespace) -> _Kind:
     path = plain(arguments.file)
     suffix = Path(arguments.file).suffix.lower()
-    if not arguments.command and suffix in (".csv", ".tsv", ".json"):
-        raise Refusal(
-            f"{path} holds arguments, so name their program: gpuslots batch {path} -- python train.py"
-        )
-    kind = _LINES if not arguments.command else _JOB_LIST if suffix == ".json" else _TABLE
-    if kind is not _TABLE and (arguments.columns or arguments.flags):
-        raise Refusal("--columns and --flags are only for a table. Leave them out.")
+    if not arguments.command:
+        if suffix in (".csv", ".tsv", ".json") or arguments.fill:
+            raise Refusal(
+                f"{path} holds arguments, so name their program: gpuslots batch {path} -- python train.py"
+            )
+        kind = _LINES
+    else:
+        kind = _JOB_LIST if suffix == ".json" else _TABLE
+    if kind is not _TABLE and (arguments.columns or arguments.flags or arguments.fill):
+        raise Refusal("--columns, --flags and --fill are only for a table. Leave them out.")
     return kind
 
 
-def _config(arguments: Namespace, options: Options, kind: _Kind, scratch: str) -> dict[str, object]:
-    path = arguments.file
-    if path == "-" or Path(path).is_fifo():  # Snakemake will read it again
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as pipe:
-            Path(path := f"{scratch}/piped").write_bytes(pipe.read(MAX_FILE_BYTES + 1))
-    elif not os.path.isfile(path):
+def _pace(arguments: Namespace) -> Pace:
+    threads = count_of("--threads", arguments.threads, 0)
+    cores = count_of("--cores", arguments.cores, max(len(os.sched_getaffinity(0)), threads or _LEAST_CORES))
+    return Pace(cores, min(threads or 1, cores), count_of("--retries", arguments.retries, 0, least=0))
+
+
+def _read_if_piped(path: str) -> bytes | None:
+    if path != "-" and os.path.isfile(path):
+        return None
+    if path != "-" and not (os.path.exists(path) and stat.S_ISFIFO(os.stat(path).st_mode)):
         raise Refusal(f"there is no file '{plain(path)}'. Check the path.")
-    given = {
-        "batch": True,
-        kind.key: path,
-        "command": shlex.join(arguments.command),
-        "outdir": arguments.outdir or _outdir(arguments),
-        "gpus": gpu_count(arguments.gpus or "1", Broker(options, messages)),
-        "logdir": options.log_dir,
-    }
-    return given | {
-        name: getattr(arguments, name)
-        for name in ("threads", "prologue", "columns", "flags")
-        if getattr(arguments, name)
-    }
+    notice = (
+        "waiting for the end of the input, before any job starts. To add jobs one by one, use `gpuslots "
+        "submit`."
+    )
+    timer = threading.Timer(_QUIET_SECONDS, messages.say, [notice])
+    timer.daemon = True
+    timer.start()
+    with open(0 if path == "-" else path, "rb", closefd=path != "-") as pipe:
+        data = pipe.read(MAX_FILE_BYTES + 1)
+    timer.cancel()
+    return data
 
 
-def _outdir(arguments: Namespace) -> str:
+def _stamp(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return os.stat(path).st_mtime_ns, os.stat(path).st_size
+    return None
+
+
+def _outdir(arguments: Namespace, is_piped: bool) -> str:
     """One for each file and program, so that no batch takes another's results for its own."""
-    path = os.path.relpath(arguments.file) if os.path.isfile(arguments.file) else "piped"
-    name = re.sub(r"[^\w.-]+", "_", os.path.basename(path))[:50]
-    if arguments.command or name != path:
-        name += "-" + hashlib.sha256(ascii([path, arguments.command]).encode()).hexdigest()[:6]
-    return os.path.join("batches", name)
 
+    def for_path(path: str) -> str:
+        name = re.sub(r"[^\w.-]+", "_", os.path.basename(path))[:50]
+        if arguments.command or name != path:
+            identity = [path, arguments.command, *(["fill"] if arguments.fill else [])]
+            name += "-" + hashlib.sha256(ascii(identity).encode()).hexdigest()[:6]
+        return os.path.join("batches", name)
 
-def _snakemake_flags(arguments: Namespace, kind: _Kind) -> list[str]:
-    def count(name: str, least: int = 1) -> int:
-        text = getattr(arguments, name)
-        return (
-            0 if text is None else int(parse_flag(f"--{name}", text, lambda t: parse_count(t, 10_000, least)))
-        )
-
-    threads = count("threads")
-    cores = count("cores") or max(len(os.sched_getaffinity(0)), threads or _LEAST_CORES)
-    flags = [f"--snakefile={recipes.SNAKEFILES[kind.recipe]}", f"--cores={cores}", *_ALWAYS.split()]
-    flags += [f"--retries={count('retries', least=0)}", *["--forceall"] * arguments.force]
-    flags += ["--dry-run"] * arguments.dry_run
-    if arguments.gpu_mem is not None:
-        parse_flag("--gpu-mem", arguments.gpu_mem, parse_mib)
-        flags += ["--set-resources", f"{kind.rule}:gpu_mem='{arguments.gpu_mem.strip()}'"]
-    for name, setting in flags_of("batch").items():
-        if (value := getattr(arguments, name, None)) not in (None, False) and name != "log_dir":
-            flags.append(f"--gpuslots-{name.replace('_', '-')}" + (f"={value}" if setting.metavar else ""))
-    return flags
-
-
-@contextmanager
-def _alone_in(outdir: str) -> Iterator[None]:
-    try:
-        os.makedirs(outdir, exist_ok=True)
-        fd = os.open(os.path.join(outdir, ".lock"), os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise Refusal(
-            f"cannot write to {plain(outdir)}: {error.strerror}. Give --outdir another folder."
-        ) from None
-    with open(fd):
-        if not try_lock(fd, fcntl.LOCK_EX):
-            raise Refusal(
-                f"a batch is running in {plain(outdir)} already. Let it end, or give --outdir another folder."
-            )
-        yield
+    if is_piped:
+        return for_path("piped")
+    as_typed = for_path(os.path.relpath(arguments.file))  # version 0.2 did not follow links
+    return (
+        as_typed if os.path.isdir(as_typed) else for_path(os.path.relpath(os.path.realpath(arguments.file)))
+    )

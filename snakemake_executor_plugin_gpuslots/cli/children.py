@@ -2,44 +2,20 @@
 
 import os
 import select
-import shutil
 import signal
 import termios
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ..jobs.causes import shell_code
 from ..jobs.supervised import Supervised, is_passed_on
 from ..model.errors import Refusal
 from ..model.text import plain
-from . import messages
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _PATIENCE_SECONDS = 5  # for a command to answer SIGINT or SIGHUP in its own way
 _POLL_MILLISECONDS = 50
 _FROM_TERMINAL = 0x80  # SI_KERNEL
-
-
-def command_in(words: list[str], subcommand: str) -> list[str]:
-    command = words[1:] if words[:1] == ["--"] else words
-    if not command:
-        raise Refusal(f"no command given. Write it last: gpuslots {subcommand} -- python train.py")
-    return command
-
-
-def cannot_start(program: str, environment: Mapping[str, str]) -> int | None:
-    """The exit code that a shell would give, if the program is not there to run."""
-    if shutil.which(program, path=environment.get("PATH")):
-        return None
-    if os.path.exists(program):
-        messages.say(
-            f"'{plain(program)}' is not a program that can be run. Put its interpreter first, like python."
-        )
-        return 126
-    messages.say(
-        f"'{plain(program)}': command not found. Give the program and each argument as separate words."
-    )
-    return 127
 
 
 class Children:
@@ -48,7 +24,9 @@ class Children:
     Create this before any thread: a thread that had not blocked the signals would take them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_kernel: bool = False) -> None:
+        """A Jupyter kernel takes INT as "stop this cell"."""
+        self._is_kernel = is_kernel
         self.running: list[Supervised] = []
         self._signals = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, we could not wait for a child
@@ -121,15 +99,30 @@ class Children:
         number = info.si_signo
         keyed = info.si_code == _FROM_TERMINAL and number in (signal.SIGINT, signal.SIGQUIT)
         self._ctrl_c = keyed and number == signal.SIGINT
+        stops_a_cell = self._is_kernel and number == signal.SIGINT
+        # Jupyter sends it to our whole process group.
+        has_had_it = keyed or (stops_a_cell and str(info.si_pid) == os.environ.get("JPY_PARENT_PID"))
+        # A prompt such as Python's or a debugger's takes Ctrl-C as "stop this line".
+        may_go_on = stops_a_cell or (keyed and self._interactive)
         for child in self.running:
             if number == signal.SIGTERM:
                 child.terminate()
-            elif not keyed:  # else the terminal has told it itself
+            elif not has_had_it:
                 with suppress(OSError):  # as for sudo
                     os.kill(child.pid, number)
-            # A prompt such as Python's or a debugger's takes Ctrl-C as "stop this line".
-            if number in (signal.SIGINT, signal.SIGHUP) and not (keyed and self._interactive):
+            if number in (signal.SIGINT, signal.SIGHUP) and not may_go_on:
                 child.interrupt()
+
+
+def is_a_kernel(command: Sequence[str]) -> bool:
+    """In any language, Jupyter passes one a file with the ports that it should listen on."""
+    for path in (word.rpartition("=")[2] for word in command if word.endswith(".json")):
+        with suppress(OSError):
+            if os.path.isfile(path) and os.path.getsize(path) < 4096:
+                with open(path, "rb") as file:
+                    if b'"iopub_port"' in file.read():
+                        return True
+    return False
 
 
 def _other_descriptors() -> list[int]:

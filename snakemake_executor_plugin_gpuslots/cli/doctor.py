@@ -13,6 +13,7 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -20,6 +21,7 @@ from pathlib import Path
 from ..broker.broker import Broker
 from ..gpus import cuda
 from ..jobs.supervised import Supervised, room_for_jobs
+from ..ledger.ledger import user_name
 from ..ledger.mounts import mount_of
 from ..model.errors import Refusal
 from ..model.messages import Messages
@@ -90,6 +92,7 @@ def _checks(options: Options) -> list[Check]:
             _supervisor(),
             *machine,
             _limits(),
+            _logout(),
             *_surroundings(),
             *(Check("set-up", "warning", text) for text in warnings.texts),
         ]
@@ -226,6 +229,37 @@ def _limits() -> Check:
             "limits", "warning", f"You may have {counted(processes, 'thread')} in all. Raise `ulimit -u`."
         )
     return Check("limits", "ok", f"Open files and processes suffice for {_ENOUGH_JOBS} GPU jobs at once.")
+
+
+def _logout() -> Check:
+    settings = _logind_settings()
+    user = user_name(os.geteuid())
+    kills = settings.get("KillUserProcesses", "no").lower() in ("yes", "true", "on", "1")
+    if only := settings.get("KillOnlyUsers", "").split():
+        kills = user in only
+    if kills and user not in settings.get("KillExcludeUsers", "root").split():
+        return Check(
+            "logout",
+            "warning",
+            "logind ends your processes when you log out, so also your queue's runner and its jobs. Have "
+            "root set KillUserProcesses=no in logind.conf. Or run `loginctl enable-linger`, and submit "
+            "through `systemd-run --user --scope gpuslots submit ...`.",
+        )
+    return Check("logout", "ok", "logind's files do not tell it to end submitted jobs when you log out.")
+
+
+def _logind_settings() -> dict[str, str]:
+    """Files in /etc replace those of the same name elsewhere, and later names beat earlier ones."""
+    roots = [Path(root, "systemd") for root in ("/usr/lib", "/usr/local/lib", "/run", "/etc")]
+    drop_ins = {path.name: path for root in roots for path in root.glob("logind.conf.d/*.conf")}
+    mains = [root / "logind.conf" for root in roots if (root / "logind.conf").exists()]
+    settings: dict[str, str] = {}
+    for path in [*mains[-1:], *map(drop_ins.__getitem__, sorted(drop_ins))]:
+        with suppress(OSError):
+            settings.update(
+                re.findall(r"(?m)^\s*(Kill\w+)[ \t]*=[ \t]*(.*?)\s*$", path.read_text(errors="replace"))
+            )
+    return settings
 
 
 def _surroundings() -> Iterator[Check]:

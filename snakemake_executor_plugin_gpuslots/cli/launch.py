@@ -9,12 +9,14 @@ from typing import Any
 from ..gpus.cuda import plainly_listed
 from ..gpus.machine import Machine
 from ..jobs.environment import for_containers_too, free_port, merged
+from ..jobs.nesting import inherited_grace
 from ..jobs.ranks import filled, threads_for_each
 from ..jobs.supervised import Supervised
 from ..ledger.directory import new_id
 from ..settings.table import Options
 from . import messages
-from .children import Children, cannot_start, command_in
+from .asking import cannot_start, command_in
+from .children import Children
 
 
 def main(arguments: Namespace, options: Options) -> int:
@@ -37,7 +39,8 @@ def main(arguments: Namespace, options: Options) -> int:
         environment = merged(
             os.environ, for_containers_too(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         )
-        start = partial(Supervised, environment=environment, **_streams(rank, arguments.all_output))
+        streams = _streams(rank, arguments.all_output)
+        start = partial(Supervised, environment=environment, grace=inherited_grace(os.environ), **streams)
         ranks.append(children.start(own, start))
     code, culprit = children.wait()
     if culprit is not None:

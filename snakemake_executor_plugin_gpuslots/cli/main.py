@@ -18,7 +18,7 @@ from . import messages, stderr
 from .parser import parse
 
 # A broken settings file must not hide the machine, or keep anyone from steering a live run.
-_NEED_SOUND_SETTINGS = ("run", "batch", "usage")
+_NEED_SOUND_SETTINGS = ("run", "batch", "submit", "usage")
 _READ_NO_SETTINGS = ("launch", "recipe", "doctor")
 
 
@@ -92,7 +92,8 @@ def _not_an_option(word: str, arguments: argparse.Namespace) -> Refusal:
         return Refusal(f"give one file, and put -- before a command: {command} runs.csv -- python train.py")
     flags = [
         f"--{name.replace('_', '-')}"
-        for name in vars(arguments).keys() - {"subcommand", "command", "file", "job", "name"}
+        for name in vars(arguments).keys()
+        - {"subcommand", "command", "file", "job", "name", "ids", "attached"}
     ]
     close = difflib.get_close_matches(typed.replace("gpuslots-", ""), flags, n=1, cutoff=0.75)
     fix = f"Did you mean {close[0]}?" if close else f"See `{command} --help`."

@@ -1,6 +1,9 @@
 """The commands, their options and their help."""
 
 import argparse
+from contextlib import redirect_stderr, suppress
+from functools import cache
+from typing import Any
 
 from ..model.terms import Terms
 from ..settings.table import flags_of
@@ -21,9 +24,25 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     arguments, unknown = build_parser().parse_known_args(words[:end] or ["status"])
     if arguments.subcommand == "batch":
         arguments.command = words[end + 1 :]
+        arguments.attached = [word for word in words[:end] if word != "--detach"] + words[end:]
+        if arguments.file is None and arguments.rerun[1:]:  # --rerun has taken it for one of its words
+            arguments.file = arguments.rerun.pop()
+        if arguments.file is None:
+            build_parser().error("batch needs a FILE, or - to read its commands from stdin")
     return arguments, unknown
 
 
+def command_of_run(words: list[str]) -> list[str]:
+    """The command in the words of a live `gpuslots run`."""
+    if "run" not in words:
+        return []
+    with suppress(SystemExit), redirect_stderr(None):
+        command: list[str] = build_parser().parse_known_args(words[words.index("run") :])[0].command
+        return command[1:] if command[:1] == ["--"] else command
+    return []
+
+
+@cache
 def build_parser() -> argparse.ArgumentParser:
     # No abbreviations: a script that used one would break when a similar flag is added.
     parser = argparse.ArgumentParser(
@@ -33,24 +52,66 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for add in (_status, _run, _submit, _submitted, _batch, _launch, _steering, _report, _for_admins):
+        add(commands)
+    for name, own in commands.choices.items():
+        _add_settings(own, name)
+    return parser
 
-    def command(name: str, summary: str, details: str, usage: str | None = None) -> argparse.ArgumentParser:
-        description = f"{summary[0].upper()}{summary[1:]}. {details}"
-        return commands.add_parser(
-            name, help=summary, description=description, usage=usage, allow_abbrev=False
-        )
 
-    status = command(
+def _command(
+    commands: Any, name: str, summary: str, details: str, usage: str | None = None
+) -> argparse.ArgumentParser:
+    description = f"{summary[0].upper()}{summary[1:]}. {details}"
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=description, usage=usage, allow_abbrev=False
+    )
+    return parser
+
+
+def _json(parser: Any) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+
+
+def _status(commands: Any) -> None:
+    status = _command(
+        commands,
         "status",
         "show the GPUs, who holds them, and who waits and why",
         "It changes nothing. Plain `gpuslots` does the same.",
     )
     form = status.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+    _json(form)
     form.add_argument("--watch", action="store_true", help="Keep the screen up to date, until Ctrl-C.")
     form.add_argument("--free", action="store_true", help="Print the idle GPUs that you may use, like 0,2.")
 
-    run = command(
+
+def _one_command(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpu-mem", metavar="SIZE", help="Book this much of each GPU (like 8GB), and share the rest."
+    )
+    parser.add_argument(
+        "--env",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="Set a variable for the command. Repeatable.",
+    )
+    parser.add_argument(
+        "--runtime",
+        metavar="TIME",
+        help="How long you expect it to take (like 2h), so that it and others can fill gaps. It never ends "
+        "the command.",
+    )
+    parser.add_argument(
+        "--label", metavar="TEXT", help="What `status` calls the job. Default: its script or program."
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _run(commands: Any) -> None:
+    run = _command(
+        commands,
         "run",
         "wait for GPUs, and run a command on them",
         "Exits as the command does; with 124 after --timeout or --time-limit; with 2 for a refusal.",
@@ -58,32 +119,50 @@ def build_parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--gpus", metavar="N|all", help="How many GPUs. Default: 1.")
     run.add_argument(
-        "--gpu-mem", metavar="SIZE", help="Book this much of each GPU (like 8GB), and share the rest."
-    )
-    run.add_argument(
         "--jobs-per-gpu",
         metavar="N",
         help="Take 1/N of each GPU, and share the rest. Default: 1, the whole GPU.",
     )
-    run.add_argument(
-        "--env",
-        metavar="NAME=VALUE",
-        action="append",
-        default=[],
-        help="Set a variable for the command. Repeatable.",
-    )
-    run.add_argument(
-        "--runtime",
-        metavar="TIME",
-        help="How long you expect it to take (like 2h), so that it and others can fill gaps. It never ends "
-        "the command.",
-    )
-    run.add_argument(
-        "--label", metavar="TEXT", help="What `status` calls the job. Default: the program's name."
-    )
-    run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    _one_command(run)
 
-    batch = command(
+
+def _submit(commands: Any) -> None:
+    submit = _command(
+        commands,
+        "submit",
+        "queue a command, print its id and return",
+        "It runs later with this directory and these variables, also after you have logged out.",
+        "gpuslots submit [options] [--] COMMAND [ARGUMENT ...]",
+    )
+    submit.add_argument(
+        "--gpus",
+        metavar="N|all",
+        help="How many GPUs. 0 is for a workflow or batch that leases its own. Default: 1.",
+    )
+    _one_command(submit)
+    submit.add_argument("--retries", metavar="N", help="Try it again if it fails, up to N times. Default: 0.")
+    submit.add_argument(
+        "--log", metavar="FILE", help="Append its output to this file, which we never delete."
+    )
+
+
+def _submitted(commands: Any) -> None:
+    jobs = _command(commands, "jobs", "list your submitted jobs", "It changes and starts nothing.")
+    jobs.add_argument("--all", action="store_true", help="List them all, not just the last and the next few.")
+    _json(jobs)
+    wait = _command(
+        commands,
+        "wait",
+        "return when submitted jobs have ended",
+        "With no id: those from this directory or below that no `wait` has reported. "
+        "It exits with 1 unless all are done.",
+    )
+    wait.add_argument("ids", metavar="ID", nargs="*", help="A job's id, as `submit` printed it.")
+
+
+def _batch(commands: Any) -> None:
+    batch = _command(
+        commands,
         "batch",
         "run a file of commands, a table or a job list, each job on a GPU",
         "FILE has one shell command a line. With COMMAND, it is a table whose rows become options, or a JSON "
@@ -91,7 +170,7 @@ def build_parser() -> argparse.ArgumentParser:
         "if a job failed.",
         "gpuslots batch FILE [options] [-- COMMAND [ARGUMENT ...]]",
     )
-    batch.add_argument("file", metavar="FILE", help=argparse.SUPPRESS)
+    batch.add_argument("file", metavar="FILE", nargs="?", help=argparse.SUPPRESS)
     for flags, metavar, text in (
         (["--gpus"], "N|all", "GPUs for each job. Default: 1."),
         (["--gpu-mem"], "SIZE", "Book this much of each GPU (like 8GB), and share the rest."),
@@ -108,19 +187,35 @@ def build_parser() -> argparse.ArgumentParser:
         (["--flags"], "A,B", "A table's columns of 1 and 0, or yes and no, that stand for a flag."),
     ):
         batch.add_argument(*flags, metavar=metavar, help=text)
-    batch.add_argument("-n", "--dry-run", action="store_true", help="List what would run, and run nothing.")
-    batch.add_argument("--force", action="store_true", help="Run the jobs that are done too.")
-
-    recipe = command("recipe", "list the shipped Snakefiles, or print one", "Save it with > Snakefile.")
+    for flags, text in (
+        (["--fill"], "Replace {column} in COMMAND by the row's cell, or {} by each line of a plain list."),
+        (["-n", "--dry-run"], "List what would run, and run nothing."),
+        (["--detach"], "Check the file, then submit the batch and return."),
+        (["--force"], "Run the jobs that are done too."),
+    ):
+        batch.add_argument(*flags, action="store_true", help=text)
+    batch.add_argument(
+        "--rerun",
+        metavar="WORDS",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="Run the jobs that match again although they are done, like seed=3.",
+    )
+    recipe = _command(
+        commands, "recipe", "list the shipped Snakefiles, or print one", "Save it with > Snakefile."
+    )
     recipe.add_argument("name", metavar="NAME", nargs="?", help="The recipe to print.")
 
-    launch = command(
+
+def _launch(commands: Any) -> None:
+    launch = _command(
+        commands,
         "launch",
         "start one process for each visible GPU",
         "Each gets RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and {rank}, "
-        "{world_size} and {group} are replaced in its arguments. They split the job's threads. "
-        "If one fails, the rest are ended. It leases "
-        "nothing: use it in a GPU rule, or under `gpuslots run`.",
+        "{world_size} and {group} are replaced in its arguments. They split the job's threads. If one fails, "
+        "the rest are ended. It leases nothing: use it in a GPU rule, or under `gpuslots run`.",
         "gpuslots launch [options] -- COMMAND [ARGUMENT ...]",
     )
     launch.add_argument(
@@ -130,61 +225,77 @@ def build_parser() -> argparse.ArgumentParser:
     )
     launch.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
-    which = "It acts on the run of this directory, or else on your only run."
-    queue = command("queue", "list what your live run has running, and what it will start next", which)
-    queue.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
-    cancel = command(
-        "cancel",
-        "end or drop jobs of your live run, or a `gpuslots run`",
-        f"They are not retried, what depends on them is skipped, and all else goes on. {which}",
-    )
-    prioritize = command("prioritize", "move jobs, and what they need, to the front of your live run", which)
-    for steering in (cancel, prioritize):
-        steering.add_argument(
-            "job",
-            metavar="JOB",
-            nargs="+",
-            help="A rule and any wildcards, like `train seed=3`, or a label as printed.",
-        )
-    limit = command("limit", "change how many GPUs your live run may hold", f"Running jobs finish. {which}")
-    limit.add_argument("gpus", metavar="N|all", help="0 pauses its GPU work, and all lifts the limit.")
-    for steering in (queue, cancel, prioritize, limit):
-        steering.add_argument(
-            "--run", metavar="ID", help="The run's id as `gpuslots status` shows it, or its PID."
-        )
 
-    report = command(
+def _steering(commands: Any) -> None:
+    def add(name: str, summary: str, details: str = "", takes_job: bool = True) -> argparse.ArgumentParser:
+        which = "It acts on the run of this directory, or else on your only run, or else on your queue."
+        parser = _command(commands, name, summary, f"{details} {which}".lstrip())
+        parser.add_argument(
+            "--run", metavar="ID", help="The run's id as `gpuslots status` shows it, its PID, or `queue`."
+        )
+        if takes_job:
+            parser.add_argument(
+                "job",
+                metavar="JOB",
+                nargs="+",
+                help="A submitted job's id; a rule and any wildcards, like `train seed=3`; or a label.",
+            )
+        return parser
+
+    _json(add("queue", "list what you have running, and what will start next", takes_job=False))
+    logs = add("logs", "print a job's output")
+    logs.add_argument("-f", "--follow", action="store_true", help="Go on until the job has ended.")
+    add(
+        "cancel",
+        "end or drop jobs, or a `gpuslots run`",
+        "They are not retried, what depends on them is skipped, and all else goes on.",
+    )
+    add(
+        "requeue", "stop a job and start it again, or run an ended submitted job again", "It spends no retry."
+    )
+    add("prioritize", "move jobs, and what they need, to the front of their run")
+    limit = add("limit", "change how many GPUs a run may hold", "Running jobs finish.", takes_job=False)
+    limit.add_argument("gpus", metavar="N|all", help="0 pauses its GPU work, and all lifts the limit.")
+
+
+def _report(commands: Any) -> None:
+    report = _command(
+        commands,
         "report",
         "show where the last run's time went, and what to declare",
-        "Run it in the workflow's working directory. It needs no GPU.",
+        "Run it in the working directory of a workflow or batch. It needs no GPU.",
     )
     form = report.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
+    _json(form)
     form.add_argument("--html", metavar="FILE", help="Write one self-contained page with a timeline.")
     form.add_argument("--csv", action="store_true", help="Print a row for each job, for a spreadsheet.")
+    form.add_argument(
+        "--slurm-profile", action="store_true", help="Print a profile that runs this workflow under Slurm."
+    )
     report.add_argument("--failed", action="store_true", help="Show why jobs failed, with their last lines.")
     report.add_argument("--by", metavar="WILDCARD", help="Show the figures for each value of this wildcard.")
     report.add_argument("--runs", action="store_true", help="List the runs in this directory.")
-    report.add_argument("--run", metavar="N", help="Show that run of the list. Default: the last.")
+    report.add_argument("--run", metavar="N", help="Show that run, by its number or id. Default: the last.")
 
-    usage = command("usage", "sum GPU-hours by user", "It needs usage-dir in the machine's settings file.")
+
+def _for_admins(commands: Any) -> None:
+    usage = _command(
+        commands, "usage", "sum GPU-hours by user", "It needs usage-dir in the machine's settings file."
+    )
     usage.add_argument(
         "--since",
         metavar="TIME",
         default="30d",
         help="A time (like 7d), a date (2026-01-31) or all. Default: 30d.",
     )
-    usage.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
-
-    doctor = command(
+    _json(usage)
+    doctor = _command(
+        commands,
         "doctor",
         "check that gpuslots works on this machine",
         "It tries each idle GPU for a moment, and exits with 1 if a check fails.",
     )
-    doctor.add_argument("--json", action="store_true", help="Print JSON, for scripts.")
-    for name, own in commands.choices.items():
-        _add_settings(own, name)
-    return parser
+    _json(doctor)
 
 
 def _add_settings(parser: argparse.ArgumentParser, command: str) -> None:

@@ -9,13 +9,15 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..history.file import FOLDER, History, PastRun
+from ..history.file import FOLDER, PastRun, runs_in
 from ..ledger.directory import Directory
 from ..ledger.runs import live_runs
 from ..model.errors import Refusal
 from ..model.job import Outcome
+from ..model.run import SHORT_ID
+from ..model.terms import Terms
 from ..model.text import duration, plain
-from ..report import words
+from ..report import slurm, words
 from ..report.summary import RuleSummary, Summary, by_value, summarise, waited_for, waits_of
 from ..report.table import write_csv
 from ..settings.parsing import parse_count, parse_flag
@@ -27,31 +29,54 @@ _NAMED_FAILURES = 5  # in the report itself
 
 
 def main(arguments: Namespace, options: Options) -> int:
-    history = History(Path.cwd() / FOLDER, messages)
-    runs = history.runs(time.time())
+    _check_combination(arguments)
+    runs = runs_in(Path.cwd(), messages)
     if not runs:
         raise Refusal(
-            f"no run is recorded in {history.folder}. Run `snakemake --executor gpuslots -j 8` first, "
-            "and ask for the report in the workflow's working directory."
+            f"no run is recorded in {Path.cwd() / FOLDER}. Run `snakemake --executor gpuslots -j 8` first, "
+            "and ask for the report in the workflow's working directory. For submitted jobs, see `gpuslots "
+            "jobs`."
         )
     if arguments.runs:
-        if arguments.csv or arguments.html or arguments.run or arguments.by:
-            raise Refusal("--runs only lists the runs. Leave it out, and choose one with --run N.")
         _list(runs, arguments.json)
-        return 0
-    number = len(runs)
-    if arguments.run is not None:
-        number = parse_flag("--run", arguments.run, lambda text: parse_count(text, len(runs)))
-    run = _with_progress(runs[number - 1])
-    summary = summarise(run, runs[: number - 1])
-    if arguments.by is not None and (arguments.csv or arguments.html or arguments.failed):
+    elif arguments.slurm_profile:
+        _print_profile(runs)
+    else:
+        number = len(runs) if arguments.run is None else _number_of(arguments.run, runs)
+        run = _with_progress(runs[number - 1])
+        _show(run, summarise(run, runs[: number - 1]), arguments)
+        is_for_people = not (arguments.json or arguments.csv or arguments.html)
+        if len(runs) > 1 and is_for_people and not arguments.run:
+            print(f"\nThis is the last of {len(runs)} runs here. `gpuslots report --runs` lists them.")
+    return 0
+
+
+def _check_combination(arguments: Namespace) -> None:
+    given = {name for name, value in vars(arguments).items() if value not in (None, False)}
+    if "runs" in given and given & {"csv", "html", "run", "by"}:
+        raise Refusal("--runs only lists the runs. Leave it out, and choose one with --run N.")
+    if "by" in given and given & {"csv", "html", "failed"}:
         raise Refusal(
             "--by is for the table and for --json. --csv and --html have every job with its wildcards."
         )
+    if "slurm_profile" in given and given & {"runs", "run", "by", "failed"}:
+        raise Refusal("--slurm-profile goes by all the runs of this directory. Leave the other options out.")
+
+
+def _number_of(wanted: str, runs: list[PastRun]) -> int:
+    for number, run in enumerate(runs, 1):
+        if len(wanted) >= SHORT_ID and run.id.startswith(wanted):
+            return number
+    return parse_flag("--run", wanted, lambda text: parse_count(text, len(runs)))
+
+
+def _show(run: PastRun, summary: Summary, arguments: Namespace) -> None:
     by = None if arguments.by is None else _by(run, arguments.by)
     if arguments.json:
-        more = by and {"by": [{"wildcard": arguments.by, "value": value, **asdict(own)} for value, own in by]}
-        print(json.dumps(_as_json(run, summary) | (more or {}), indent=2))
+        fields = _as_json(run, summary)
+        if by:
+            fields["by"] = [{"wildcard": arguments.by, "value": value, **asdict(own)} for value, own in by]
+        print(json.dumps(fields, indent=2))
     elif by:
         _print_by(run, summary, arguments.by, by)
     elif arguments.csv:
@@ -62,13 +87,20 @@ def main(arguments: Namespace, options: Options) -> int:
         _print_failures(run)
     else:
         _print(run, summary)
-    if len(runs) > 1 and not (arguments.run or arguments.json or arguments.csv or arguments.html):
-        print(f"\nThis is the last of {len(runs)} runs here. `gpuslots report --runs` lists them.")
-    return 0
+
+
+def _print_profile(runs: list[PastRun]) -> None:
+    of_workflow = [run for run in runs if run.begin.terms is Terms.RULE]
+    if not of_workflow:
+        raise Refusal(
+            "only batches have run here, and a profile needs a Snakefile. Save one with `gpuslots recipe "
+            "commands > Snakefile`, run a job of it with `snakemake --executor gpuslots`, and ask again."
+        )
+    print(slurm.profile(of_workflow))
 
 
 def _with_progress(run: PastRun) -> PastRun:
-    if run.state == "running" and run.begin.lock_dir:
+    if run.state == "running" and run.begin.lock_dir and not run.other_host:
         with suppress(Refusal, ValueError):
             live = live_runs(Directory(run.begin.lock_dir, "--lock-dir"))
             return replace(run, live=next((own for own in live if own.id == run.id), None))
@@ -118,19 +150,21 @@ def _list(runs: list[PastRun], as_json: bool) -> None:
     table = table_of(("Run", "Started", "Took", "State", "Jobs"), wrapping=["Jobs"], figures=["Run", "Took"])
     for number, run in enumerate(runs, 1):
         took = duration(max(0, run.until - run.begin.started))
-        table.add_row(str(number), words.moment(run.begin.started), took, run.state, words.tally(run))
+        state = f"on {plain(run.other_host)}" if run.other_host else run.state
+        table.add_row(str(number), words.moment(run.begin.started), took, state, words.tally(run))
     plain_console().print(table, "\n`gpuslots report --run N` shows one.")
 
 
 def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
     def failure(job: Outcome) -> dict[str, object]:
         keys = ("rule", "wildcards", "gpus", "started", "seconds", "exit_code", "note", "last_lines", "log")
-        return {key: getattr(job, key) for key in keys} | {"cause": job.failure}
+        return {key: getattr(job, key) for key in keys} | {"cause": job.failure, "command": job.command}
 
     failed, retried = words.failures(run)
     return {
         "version": 1,
         "state": run.state,
+        "host": run.begin.host,
         "started": run.begin.started,
         "seconds": summary.seconds,
         "seconds_left": run.live and run.live.seconds_left(time.monotonic()),
@@ -159,7 +193,8 @@ def _write_page(run: PastRun, summary: Summary, path: str) -> None:
 
 def _print_failures(run: PastRun) -> None:
     failed, retried = words.failures(run)
-    print(f"The run of {words.moment(run.begin.started)}: {words.tally(run)}.")
+    where = f" on host {plain(run.other_host)}" if run.other_host else ""
+    print(f"The run of {words.moment(run.begin.started)}{where}: {words.tally(run)}.")
     for job in failed:
         print(f"\n{job.label} {words.what_happened(job)}")
         for line in [*words.facts(job), *(f"| {line}" for line in words.last_lines(job))]:

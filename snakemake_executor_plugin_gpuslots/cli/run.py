@@ -3,16 +3,18 @@
 import os
 from argparse import Namespace
 from contextlib import closing
-from fractions import Fraction
 from functools import partial
+
+from msgspec.structs import replace
 
 from ..broker.broker import Broker
 from ..broker.line import Line
 from ..engine.attempt import Attempt
-from ..gpus.machine import CHOOSING_VARIABLES
 from ..gpus.monitor import Monitor
 from ..jobs.launcher import Launcher
+from ..jobs.nesting import inherited_grace
 from ..ledger.mailbox import Mailbox
+from ..model.arguments import script_of
 from ..model.errors import Refusal, about
 from ..model.gpu import in_words, labels
 from ..model.job import Job, Spec
@@ -21,10 +23,10 @@ from ..model.request import Request
 from ..model.steering import Answer, Order
 from ..model.text import duration, plain
 from ..planning.queue import Task
-from ..settings.parsing import parse_count, parse_flag, parse_limit, parse_mib
 from ..settings.table import Options
 from . import STARTED, messages
-from .children import Children, cannot_start, command_in
+from .asking import all_of, assignment, cannot_start, command_in, count_of, request_for, seconds_of, wants_all
+from .children import Children, is_a_kernel
 
 TIMED_OUT = 124  # as timeout(1)
 CANCELLED = 143  # as for TERM
@@ -62,14 +64,21 @@ def main(arguments: Namespace, options: Options) -> int:
     overrides = dict(map(assignment, arguments.env))
     broker = Broker(options, messages)
     # Never an argument: others can read the ledger, and arguments hold tokens.
-    label = arguments.label or os.path.basename(command[0])
+    label = arguments.label or script_of(command)
     request = _request(arguments, broker)
-    seconds = None if arguments.runtime is None else parse_flag("--runtime", arguments.runtime, parse_limit)
+    seconds = seconds_of(arguments.runtime)
     if code := cannot_start(command[0], {**os.environ, **overrides}):
         return code
     with about(f"{plain(label)} cannot run"):
         request = broker.resolve(request)
-    job = Job(label, spec=Spec(request, time_limit=options.time_limit, command=" ".join(command)))
+    grace = inherited_grace(os.environ) if arguments.grace is None else None
+    spec = Spec(
+        request,
+        time_limit=options.time_limit,
+        grace=options.grace if grace is None else grace,
+        command=" ".join(command),
+    )
+    job = Job(label, spec=spec)
     with closing(_Orders(broker, job)) as orders:
         _wait_for(broker, Task([job], seconds=seconds), orders)
         code = _run(command, overrides, job, broker, orders) if job in broker.held else TIMED_OUT
@@ -92,7 +101,7 @@ def _wait_for(broker: Broker, task: Task, orders: _Orders) -> None:
 
 
 def _run(command: list[str], overrides: dict[str, str], job: Job, broker: Broker, orders: _Orders) -> int:
-    children = Children()
+    children = Children(is_a_kernel(command))
     monitor = Monitor(messages)
     attempt = Attempt(job, broker, Launcher(), monitor)
     attempt.open()
@@ -107,7 +116,12 @@ def _run(command: list[str], overrides: dict[str, str], job: Job, broker: Broker
         raise
     # After an error of ours from here on, the command lives on, and its supervisor keeps the lease.
     monitor.start(broker.machine)
-    code, _ = children.wait(orders.have_cancelled)
+
+    def is_cancelled() -> bool:
+        attempt.tell_if_stopping()
+        return orders.have_cancelled()
+
+    code, _ = children.wait(is_cancelled)
     attempt.finish(failed=code != 0)
     if child.timed_out:
         messages.error(f"{job.label} was ended at its time limit of {duration(job.spec.time_limit or 0)}.")
@@ -117,37 +131,18 @@ def _run(command: list[str], overrides: dict[str, str], job: Job, broker: Broker
     return children.exit_like(code)
 
 
-def assignment(text: str) -> tuple[str, str]:
-    """For --env."""
-    name, equals, value = text.partition("=")
-    if not name or not equals:
-        raise Refusal(f"--env '{plain(text)}': write it as NAME=VALUE.")
-    if name in CHOOSING_VARIABLES:
-        raise Refusal(f"--env {name} would send the job to GPUs that it has not leased. Use --devices.")
-    return name, value
-
-
-def gpu_count(text: str, broker: Broker) -> int:
-    """For --gpus."""
-    if text.lower() != "all":
-        return parse_flag("--gpus", text, lambda text: parse_count(text, 1000))
-    working = [gpu for gpu in broker.pool if gpu.uuid not in broker.unavailable] or broker.pool
-    return sum(gpu.maker == working[0].maker for gpu in working)  # a job never gets a mix
-
-
 def _request(arguments: Namespace, broker: Broker) -> Request:
     options = broker.options
-    declared = arguments.gpu_mem
     if options.jobs_per_gpu is None:
-        raise Refusal("--jobs-per-gpu auto learns from a workflow's jobs. Here, give a number or --gpu-mem.")
-    memory = None if declared is None else parse_flag("--gpu-mem", declared, parse_mib) or None
+        raise Refusal("--jobs-per-gpu auto learns from many jobs. Here, give a number or --gpu-mem.")
+    slots = options.jobs_per_gpu if arguments.jobs_per_gpu else None
+    request = request_for(1, arguments.gpu_mem, slots)
     pool = broker.pool
     if arguments.gpus is None and options.devices and len(pool) > 1:
         raise Refusal(
             f"--devices {labels(pool)} could mean one of these GPUs or all of them. "
             "Add --gpus 1 or --gpus all."
         )
-    count = gpu_count("1" if arguments.gpus is None else arguments.gpus, broker)
-    takes_no_slot = memory and not arguments.jobs_per_gpu
-    share = Fraction(0) if takes_no_slot else Fraction(1, options.jobs_per_gpu)
-    return Request(count, (), share, memory, declared=declared.strip() if memory else None)
+    if wants_all(arguments.gpus):
+        return replace(request, count=all_of(pool, list(broker.unavailable)))
+    return replace(request, count=count_of("--gpus", arguments.gpus, 1, most=1000))

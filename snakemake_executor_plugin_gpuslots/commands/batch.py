@@ -126,10 +126,11 @@ class Batch(CommandFrontEnd):
 
     def _job(self, name: str, rule: str, spec: Spec) -> Job:
         recipe = self._recipe
+        key = output_key([os.path.abspath(self._folder.output(name))])
         return Job(
             rule,
             recipe.wildcards(name),
-            replace(spec, output_key=output_key([os.path.abspath(self._folder.output(name))])),
+            replace(spec, output_key=key, command=recipe.shown(name)),
             handle=name,
             command=recipe.shown(name),
             public_label=job_label(rule, recipe.jobs[name].public),

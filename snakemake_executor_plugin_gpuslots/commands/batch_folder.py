@@ -50,7 +50,9 @@ class BatchFolder:
         self.refresh()
 
     def output(self, name: str) -> str:
-        return os.path.normpath(f"{self.path}/{name}.json" if self._has_results else f"{self.path}/done/{name}")
+        return os.path.normpath(
+            f"{self.path}/{name}.json" if self._has_results else f"{self.path}/done/{name}"
+        )
 
     def refresh(self) -> None:
         """Take in what other calls have done."""
@@ -74,6 +76,14 @@ class BatchFolder:
         if record := self._snakemake.of(self.output(name)):
             return not record.has_prologue(self._recipe.prologue)
         return name in self._entries and self._entries[name].prologue != self._prologue
+
+    def save(self, piped: bytes) -> str:
+        """For a later call to read. Returns the path."""
+        os.makedirs(self.path, exist_ok=True)
+        self._private.mkdir(0o700, exist_ok=True)
+        path = self._private / f"piped-{hashlib.sha256(piped).hexdigest()[:16]}"
+        path.write_bytes(piped)
+        return str(path)
 
     # For a call that has entered
 
@@ -156,8 +166,8 @@ class BatchFolder:
             pid, started, host = visit.name.split(".", 2)
             if host != os.uname().nodename:
                 raise Refusal(
-                    f"this batch was started on host {plain(host)}, where it or its jobs may still run. Call it "
-                    f"there. If that host is gone, delete {plain(str(visit))} and call it again."
+                    f"this batch was started on host {plain(host)}, where it or its jobs may still run. Call "
+                    f"it there. If that host is gone, delete {plain(str(visit))} and call it again."
                 )
             if _start_of(int(pid)) == started:
                 is_taken = not is_shared

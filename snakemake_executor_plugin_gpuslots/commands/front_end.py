@@ -36,7 +36,7 @@ class _CommandFailed(Exception):
 
 
 class CommandFrontEnd(ABC):
-    """Runs each attempt in a thread of its own. The rest is for the engine's thread, unless it says otherwise."""
+    """Each attempt has a thread. The rest is for the engine's thread, unless it says otherwise."""
 
     def __init__(self, broker: Broker, history: History, most_jobs: int) -> None:
         self.loop = Loop(self, broker, history, most_jobs)
@@ -49,7 +49,7 @@ class CommandFrontEnd(ABC):
 
     @abstractmethod
     def judge(self, attempt: Attempt, exited_well: bool) -> bool:
-        """In the attempt's thread, once its GPUs are free: whether the job is done. A Refusal says why not."""
+        """In the attempt's thread, after its end: whether the job is done. A Refusal says why not."""
 
     @abstractmethod
     def may_retry(self, attempt: Attempt) -> bool: ...

@@ -180,7 +180,9 @@ class Runner(CommandFrontEnd):
         revision = self._store.revision
         if revision == self._revision and not self._trouble:
             return
-        changed = self._store.unfinished() if self._revision < 0 else self._store.changed_since(self._revision)
+        changed = (
+            self._store.unfinished() if self._revision < 0 else self._store.changed_since(self._revision)
+        )
         self._broker.set_limit(self._store.limit)
         self._revision = revision
         self._needs_round = True
@@ -350,7 +352,9 @@ def _end_of(job: Job, outcome: Outcome | None) -> End:
     reason = None
     if job.state is State.FAILED:
         reason = outcome.note if outcome.seconds is None else what_happened(outcome)
-    return End(job.state, reason and reason.removeprefix(f"{job.title}: "), outcome.exit_code, outcome.seconds)
+    return End(
+        job.state, reason and reason.removeprefix(f"{job.title}: "), outcome.exit_code, outcome.seconds
+    )
 
 
 def main(folder: Path, lock: int) -> None:

@@ -64,7 +64,9 @@ class Store:
         self.folder = folder
         self._lock = threading.RLock()
         if not folder.is_absolute():
-            raise StoreError("you have no home directory for a queue. Set XDG_STATE_HOME to a folder of yours.")
+            raise StoreError(
+                "you have no home directory for a queue. Set XDG_STATE_HOME to a folder of yours."
+            )
         with self._explaining():
             folder.mkdir(0o700, parents=True, exist_ok=True)
             os.close(os.open(folder / _FILE, os.O_CREAT, 0o600))
@@ -162,7 +164,9 @@ class Store:
                     self._update(job.id, revision, wish=Wish.REQUEUE)
                 elif job.state.is_final:
                     forgotten = dict.fromkeys(["ended", "reason", "exit_code", "seconds"])
-                    self._update(job.id, revision, state=State.WAITING, retries_spent=0, reported=0, **forgotten)
+                    self._update(
+                        job.id, revision, state=State.WAITING, retries_spent=0, reported=0, **forgotten
+                    )
         return jobs
 
     def prioritize(self, numbers: Iterable[int]) -> None:
@@ -231,7 +235,9 @@ class Store:
         with self._changing():
             self._database.execute("PRAGMA secure_delete = ON")
             self._database.executemany("DELETE FROM jobs WHERE id = ? AND ended", [(job.id,) for job in old])
-            self._database.execute("DELETE FROM environments WHERE digest NOT IN (SELECT environment FROM jobs)")
+            self._database.execute(
+                "DELETE FROM environments WHERE digest NOT IN (SELECT environment FROM jobs)"
+            )
 
     # The steps of the above
 

@@ -52,7 +52,8 @@ class Bulletin:
         run.jobs_running = engine.counts[State.RUNNING]
         run.jobs_total = engine.counts.total()
         run.ends = engine.progress.ends
-        run.untimed = engine.progress.untimed[:_MAX_RULES]
+        # A submitted job's rule ends in a digest of its directory.
+        run.untimed = [rule.partition("#")[0] for rule in engine.progress.untimed[:_MAX_RULES]]
         self._note_troubles()
         with suppress(LedgerError):  # a job that needs the ledger will say what is wrong with it
             self._file.write(run)

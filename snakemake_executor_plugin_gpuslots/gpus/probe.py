@@ -23,7 +23,10 @@ def _loaded(name: str) -> str:
 
 
 def _call(library: Any, name: str, *arguments: Any) -> None:
-    if code := getattr(library, name)(*arguments):
+    code = getattr(library, name)(*arguments)
+    if name == "cuInit" and code == _STUB_LIBRARY:
+        raise _Stub(_loaded("libcuda"))
+    if code:
         raise RuntimeError(f"{name} gave error {code}")
 
 
@@ -34,8 +37,6 @@ def cuda() -> tuple[int, str]:
     device = ctypes.c_int()
     context = ctypes.c_void_p()
     memory = ctypes.c_uint64()
-    if library.cuInit(0) == _STUB_LIBRARY:
-        raise _Stub(_loaded("libcuda"))
     _call(library, "cuInit", 0)
     _call(library, "cuDeviceGetCount", ctypes.byref(count))
     _call(library, "cuDeviceGet", ctypes.byref(device), 0)

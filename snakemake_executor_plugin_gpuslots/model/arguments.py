@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 
 _SCRIPT = re.compile(r"[\w.-]{1,60}\.(py|sh|R|jl|ipynb)", re.ASCII)
 _RUNS_A_SCRIPT = re.compile(
@@ -17,11 +18,11 @@ _MOST_OPTIONS = 12
 
 
 def script_of(words: Sequence[str]) -> str:
-    """The script that an interpreter runs, or else the program. Colleagues may see it, so it is no argument."""
+    """The script that an interpreter runs, or else the program. Colleagues may see it."""
     program = _last_part(words[0])
     if not _RUNS_A_SCRIPT.fullmatch(program):
         return program
-    for before, word in zip(words, words[1:], strict=False):
+    for before, word in pairwise(words):
         if before == "-c":
             break
         is_module = before == "-m" and re.fullmatch(r"[\w.]{1,60}", word)

@@ -98,7 +98,10 @@ class Config:
                 raise Refusal(f"{plain(path)} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Split it.")
             return plain(path), data.decode("utf-8-sig")
         except OSError as error:
-            raise Refusal(f"cannot read {'' if self._is_batch else f'{key}='}{plain(path)}: {error.strerror}. Check the path.") from None
+            raise Refusal(
+                f"cannot read {'' if self._is_batch else f'{key}='}{plain(path)}: {error.strerror}. Check "
+                f"the path."
+            ) from None
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise Refusal(f"{plain(path)}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None

@@ -17,7 +17,9 @@ from .recipe import Recipe, RecipeJob
 from .table import Row
 
 _WORDS = {"true": True, "false": False}
-_SWITCHES = _WORDS | dict.fromkeys(["1", "yes", "y", "on"], True) | dict.fromkeys(["0", "no", "n", "off"], False)
+_SWITCHES = (
+    _WORDS | dict.fromkeys(["1", "yes", "y", "on"], True) | dict.fromkeys(["0", "no", "n", "off"], False)
+)
 
 
 def read_table(values: Mapping[str, object]) -> Recipe:
@@ -65,9 +67,9 @@ def _table(path: str, text: str, config: Config) -> tuple[list[str], list[Row]]:
     columns, rows = table.read(path, text, named, config)
     if len(columns) == 1 and not named and _is_like(columns[0], rows[0].cells[0]):
         raise Refusal(
-            f"{path} looks like a plain list, and its first line '{plain(columns[0])}' would become an option's "
-            f"name. Add {config.asking('fill')}, and write {{}} in the command where each line goes. "
-            f"If it is a header, say so with {config.asking('columns', columns[0])}."
+            f"{path} looks like a plain list, and its first line '{plain(columns[0])}' would become an "
+            f"option's name. Add {config.asking('fill')}, and write {{}} in the command where each line "
+            f"goes. If it is a header, say so with {config.asking('columns', columns[0])}."
         )
     for line, cell in table.odd_rows(rows):
         messages.warn(
@@ -103,8 +105,8 @@ def _flags(path: str, columns: list[str], rows: list[Row], filled: set[str], con
         if "false" in cells:
             messages.say(
                 f"the column {column} of {path} is a flag: true passes {_option(column)}, and false passes "
-                f"nothing. To pass the word itself, add {config.asking('fill')} and write {{{column}}} in the "
-                "command."
+                f"nothing. To pass the word itself, add {config.asking('fill')} and write {{{column}}} in "
+                f"the command."
             )
     return flags
 
@@ -115,7 +117,9 @@ def _arguments(options: Mapping[str, str], flags: set[str], where: str) -> list[
         if column not in flags:
             arguments += [_option(column), cell]
         elif cell.lower() not in _SWITCHES:
-            raise Refusal(f"{where}: {column} is a flag, and '{plain(cell)}' is neither on nor off. Write 1 or 0.")
+            raise Refusal(
+                f"{where}: {column} is a flag, and '{plain(cell)}' is neither on nor off. Write 1 or 0."
+            )
         elif _SWITCHES[cell.lower()]:
             arguments.append(_option(column))
     return arguments
@@ -126,7 +130,7 @@ def _option(column: str) -> str:
 
 
 def _name(cells: Mapping[str, str]) -> str:
-    """From this row's cells alone, not its arguments: a new row can turn a column of flags into one of values."""
+    """From its cells, not its arguments: a new row can turn a column of flags into one of values."""
     filled = sorted(
         (column.lstrip("-"), cell.lower() if cell.lower() in _WORDS else cell)
         for column, cell in cells.items()

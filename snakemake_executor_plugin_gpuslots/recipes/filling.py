@@ -37,13 +37,15 @@ class Template:
         by_lower_case = {column.lower(): column for column in columns}
         for name in sorted(self._names - named):
             if meant := by_lower_case.get(name.lower()):
-                raise Refusal(f"the command has {{{name}}}, and {path} has the column {meant}. Spell them alike.")
+                raise Refusal(
+                    f"the command has {{{name}}}, and {path} has the column {meant}. Spell them alike."
+                )
             if name.isidentifier():
                 messages.warn(f"{{{name}}} stays in the command as it is, since {path} has no such column.")
         if not named:
             raise Refusal(
-                f"{self._config.spell('fill')} finds nothing to replace in the command. Write a column of {path} "
-                f"in braces, like {{{columns[0]}}}, or write {{}} if it is a plain list."
+                f"{self._config.spell('fill')} finds nothing to replace in the command. Write a column of "
+                f"{path} in braces, like {{{columns[0]}}}, or write {{}} if it is a plain list."
             )
         return named
 
@@ -55,11 +57,16 @@ class Template:
             for cell in filter(None, map(values.get, _PLACE.findall(code))):
                 if shlex.quote(cell) != cell:
                     raise Refusal(
-                        f"{where}: '{plain(cell[:60])}' would be run as code, since it goes into the text after "
+                        f"{where}: '{plain(cell[:60])}' would be run as code, since it goes into the text "
+                        f"after "
                         """-c. Pass it as an argument instead, like: bash -c 'prog "$1"' - {column}"""
                     )
         return [_PLACE.sub(lambda place: values.get(place[1], place[0]), word) for word in self._words]
 
     def _code(self) -> list[str]:
         triples = zip(self._words, self._words[1:], self._words[2:], strict=False)
-        return [code for runs, flag, code in triples if _RUNS_CODE.fullmatch(runs) and re.fullmatch(r"-\w*c", flag)]
+        return [
+            code
+            for runs, flag, code in triples
+            if _RUNS_CODE.fullmatch(runs) and re.fullmatch(r"-\w*c", flag)
+        ]

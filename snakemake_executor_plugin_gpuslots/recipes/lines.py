@@ -19,7 +19,7 @@ _NUMERIC_OPTION = re.compile(
     re.ASCII,
 )
 _WORD = re.compile(r"""(?:[^\s'";&|<>]+|"[^"]*"|'[^']*')+""")
-_REDIRECTION_OR_COMMENT = re.compile(r"\s[0-9&]?>+&?\s*\S+|\s#.*")
+_REDIRECTION_OR_COMMENT = re.compile(r"\s[0-9&]?>+&?\s*\S+|\s\|&?\s*tee\s[^;&|]*|\s#.*")
 _OURS = ("program", "id")  # wildcards
 
 
@@ -82,7 +82,9 @@ def _add_jobs(recipe: Recipe, lines: Sequence[str], shell_options: Sequence[str]
         seen[line] += 1
         key = hashlib.sha256(line.encode()).hexdigest()[:10] + (f"-{seen[line]}" if seen[line] > 1 else "")
         numbers = _small_numbers(line)
-        settings = numbers | {name: value for name, value in among(own, tell_apart).items() if name not in _OURS}
+        settings = numbers | {
+            name: value for name, value in among(own, tell_apart).items() if name not in _OURS
+        }
         name = f"{_readable(program, numbers)[:50]}-{key}"  # it depends on this line alone
         log_name = name
         if settings != numbers:

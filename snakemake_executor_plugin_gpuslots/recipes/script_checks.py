@@ -29,7 +29,9 @@ def check_comment(comment: Numbered, lines: Sequence[Numbered], path: str) -> No
 
 def check_choice_of_gpu(code: str, what: str) -> None:
     if variable := shell.read(code).chooses_gpu:
-        raise Refusal(f"{what} sets {variable}, which would send jobs to GPUs that are not theirs. Take that out.")
+        raise Refusal(
+            f"{what} sets {variable}, which would send jobs to GPUs that are not theirs. Take that out."
+        )
 
 
 class Checks:
@@ -64,8 +66,8 @@ class Checks:
             )
         if line.leaves_running:
             raise Refusal(
-                f"{self._where(index)} leaves a command in the background, where it would lose its GPU at once. "
-                f"Lines run side by side anyway, so write:\n    {_example(self._lines, index)}"
+                f"{self._where(index)} leaves a command in the background, where it would lose its GPU at "
+                f"once. Lines run side by side anyway, so write:\n    {_example(self._lines, index)}"
             )
         if line.waits_for_others:
             self._as_script(index, "waits for other lines, but each has a shell of its own", about=0)
@@ -100,8 +102,8 @@ class Checks:
     def _refuse_set_up(self, earlier: Numbered, index: int, deed: str) -> NoReturn:
         prologue = self._config.asking("prologue", shortened(earlier.text, _SHOWN))
         raise Refusal(
-            f"{self._path}, line {earlier.number} {deed} line {self._lines[index].number} may rely on. But each "
-            f"line has a shell of its own, and all start at once. Take it out and add {prologue}, or "
+            f"{self._path}, line {earlier.number} {deed} line {self._lines[index].number} may rely on. But "
+            f"each line has a shell of its own, and all start at once. Take it out and add {prologue}, or "
             f"{_with_submit(_example(self._lines, index), self._path)}"
         )
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser, Query, QueryCursor
@@ -26,7 +27,9 @@ _NAMES = "|".join(CHOOSING_VARIABLES)
 _CHOICE = re.compile(rf"""(?<![\w$\{{])({_NAMES})\+?=(?!["']?(\$\{{?({_NAMES})\}}?|-1)?["']?([\s;&|)]|$))""")
 _UNSETTING = re.compile(rf"(?:^unset\b.*?|\s-u\s*|--unset[= ])\b({_NAMES})\b")
 _DETACHES = re.compile(r"(nohup )?(setsid (-f|--fork)|screen -(d ?-?m|m ?-?d)|tmux new\S* (.* )?-d)")
-_ACTIVATES = re.compile(r"(micro)?(conda|mamba) (de)?activate|spack (load|env)|eval .*(hook|init)|exec [0-9&]*>")
+_ACTIVATES = re.compile(
+    r"(micro)?(conda|mamba) (de)?activate|spack (load|env)|eval .*(hook|init)|exec [0-9&]*>"
+)
 _OPEN_HEREDOC = re.compile(r"(?<!<)<<(?!<)")
 _QUERY = """
 (command) @command
@@ -115,7 +118,9 @@ def _note_command(line: Line, node: Node) -> None:
         line.assigns.update(text.split()[1:])
     if name in _SETS_UP or _ACTIVATES.match(text):
         line.sets_up = True
-    elif name not in _DOES_NOTHING and not {"command_substitution", "function_definition"} & {*_ancestors(node)}:
+    elif name not in _DOES_NOTHING and not {"command_substitution", "function_definition"} & {
+        *_ancestors(node)
+    }:
         line.work.append(text)
         line.programs.append(name)
 
@@ -124,7 +129,7 @@ def _scripts_in(command: str) -> list[str]:
     """What follows the -c of a shell."""
     with suppress(ValueError):
         words = shlex.split(command)
-        return [word for before, word in zip(words, words[1:], strict=False) if re.fullmatch(r"-\w*c", before)]
+        return [word for before, word in pairwise(words) if re.fullmatch(r"-\w*c", before)]
     return []
 
 

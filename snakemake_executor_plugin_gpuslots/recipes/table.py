@@ -32,7 +32,9 @@ def read(path: str, text: str, columns: list[str], config: Config) -> tuple[list
     try:
         rows = _body(list(islice(_rows(text, separator), MAX_JOBS + _PREVIEW_ROWS)), len(columns))
     except _Broken as broken:
-        raise Refusal(f"{path}, line {broken.line}: {broken.error}. Check the quotes from there on.") from None
+        raise Refusal(
+            f"{path}, line {broken.line}: {broken.error}. Check the quotes from there on."
+        ) from None
     where = config.spell("columns")
     if rows and (not columns or _lower(_trimmed(rows[0].cells)) == _lower(columns)):
         where = f"{path}, line {rows[0].line}"
