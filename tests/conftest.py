@@ -37,7 +37,7 @@ def library(public):
 @pytest.fixture
 def lab(public, library):
     lab = Lab(Path(tempfile.mkdtemp(dir=public)), library)
-    lab.env["PYTHONPATH"] = str(QUICK_START)
+    lab.add_to_python_path(QUICK_START)
     yield lab
     lab.close()
     # pytest shows this only for a test that has failed.

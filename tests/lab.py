@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from .standin import StandIn
+from .standin import TORCH, StandIn
 
 REPO = Path(__file__).parent.parent
 PACKAGE = "snakemake_executor_plugin_gpuslots"
@@ -160,6 +160,13 @@ class Lab:
         draft = self.config.with_suffix(".draft")
         draft.write_text(textwrap.dedent(text))
         draft.replace(self.config)
+
+    def add_to_python_path(self, folder):
+        """gpuslots itself may be there already, as after `pip install --target`."""
+        self.env["PYTHONPATH"] = ":".join(filter(None, [str(folder), self.env.get("PYTHONPATH")]))
+
+    def use_stand_in_torch(self):
+        self.add_to_python_path(TORCH)
 
     def use_real_gpu(self):
         """The machine's first GPU, in the place of the stand-in."""

@@ -10,7 +10,7 @@ import pytest
 from snakemake_executor_plugin_gpuslots.cli.parser import build_parser
 from snakemake_executor_plugin_gpuslots.ledger import records
 from snakemake_executor_plugin_gpuslots.plugin.resources import NAMES
-from snakemake_executor_plugin_gpuslots.settings.table import SETTINGS
+from snakemake_executor_plugin_gpuslots.settings.table import flags_of
 
 from .lab import PACKAGE, REPO, require
 from .made_up import write_history
@@ -73,7 +73,7 @@ def test_snippets_run(lab, page):
 def test_the_reference_lists_every_setting_resource_and_option():
     commands = build_parser()._subparsers._group_actions[0].choices
     flags = {flag for command in commands.values() for flag in command._option_string_actions}
-    settings = {f"--{name.replace('_', '-')}" for name in SETTINGS}
+    settings = {f"--{name.replace('_', '-')}" for name in flags_of("snakemake")}
     expected = [*(f"--gpuslots{flag[1:]}" for flag in settings), *(flags - settings - {"-h", "--help"})]
     assert [flag for flag in expected if flag not in REFERENCE] == []
     assert [name for name in NAMES if not re.search(f"`{name}[`=]", REFERENCE)] == []
@@ -81,7 +81,7 @@ def test_the_reference_lists_every_setting_resource_and_option():
 
 def test_the_reference_lists_every_variable_and_json_key(lab):
     lab.hold("a", "--gpu-mem", "1GB")
-    added = {name for name in lab.jobs()[0].env.keys() - lab.env.keys() if "ENV_" not in name} - {
+    added = {name for name in lab.jobs()[0].env.keys() - lab.env.keys() if not re.search("ENV_|^_", name)} - {
         "_",
         "SHLVL",
         "PWD",
@@ -110,7 +110,7 @@ def test_links_and_source_files_exist(page):
     paths += [
         REPO / PACKAGE / name
         for name in re.findall(
-            r"`((?:plugin|cli|broker|jobs|history|gpus|ledger|scheduling|model)/\w+\.py)`", text
+            r"`((?:plugin|cli|commands|engine|broker|jobs|history|gpus|ledger|planning|model)/\w+\.py)`", text
         )
     ]
     assert [path for path in paths if not path.exists()] == []

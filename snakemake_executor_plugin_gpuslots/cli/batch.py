@@ -1,5 +1,6 @@
 """`gpuslots batch`: run the jobs of a file that are not done yet."""
 
+import gc
 import hashlib
 import os
 import re
@@ -50,6 +51,8 @@ _JOB_LIST = _Kind(read_job_list, "jobs", "job")
 
 
 def main(arguments: Namespace, options: Options) -> int:
+    # Until the jobs are queued. All that is made by then stays, and to search it again and again is slow.
+    gc.disable()
     call = _Call(arguments, options)
     program = arguments.command[0] if arguments.command else None
     if program and not (arguments.prologue or arguments.fill) and (code := cannot_start(program, os.environ)):

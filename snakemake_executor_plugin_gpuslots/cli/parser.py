@@ -21,7 +21,7 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Also returns the words that are no option."""
     # A batch's options may follow its file, so argparse cannot tell where its command begins.
     end = words.index("--") if words[:1] == ["batch"] and "--" in words else len(words)
-    arguments, unknown = build_parser().parse_known_args(words[:end] or ["status"])
+    arguments, unknown = build_parser(*words[:1]).parse_known_args(words[:end] or ["status"])
     if arguments.subcommand == "batch":
         arguments.command = words[end + 1 :]
         arguments.attached = [word for word in words[:end] if word != "--detach"] + words[end:]
@@ -37,13 +37,14 @@ def command_of_run(words: list[str]) -> list[str]:
     if "run" not in words:
         return []
     with suppress(SystemExit), redirect_stderr(None):
-        command: list[str] = build_parser().parse_known_args(words[words.index("run") :])[0].command
+        command: list[str] = build_parser("run").parse_known_args(words[words.index("run") :])[0].command
         return command[1:] if command[:1] == ["--"] else command
     return []
 
 
 @cache
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(command: str = "") -> argparse.ArgumentParser:
+    """To add every command's options takes a while, so the two that scripts call in loops get just theirs."""
     # No abbreviations: a script that used one would break when a similar flag is added.
     parser = argparse.ArgumentParser(
         prog="gpuslots",
@@ -52,7 +53,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for add in (_status, _run, _submit, _submitted, _batch, _launch, _steering, _report, _for_admins):
+    everything = [_status, _run, _submit, _submitted, _batch, _launch, _steering, _report, _for_admins]
+    for add in {"run": [_run], "submit": [_submit]}.get(command, everything):
         add(commands)
     for name, own in commands.choices.items():
         _add_settings(own, name)

@@ -1,5 +1,6 @@
 """One call of a batch: the jobs of a recipe that are not done, on the engine."""
 
+import gc
 import os
 import signal
 import tempfile
@@ -117,8 +118,9 @@ class Batch(CommandFrontEnd):
                 self.wake()  # no attempt's end will
 
     def _begin(self) -> None:
-        self.engine.expect(dict.fromkeys(self._serials, ()))
-        self.engine.offer(map(self._offer, self._serials))
+        self.engine.offer(map(self._offer, reversed(self._serials)))  # the queue grows fastest at its head
+        gc.freeze()
+        gc.enable()
         self.next_round()
 
     def _offer(self, job: Job) -> Offer:

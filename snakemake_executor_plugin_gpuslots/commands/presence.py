@@ -1,7 +1,6 @@
 """Whether a queue has a runner, what that says of itself, and how one starts."""
 
 import os
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -67,6 +66,8 @@ def ensure_runner(folder: Path, lock_dir: str) -> bool:
     with open(os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)) as lock:
         if not try_to_own(lock.fileno()):
             return False
+        import subprocess  # here, since most submits find a runner
+
         (folder / _NOTICE).unlink(missing_ok=True)
         inherited = outside_the_lease(os.environ).items()
         environment = {name: value for name, value in inherited if name not in CHOOSING_VARIABLES}

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
-import psutil
-
 from ..model.errors import Refusal
 from ..model.gpu import Gpu, entries, find
 from ..model.text import plain
@@ -51,6 +49,8 @@ def mps_runs() -> bool:
         suppress(OSError, ValueError, OverflowError),
         open(f"{mps_folder()}/nvidia-cuda-mps-control.pid") as file,
     ):
+        import psutil  # here, to keep it out of `gpuslots submit`
+
         return (pid := int(file.read(20))) > 0 and psutil.pid_exists(pid)
     return False
 

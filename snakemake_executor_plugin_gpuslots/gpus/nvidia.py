@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-import psutil
 from msgspec.structs import replace as replace_fields
 
 from ..model.errors import Refusal
@@ -193,7 +192,7 @@ class Nvidia(Backend):
         # A GB10 uses the host's memory. So does a Jetson, but it tells no process's size, so none can share.
         if gpu.memory_mib is None and re.search(r"\bGB10\b", gpu.name):
             self._unlisted[gpu.index] = Unlisted.DISPLAY
-            return replace(gpu, memory_mib=psutil.virtual_memory().total // MIB)
+            return replace(gpu, memory_mib=_host_memory().total // MIB)
         if re.search(r"\bG[HB][23]00\b", gpu.name) or nvml.tolerant("nvmlDeviceGetNumaNodeId", handle):
             self._unlisted[gpu.index] = Unlisted.CACHE  # Linux manages its memory
         return gpu
@@ -235,7 +234,7 @@ class Nvidia(Backend):
         if memory:  # not `used`: releases of nvml.h disagree on whether it includes the reserve
             used_mib = max(0, memory.total - memory.free - reserved) // MIB
         elif gpu.memory_mib:
-            used_mib = max(0, gpu.memory_mib - psutil.virtual_memory().available // MIB)
+            used_mib = max(0, gpu.memory_mib - _host_memory().available // MIB)
         is_windows_desktop = self._is_wsl and (used_mib or 0) <= _WSL_DESKTOP_MIB
         unlisted = Unlisted.DISPLAY if is_windows_desktop else self._unlisted[gpu.index]
         return Reading(used_mib, reserved // MIB, unlisted=unlisted)
@@ -274,6 +273,12 @@ class Nvidia(Backend):
         if health.fault:
             raise GpuLost(f"is broken: {health.fault}", is_proven=True)
         return health
+
+
+def _host_memory() -> Any:
+    import psutil  # here, to keep it out of `gpuslots submit`
+
+    return psutil.virtual_memory()
 
 
 def _believable_mib(used: int | None, gpu: Gpu) -> int | None:

@@ -321,7 +321,7 @@ def _seconds_by(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 def _lane_key(task: Task) -> Hashable:
     """Sizes are left out, or a callable could give every job a lane of its own."""
-    requests = (replace(r, memory_mib=r.memory_mib and 1, declared=None) for r in task.requests)
+    requests = (replace(own, memory_mib=1, declared=None) if own.memory_mib else own for own in task.requests)
     cores = dict(task.needs).get(CORES)
     # Submitted jobs may each run another program.
     rules = (job.rule for job in task.jobs if not job.spec.first_come)

@@ -136,7 +136,7 @@ def require_few(count: int, where: str) -> None:
 
 def require_passable(words: list[str], where: str) -> None:
     text = "".join(words)
-    if "\0" in text or any("\ud800" <= character <= "\udfff" for character in text if not text.isascii()):
+    if "\0" in text or re.search("[\ud800-\udfff]", text):
         raise Refusal(f"{where}: holds a NUL or a broken character, which no argument can. Save it as UTF-8.")
     if len(text.encode()) > MAX_COMMAND_BYTES:
         raise Refusal(

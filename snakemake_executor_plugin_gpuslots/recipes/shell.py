@@ -3,7 +3,6 @@
 import re
 import shlex
 import subprocess
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -90,10 +89,13 @@ def _name(command: Node) -> str:
     return _text(command.child_by_field_name("name") or command.children[0])
 
 
-def _ancestors(node: Node) -> Iterator[str]:
-    while node.parent:
-        node = node.parent
-        yield node.type
+def _is_inside_set_up(node: Node) -> bool:
+    """As in `day=$(date)`, or in a function."""
+    while parent := node.parent:
+        if parent.type in ("command_substitution", "function_definition"):
+            return True
+        node = parent
+    return False
 
 
 def _note_assignment(line: Line, node: Node) -> None:
@@ -118,9 +120,7 @@ def _note_command(line: Line, node: Node) -> None:
         line.assigns.update(text.split()[1:])
     if name in _SETS_UP or _ACTIVATES.match(text):
         line.sets_up = True
-    elif name not in _DOES_NOTHING and not {"command_substitution", "function_definition"} & {
-        *_ancestors(node)
-    }:
+    elif name not in _DOES_NOTHING and not _is_inside_set_up(node):
         line.work.append(text)
         line.programs.append(name)
 

@@ -20,7 +20,7 @@ def names(lab):
 def test_lines_run_in_order_and_a_second_call_runs_only_what_is_new_or_failed(lab):
     lab.gpus.show(1)
     lab.write("profiles/default/config.yaml", "executor: none-such")
-    tricky = """echo {a} '{"b": "$c"}' "it's" $UNSET | head -1 > tricky; $JOB \\\n  a"""
+    tricky = """echo {a} '{"b": "$c"}' "it's" $UNSET | sed -n 1p > tricky; $JOB \\\n  a"""
     lines = ["# a sweep", tricky, "", "$JOB b sleep=1", "echo why; $JOB c; test -e mended", "$JOB b sleep=1"]
     (lab.work / "cmds.txt").write_bytes(b"\xef\xbb\xbf" + "\r\n".join(lines).encode())
     run = lab.gpuslots("batch", "cmds.txt")
@@ -30,7 +30,7 @@ def test_lines_run_in_order_and_a_second_call_runs_only_what_is_new_or_failed(la
     assert all(line.startswith("gpuslots: ") for line in run.output.splitlines())
     last = run.output.splitlines()[-1]
     assert "test -e mended` failed with exit code 1" in last
-    assert (lab.work / last.split()[-1]).read_text() == "why\n"
+    assert (lab.work / last.split()[-1]).read_text().count("\nwhy\n") == 1
     assert lab.report()["rules"][0]["jobs_done"] == 3
 
     lab.write("mended", "")
@@ -102,8 +102,8 @@ def test_the_lines_may_come_through_a_pipe(lab):
     [
         ("c.txt", "# nothing\n", [], "holds no command"),
         ("c.txt", "true\nA=1 CUDA_VISIBLE_DEVICES=1 python x.py", [], "line 2 sets CUDA_VISIBLE_DEVICES"),
-        ("c.txt", "python x.py &", [], "line 1 ends with &"),
-        ("c.txt", "for s in 1 2; do\n  python x.py $s\ndone", [], "line 3 is part of a loop"),
+        ("c.txt", "python x.py &", [], "line 1 leaves a command in the background"),
+        ("c.txt", "for s in 1 2; do\n  python x.py $s\ndone", [], "line 1 is no whole command"),
         ("c.txt", "true", ["--gpus", "3"], "may use only 2"),
         ("c.txt", "true", ["--gpu-mem", "8"], "Write 8GB"),
         ("c.txt", "true", ["--retry", "1"], "Did you mean --retries?"),

@@ -20,7 +20,7 @@ def test_a_gpu_that_fails_every_job_costs_no_job_and_no_retry(lab, retries):
     broken = fails_on(lab, f"[ {{gpu}} = {lab.gpus.uuid(1)} ]")
     lab.rules(train=(20, "gpu=1", broken, f"retries: {retries}"), last=(1, "", "hold"))
     run = lab.snakemake()
-    run.says("This run avoids GPU 1 from now on")
+    run.says("This run avoids GPU 1 for 10 min")
     assert "uncorrectable ECC" in until(lambda: lab.status()["devices"][1]["suspect"])
     assert "suspect" in lab.stdout("status")
     lab.release()

@@ -121,7 +121,7 @@ def test_lock_pattern_warns_where_indices_are_renumbered(lab):
     assert "renumbered" in lab.run("a", *flags, job="").succeeds()
 
 
-def test_containers_get_only_the_leases_gpus_and_under_nvccli_count_from_0(lab):
+def test_containers_get_only_the_leases_gpus_and_under_nvccli_know_them_by_uuid(lab):
     lab.gpus.show(4)
     lab.env["NVIDIA_VISIBLE_DEVICES"] = "all"
     for words in ("", "flags=--nvccli"):
@@ -129,9 +129,8 @@ def test_containers_get_only_the_leases_gpus_and_under_nvccli_count_from_0(lab):
     plain, nvccli = (job.env for job in lab.jobs())
     assert plain["NVIDIA_VISIBLE_DEVICES"] == f"{lab.gpus.uuid(3)},{lab.gpus.uuid(1)}"
     assert (plain["APPTAINERENV_CUDA_VISIBLE_DEVICES"], nvccli["CUDA_VISIBLE_DEVICES"]) == ("3,1", "3,1")
-    assert (
-        nvccli["APPTAINERENV_CUDA_VISIBLE_DEVICES"] == nvccli["SINGULARITYENV_CUDA_VISIBLE_DEVICES"] == "1,0"
-    )
+    assert nvccli["APPTAINERENV_CUDA_VISIBLE_DEVICES"] == plain["NVIDIA_VISIBLE_DEVICES"]
+    assert nvccli["SINGULARITYENV_CUDA_VISIBLE_DEVICES"] == plain["NVIDIA_VISIBLE_DEVICES"]
 
 
 def test_a_ranks_own_variables_reach_a_container(lab):

@@ -24,7 +24,6 @@ def line(number, padding=0):
 
 def test_format_1_opens_whole(tmp_path):
     store = History(tmp_path, QUIET)
-    store.folder.mkdir(parents=True)
     (store.folder / "history.jsonl").write_text(FORMAT_1)
     run = store.runs(now=999)[-1]
     assert (run.state, run.until, run.begin.gpus[0].memory_mib) == ("ended", 162, 24576)

@@ -56,13 +56,13 @@ def test_a_symlink_or_a_file_in_the_ledgers_place_is_refused(lab):
     assert not lab.jobs()
 
 
-def test_a_ledger_that_takes_no_more_bytes_is_refused(lab):
+def test_a_ledger_that_takes_no_more_bytes_starts_no_job(lab):
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))
 
-    run = lab.run("a", preexec_fn=no_room, stderr=subprocess.PIPE)
-    assert b"No space left on device. Free some space" in run.communicate()[1]
-    assert run.returncode == 2 and not lab.jobs() and not list(lab.ledger.iterdir())
+    run = lab.run("a", "--timeout", 0, preexec_fn=no_room, stderr=subprocess.PIPE)
+    assert b"No space left on device" in run.communicate()[1]
+    assert run.returncode == 124 and not lab.jobs() and not list(lab.ledger.iterdir())
 
 
 def test_a_file_system_without_flock_is_refused(lab):
@@ -71,7 +71,7 @@ def test_a_file_system_without_flock_is_refused(lab):
     assert not lab.jobs()
 
 
-def test_a_ledger_that_breaks_in_mid_run_fails_waiting_jobs_and_spares_running_ones(lab):
+def test_a_ledger_that_breaks_in_mid_run_keeps_jobs_waiting_until_it_is_back(lab):
     lab.rules(train=(4, "gpu=1", "hold"))
     run = lab.snakemake()
     lab.started(count=2)
@@ -82,8 +82,11 @@ def test_a_ledger_that_breaks_in_mid_run_fails_waiting_jobs_and_spares_running_o
     run.send_signal(signal.SIGCONT)
     run.says("symbolic link")
     lab.release()
-    run.refuses()
-    assert len(lab.jobs()) == len(list(lab.work.glob("train.*"))) == 2
+    until(lambda: len(list(lab.work.glob("train.*"))) == 2)
+    assert len(lab.jobs()) == 2
+    lab.ledger.unlink()
+    run.succeeds()
+    assert len(lab.jobs()) == 4
 
 
 def test_cpu_jobs_go_on_while_the_ledger_is_broken(lab):
@@ -92,7 +95,7 @@ def test_cpu_jobs_go_on_while_the_ledger_is_broken(lab):
         second=(1, "", "", 'input: "first.0"'),
         train=(1, "gpu=1", "", 'input: "second.0"'),
     )
-    lab.snakemake().refuses("symbolic link")
+    lab.snakemake("--gpuslots-timeout", "1s").refuses("symbolic link")
     assert [job.name for job in lab.jobs()] == ["first0", "second0"]
 
 

@@ -57,7 +57,7 @@ def test_no_waste_fails_if_gpus_are_kept_for_ever(monkeypatch):
 
 def test_fairness_fails_if_runs_take_turns_instead_of_users(monkeypatch):
     def by_run(self):
-        waiting = [self._me, *(ticket for ticket, wants in self._wants.values() if wants)]
+        waiting = [self._me, *(self._rivals[run] for run, wants in self._ordinary.items() if wants)]
         return min(waiting, key=lambda t: (self._held[t.user], self._served[t.run], t.run))
 
     monkeypatch.setattr(turns.Turns, "_first", by_run)

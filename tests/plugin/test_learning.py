@@ -85,7 +85,7 @@ def test_auto_books_each_model_its_own_memory_and_the_report_has_a_lambda_to_pas
     lab.write("Snakefile", MODELS.format(seeds=7, resources=line))
     lab.snakemake().succeeds()
     assert lab.jobs("small")[-1].env["GPUSLOTS_MEM_MB"] == "2200"
-    assert lab.report()["rules"][0]["resources"] is None
+    assert lab.report()["rules"][0]["resources"] == f"resources: {line}"
 
 
 def test_a_guess_is_never_more_than_the_gpu_has(lab):

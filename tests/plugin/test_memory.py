@@ -171,7 +171,7 @@ def test_other_failures_stay_failures_and_running_out_alone_is_reported_as_that(
     lab.gpus.show(1)
     lab.rules(
         big=(1, "gpu=1", f"; echo {OOM}; exit 1"),
-        buggy=(5, "gpu=1", "mib=500 sleep=0.6 exit=$(({wildcards.i} > 2))"),
+        buggy=(5, "gpu=1", "mib=500 sleep=0.6 ; [ {wildcards.i} -le 2 ] || (echo a bug >&2; exit 1)"),
     )
     output = lab.snakemake(*AUTO, "--keep-going").fails()
     assert "big[i=0] ran out of GPU memory while alone on its GPU" in output

@@ -67,7 +67,9 @@ def test_a_selector_that_is_not_called_stops_the_run_before_any_output(lab, alte
 def test_a_shell_that_does_without_our_launch_is_refused_before_any_job(lab, alter):
     alter("shell.py", r"sp\.Popen\(", "__import__('subprocess').Popen(")
     lab.snakemake().refuses("cannot give a GPU", SUPPORTED)
-    assert re.search("failed +Snakemake: .*cannot give a GPU", lab.gpuslots("doctor").fails())
+    assert re.search(
+        "failed +Snakemake: .*cannot give a GPU", " ".join(lab.gpuslots("doctor").fails().split())
+    )
     assert not lab.jobs()
 
 

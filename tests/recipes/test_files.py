@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from snakemake_executor_plugin_gpuslots import recipes
 from snakemake_executor_plugin_gpuslots.recipes import table
+from snakemake_executor_plugin_gpuslots.recipes.config import Config
 
 CLEAN = 'model,lr,fast\nresnet,0.1,true\n"a, b",007,false\n'
 
@@ -51,6 +52,9 @@ def test_a_clean_table(read):
         "Sweep,,\n,,\n" + CLEAN,
         "# made by a script, today\n" + CLEAN,
         "sep=;\nmodel;lr;fast\nresnet;0.1;true\na, b;007;false\n",
+        ',model,lr,fast\n0,resnet,0.1,true\n1,"a, b",007,false\n',
+        "Unnamed: 0;model;lr;fast\r\n3;resnet;0.1;True\r\n7;a, b;007;False\r\n",
+        'My runs\n"","model","lr","fast"\n"1","resnet",0.1,TRUE\n"2","a, b",007,FALSE\n',
         "Sweep 3, second try\nmodel;lr;fast\nresnet;0.1;true\na, b;007;false\n",
     ],
 )
@@ -69,7 +73,7 @@ def test_columns_names_those_of_a_file_with_no_header(read):
 
 @pytest.mark.parametrize("cells", [["a; b"], ["a;b"], ["a b", "c|d"], ["1", "2"]])
 def test_a_single_column_is_not_split(read, cells):
-    assert table.read("f", "\n".join(["prompt", *cells]), []) == (
+    assert table.read("f", "\n".join(["prompt", *cells]), [], Config({})) == (
         ["prompt"],
         [(i + 2, [c]) for i, c in enumerate(cells)],
     )
@@ -85,7 +89,7 @@ def test_a_single_column_is_not_split(read, cells):
 def test_quoted_cells_come_back_unchanged(rows, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, quoting=csv.QUOTE_ALL).writerows([["a", "b", "c"], *rows])
-    assert [row.cells for row in table.read("f", text.getvalue(), [])[1]] == rows
+    assert [row.cells for row in table.read("f", text.getvalue(), [], Config({}))[1]] == rows
 
 
 @pytest.mark.parametrize(
@@ -102,6 +106,11 @@ def test_quoted_cells_come_back_unchanged(rows, separator):
         ("a;b\n0,001;2\n", {}, "line 2: '0,001' may be a number with a decimal comma"),
         ("Sweep,\n1,2\n", {"columns": "a,b"}, "line 1: its one filled cell may be a title"),
         ("a,b\n", {}, "no rows"),
+        ("setups/a.yaml\nsetups/b.yaml\n", {}, "looks like a plain list.*fill=true"),
+        ("resnet18\nresnet50\n", {}, "looks like a plain list"),
+        ("a,b\n1,2\n", {"fill": True}, "finds nothing to replace"),
+        ("a,b\n1,2\n", {"fill": True, "command": "x {A}"}, "Spell them alike"),
+        ("a,b\n$(x),2\n", {"fill": True, "command": "sh -c 'x {a}'"}, "would be run as code"),
         ("", {}, "no rows"),
         ("a,b\n1,é\n".encode("latin-1"), {}, "line 2: this is not UTF-8"),
         (CLEAN.encode("utf-16"), {}, "not UTF-8"),
@@ -153,4 +162,18 @@ def test_a_bad_job_list_is_refused(read, text, expected):
     ],
 )
 def test_rows_that_look_like_units_or_a_total_are_found(text, lines):
-    assert [line for line, _ in table.odd_rows(table.read("file", text, [])[1])] == lines
+    assert [line for line, _ in table.odd_rows(table.read("file", text, [], Config({}))[1])] == lines
+
+
+def test_a_single_column_beside_row_numbers(read):
+    assert read(",lr\n0,0.1\n1,0.2\n") == read("lr\n0.1\n0.2\n")
+
+
+def test_fill_puts_cells_into_the_command_as_text(read):
+    command = "x lr={lr} fast={fast} ${model} '{\"a\": 1}'"
+    assert list(read(CLEAN, command=command, fill=True).values()) == [
+        """x lr=0.1 fast=true '${model}' '{"a": 1}' --model resnet""",
+        """x lr=007 fast=false '${model}' '{"a": 1}' --model 'a, b'""",
+    ]
+    listed = read("\ufeffa, b.yaml\r\n\r\n{} $(c)\r\n", command="x --in={}", fill=True)
+    assert list(listed.values()) == ["x '--in=a, b.yaml'", "x '--in={} $(c)'"]

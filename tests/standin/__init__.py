@@ -1,6 +1,7 @@
 """GPUs that exist only in a stand-in NVML library, below the real pynvml. See nvml.c."""
 
 import hashlib
+import shutil
 import subprocess
 import uuid
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from pathlib import Path
 NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 4, 9, 15, 18, 999
 HANGS, RESET_REQUIRED = -1, 16
 PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
+TORCH = Path(__file__).with_name("python")
+PREBUILT = Path(__file__).with_name("prebuilt")  # in a bundle for a machine that may have no compiler
 
 
 @dataclass
@@ -29,9 +32,12 @@ class Gpu:
     xid: int = 0
     minor: int = 0
     numa: int = 0
+    is_jetson: bool = False
 
 
 def build(folder, *flags):
+    if PREBUILT.exists() and not flags:
+        return shutil.copytree(PREBUILT, folder)
     folder.mkdir(parents=True, exist_ok=True)
     for source, library in (("nvml.c", "libnvidia-ml.so.1"), ("cuda.c", "libcuda.so.1")):
         command = [
@@ -55,8 +61,8 @@ class StandIn:
         self.env = {"STANDIN": str(folder), "LD_LIBRARY_PATH": str(library)}
 
     def uuid(self, index):
-        kind = "GPU" if self.gpus[index].mig_of is None else "MIG"
-        return f"{kind}-{uuid.UUID(hashlib.md5(bytes([index])).hexdigest())}"
+        kind = "GPU-" if self.gpus[index].mig_of is None else "MIG-"
+        return f"{'' if self.gpus[index].is_jetson else kind}{uuid.UUID(hashlib.md5(bytes([index])).hexdigest())}"
 
     def show(self, gpus):
         """A number of ordinary GPUs, or a list of Gpu."""
@@ -78,7 +84,8 @@ class StandIn:
         self.save()
 
     def break_driver(self, error):
-        (self.folder / "driver").write_text(str(error))
+        (self.folder / "draft").write_text(str(error))
+        (self.folder / "draft").replace(self.folder / "driver")
 
     def add_process(self, index, pid, mib, kind="C", util=0):
         (self.folder / "procs" / f"{pid}-{index}").write_text(

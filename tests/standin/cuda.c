@@ -1,6 +1,6 @@
 /* A stand-in libcuda.so.1, with the calls that `gpuslots doctor` makes. It reads the GPUs as nvml.c does.
- * With $CUDA_FAULT it misbehaves: "blind" ignores CUDA_VISIBLE_DEVICES, "dead" fails to start, "hidden" is
- * not listed by NVML, and "leaky" stays listed after its process has ended. */
+ * With $CUDA_FAULT it misbehaves: "blind" ignores CUDA_VISIBLE_DEVICES, "dead" fails to start, "stub" is
+ * the toolkit's stub, "hidden" is not listed by NVML, and "leaky" stays listed after its process has ended. */
 #include "nvml.c"
 
 static Gpu visible[MAX];
@@ -11,6 +11,8 @@ static int faulty(const char *fault) { return getenv("CUDA_FAULT") && !strcmp(ge
 int cuInit(unsigned flags) {
     Gpu all[MAX];
     int n = read_gpus(all);
+    count = 0;
+    if (faulty("stub")) return 34;
     if (faulty("blind")) return memcpy(visible, all, sizeof all), count = n, OK;
     for (char *entry = strtok(strdup(getenv("CUDA_VISIBLE_DEVICES")), ","); entry; entry = strtok(NULL, ","))
         for (int i = 0; i < n; i++)
@@ -23,7 +25,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device) { return OK; }
 int cuCtxSetCurrent(void *context) { return OK; }
 
 int cuDeviceGetUuid_v2(unsigned char *out, int device) {
-    const char *text = visible[device].uuid + 4;
+    const char *text = visible[device].uuid + (visible[device].uuid[3] == '-' ? 4 : 0);
     for (int i = 0; i < 16; i++, text += 2) sscanf(text += *text == '-', "%2hhx", out + i);
     return OK;
 }

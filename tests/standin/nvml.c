@@ -1,6 +1,6 @@
 /* A stand-in libnvidia-ml.so.1. Every call reads the machine's state from the folder $STANDIN:
  *
- *   driver    optional: the error that nvmlInit returns
+ *   driver    optional: the error that nvmlInit returns (-1: it hangs until that changes)
  *   gpus      a line for each: uuid total_mib reserved_mib unlisted_mib mode error mig_parent
  *             nvlink_group pci_group gpu_instance recovery ecc remap_failed xid minor numa name
  *             (total_mib 0: memory is not supported; error -1: calls hang until it changes)
@@ -93,11 +93,12 @@ static int find(int parent, unsigned nth, long *handle) {
 }
 
 int nvmlInitWithFlags(unsigned flags) {
-    int error = OK;
-    FILE *file = open_in("", "driver");
-    if (file && fscanf(file, "%d", &error) != 1) error = OK;
-    if (file) fclose(file);
-    while (error == HANGS) sleep(1);
+    int error;
+    do {
+        FILE *file = open_in("", "driver");
+        if (!file || fscanf(file, "%d", &error) != 1) error = OK;
+        if (file) fclose(file);
+    } while (error == HANGS && (usleep(50000), 1));
     return error;
 }
 int nvmlShutdown(void) { return OK; }
