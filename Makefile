@@ -2,7 +2,7 @@
 PYTHON ?= python3
 OLDEST := snakemake==8.30.0
 
-.PHONY: example test test-oldest test-newest test-slow lint benchmarks pictures
+.PHONY: example test test-oldest test-newest test-slow lint benchmarks pictures gpu-bundle
 
 example: .venv/.example
 	cd example_workflow && ../.venv/bin/snakemake --executor gpuslots -j 8
@@ -17,12 +17,14 @@ test-newest: .venv/.dev
 	.venv/bin/pip install --quiet --upgrade --upgrade-strategy eager snakemake
 	$(MAKE) test
 
-# PyTorch, conda, Apptainer and Slurm. Needs root, Debian's apt, and micromamba for conda-forge.
+# PyTorch, conda, Apptainer, gVisor and Slurm. Needs root, Debian's apt, and micromamba for conda-forge.
 test-slow: .venv/.dev
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 		slurmctld slurmd slurm-client munge busybox-static
 	test -x .tools/bin/apptainer || micromamba create -y -q -p $(CURDIR)/.tools -c conda-forge conda apptainer
+	test -d .tools/python3.12 || micromamba create -y -q -p $(CURDIR)/.tools/python3.12 -c conda-forge python=3.12
+	test -d .tools/gvisor || tests/fetch_gvisor.sh .tools/gvisor
 	.venv/bin/pip install --quiet torch==2.13.0 snakemake-executor-plugin-slurm
 	CI=true .venv/bin/pytest -m slow
 
@@ -38,7 +40,11 @@ benchmarks: .venv/.dev
 	.venv/bin/python -m benchmarks.makespan --plot docs/makespan.png
 	.venv/bin/python -m benchmarks.learning
 	.venv/bin/python -m benchmarks.overhead
+	.venv/bin/python -m benchmarks.commands
 	.venv/bin/python -m benchmarks.soak
+
+gpu-bundle: .venv/.dev
+	.venv/bin/python -m gpu_bundle.build
 
 pictures: .venv/.dev
 	.venv/bin/python -m docs.pictures

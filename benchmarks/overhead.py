@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import shutil
 import signal
 import time
@@ -9,7 +10,9 @@ from statistics import median
 
 import psutil
 
-from tests.made_up import write_history
+from snakemake_executor_plugin_gpuslots.history.file import FOLDER, Entry, History
+from snakemake_executor_plugin_gpuslots.model.job import Outcome
+from tests.made_up import QUIET, write_history
 
 from .bench import LOCAL, OURS, machine, seconds
 
@@ -23,10 +26,11 @@ rule empty:
     shell: "true"
 """
 
-# Counts the processor time spent on choosing jobs, which is where a long queue could make us slow.
+# Counts the processor time of the scheduler and the engine, where a long queue could make us slow.
 TIMED = """
 import atexit, sys, time
 import snakemake.cli
+from snakemake_executor_plugin_gpuslots.engine.loop import Loop
 from snakemake_executor_plugin_gpuslots.plugin.executor import GpuExecutor as Executor
 spent = 0
 def timed(method):
@@ -39,8 +43,27 @@ def timed(method):
             spent += time.thread_time() - began
     return wrapper
 Executor.select_jobs, Executor.__post_init__ = timed(Executor.select_jobs), timed(Executor.__post_init__)
+Loop._serve = timed(Loop._serve)
 atexit.register(lambda: print("spent", spent))
 snakemake.cli.main(sys.argv[1:])
+"""
+
+COUNTED = """
+import atexit, sys
+import pynvml, snakemake.cli
+calls, look_up = [], pynvml._nvmlGetFunctionPointer
+pynvml._nvmlGetFunctionPointer = lambda name: calls.append(name) or look_up(name)
+atexit.register(lambda: print(len(calls)))
+snakemake.cli.main(sys.argv[1:])
+"""
+
+FIVE_WILDCARDS = """
+rule all:
+    input: expand("{a}_{b}_{c}_{d}_{e}", a=[0, 1], b=[0, 1], c=[0, 1], d=0, e=0)
+rule train:
+    output: touch("{a}_{b}_{c}_{d}_{e}")
+    resources: gpu=1
+    shell: "$JOB train mib=2000 util=10 sleep=0.5"
 """
 
 
@@ -173,6 +196,34 @@ def report(lab):
     )
 
 
+def long_history(lab):
+    """`auto` on 8 short jobs of five wildcards."""
+    rng = random.Random(0)
+    lab.write("Snakefile", FIVE_WILDCARDS)
+    for past in (0, 2000, 20_000):
+        spent = []
+        for _ in range(3):
+            shutil.rmtree(lab.work / ".snakemake", ignore_errors=True)
+            jobs = [_past_job(rng, number) for number in range(past)]
+            History(lab.work / FOLDER, QUIET).append(*(Entry("past", job=job) for job in jobs))
+            spent.append(cpu_seconds(lab.start(*OURS, "-j", 8, "-F", "--gpuslots-jobs-per-gpu", "auto")))
+        print(f"8 jobs under auto after {past} past ones: {median(spent):.1f} s of CPU", flush=True)
+
+
+def _past_job(rng, number):
+    wildcards = {name: str(rng.randrange(10)) for name in "abcd"} | {"e": str(number)}
+    return Outcome(
+        "train", wildcards, 1 + number, ["0"], seconds=rng.uniform(1, 9), exit_code=0, peak_mib=2000
+    )
+
+
+def driver_calls(lab):
+    lab.gpus.show(8)
+    lab.rules(train=(1, "gpu=1", "mib=1000 util=10 sleep=8"))
+    run = lab.start("python", "-c", COUNTED, *OURS[1:], "-j", 1, "--gpuslots-devices", 0)
+    print(f"one job of 8 s that may use 1 of 8 GPUs: {run.succeeds().split()[-1]} NVML calls")
+
+
 PARTS = {
     "200": lambda lab: empty_jobs(lab, 200, 5),
     "1000": lambda lab: empty_jobs(lab, 1000, 3, "--scheduler", "greedy"),
@@ -184,6 +235,8 @@ PARTS = {
     "stopping": stopping,
     "start": start_up,
     "report": report,
+    "history": long_history,
+    "calls": driver_calls,
 }
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from .makespan import CLOCK, first_start_to_last_end
 
 JOB = Path(__file__).with_name("torch_job.py")
 SWEEPS = {"small": (16, 4000), "large": (6, 100)}  # jobs, and the steps of each
+SHORT = {"small": (6, 1000), "large": (5, 15)}
 SNAKEFILE = """
 rule all:
     input: expand("train.{{seed}}", seed=range({jobs}))
@@ -38,5 +39,7 @@ def measure(name, jobs, steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", nargs="*", default=list(SWEEPS), help=", ".join(SWEEPS))
-    for name in parser.parse_args().sweeps:
-        measure(name, *SWEEPS[name])
+    parser.add_argument("--short", action="store_true", help="fewer and shorter jobs, for a first try")
+    arguments = parser.parse_args()
+    for name in arguments.sweeps:
+        measure(name, *(SHORT if arguments.short else SWEEPS)[name])

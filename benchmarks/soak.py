@@ -1,12 +1,13 @@
 """Two users lease GPUs at once while their processes are killed, stopped and interrupted. Needs root.
 
-The owners are `gpuslots run` and Snakemake. Overbooking is judged from the jobs' own start and end times,
-never from the ledger.
+The owners are `gpuslots run`, Snakemake and the runners of submitted jobs, some of which are preemptible.
+Overbooking is judged from the jobs' own start and end times, never from the ledger.
 """
 
 import argparse
 import fcntl
 import heapq
+import json
 import math
 import os
 import random
@@ -53,6 +54,7 @@ NOTEBOOK, NOTEBOOK_SECONDS = 9, 8  # the request of a job that outlasts `KEEP_FO
 KEEP_FOR = "1s"
 WORKFLOW_EVERY = 16  # owners; a workflow has one job of each request, and a pipe
 NOTEBOOK_EVERY, OUTSIDER_EVERY, NESTED_EVERY, RELEASE_EVERY = 150, 170, 23, 7
+SUBMIT_EVERY = 5  # owners; every other one of those is preemptible, and lasts longer
 
 PIPE = """
 rule write:
@@ -86,13 +88,19 @@ class Soak:
             path.chmod(0o1777)
         (lab.events / "log").chmod(0o666)
         self.owners, self.stopped, self.order = [], [], count()
+        self.submits, self.requeues = [], 0
         self.harmed, self.blows, self.faults = set(), Counter(), []
         self.last_seen = {}  # when each job, by its PID and start, was last known to be alive
         self.live, self.log, self.starts = {}, open(lab.events / "log"), 0  # noqa: SIM115
 
     def run(self, leases):
         """Returns what went wrong."""
-        while (more := self.starts < leases) or self.owners or self.live:
+        has_waited = False
+        while (more := self.starts < leases) or self.owners or self.live or not has_waited:
+            if not (more or self.owners or has_waited):
+                has_waited = True
+                self.owners = [self._for_queue(uid, "wait") for uid in (ALICE, BOB)]
+                self.harmed.update(self.owners)  # some of their jobs were
             if more and len(self.owners) < AT_ONCE:
                 self._start()
             if more and self.rng.random() < 0.05:
@@ -104,16 +112,19 @@ class Soak:
         command = (self.python, "-m", PACKAGE, "run", "--gpus", "all", "--timeout", "10s", "--", "true")
         if self.lab.start(*command).wait():
             self.faults.append("a GPU is not free at the end")
-        return [*self.faults, *self._overbookings()]
+        return [*self.faults, *self._overbookings(), *self._lost_or_doubled()]
 
     def _start(self):
         number, kind = len(self.lab.processes), self.rng.randrange(len(REQUESTS))
-        user = as_user(self.rng.choice([ALICE, BOB]), self.rng.choice([0o022, 0o077]))
+        uid = self.rng.choice([ALICE, BOB])
+        user = as_user(uid, self.rng.choice([0o022, 0o077]))
         old = number % RELEASE_EVERY == 3 and "--runtime" not in REQUESTS[kind].flags
         env = {"ASKED": str(time.time()), "RELEASE": "old" if old else "new", **(self.release if old else {})}
         run, job = (self.python, "-m", PACKAGE, "run", *["--keep-for", KEEP_FOR] * (not old)), self._job(kind)
         if number % WORKFLOW_EVERY == 0:
             self.owners.append(self._workflow(user, env, old))
+        elif number % SUBMIT_EVERY == 2:
+            self._submit(uid, kind, is_preemptible=number % 2 == 0)
         elif number % OUTSIDER_EVERY == 0:
             self.lab.gpus.add_process(self.rng.randrange(GPUS), self.lab.start("sleep", 2).pid, 3000)
         else:
@@ -123,6 +134,37 @@ class Soak:
                 job = (*run, "--gpus", "all", "--", *job)
             self.owners.append(
                 self.lab.start(*run, *REQUESTS[kind].flags.split(), "--", *job, env=env, **user)
+            )
+
+    def _for_queue(self, uid, *arguments, **env):
+        env["XDG_STATE_HOME"] = f"{self.lab.root}/state{uid}"
+        return self.lab.start(self.python, "-m", PACKAGE, *arguments, env=env, **as_user(uid))
+
+    def _submit(self, uid, kind, is_preemptible):
+        flags = [*REQUESTS[kind].flags.split(), *(["--preemptible"] if is_preemptible else [])]
+        job = self._job(kind, 1.5 if is_preemptible else None)
+        env = {"ASKED": str(time.time()), "RELEASE": "submitted", "USER": str(uid)}
+        self.submits.append((uid, self._for_queue(uid, "submit", *flags, "--", *job, **env)))
+        self.owners.append(self.submits[-1][1])
+
+    def _lost_or_doubled(self):
+        """A submitted job ends, and starts no more often than the store says."""
+        for uid in (ALICE, BOB):
+            stored = {
+                job["id"]: job
+                for job in json.loads(self._for_queue(uid, "jobs", "--json").succeeds())["jobs"]
+            }
+            self.requeues += sum(job["attempts"] - 1 for job in stored.values() if job["attempts"])
+            printed = (re.match(r"\d+", submit.output) for user, submit in self.submits if user == uid)
+            for number in (int(found[0]) for found in printed if found):
+                if stored.get(number, {}).get("state", "waiting") in ("waiting", "running"):
+                    yield f"submitted job {number} of user {uid} is lost"
+            ours = (job.env for job in self.lab.jobs() if job.env["RELEASE"] == "submitted")
+            starts = Counter(
+                (env["_GPUSLOTS_JOB"], env["GPUSLOTS_ATTEMPT"]) for env in ours if env["USER"] == str(uid)
+            )
+            yield from (
+                f"submitted job {start} has started twice" for start, count in starts.items() if count > 1
             )
 
     def _job(self, kind, seconds=None):
@@ -151,8 +193,11 @@ class Soak:
 
     def _strike(self):
         # The role first, since nearly all processes are waiters.
-        role = self.rng.choice(["waiter", "waiter", "owner", "supervisor", "job"])
+        role = self.rng.choice(["waiter", "waiter", "owner", "supervisor", "job", "runner"])
         victims = []
+        if role == "runner":
+            runners = (own for own in psutil.process_iter(["name"]) if own.info["name"] == "gpuslots-runner")
+            victims = [(None, own) for own in runners if str(self.lab.root) in " ".join(own.cmdline())]
         for owner in self.owners:
             family = {p.name(): p for p in psutil.Process(owner.pid).children(recursive=True)}
             victim = family.get({"job": "job.sh", "supervisor": "gpu-supervisor"}.get(role))
@@ -162,8 +207,10 @@ class Soak:
         if not victims:
             return
         owner, victim = self.rng.choice(victims)
-        blow = self.rng.choices(["KILL", "STOP", "Ctrl-C"], [3, 5, 2 * (victim.pid == owner.pid)])[0]
-        if blow == "Ctrl-C" and self._is_old(owner):  # the first release leaks jobs after a second one
+        blow = self.rng.choices(
+            ["KILL", "STOP", "Ctrl-C"], [3, 5, 2 if owner and victim.pid == owner.pid else 0]
+        )[0]
+        if blow == "Ctrl-C" and self._is_old(owner):  # we answer only for this version
             return
         self.blows[f"{blow} {role}"] += 1
         if blow == "STOP":
@@ -245,17 +292,19 @@ class Soak:
         for (moment, change, job), (later, _, _) in pairwise(events):
             on_gpu.update(dict.fromkeys(job.gpus.split(","), change))
             busy += (later - moment) * sum(map(bool, on_gpu.values()))
-        longest = {"new": 0, "old": 0}
+        longest = {"new": 0, "old": 0, "submitted": 0}
         for job in (job for job in jobs if job.env["PWD"] == str(self.lab.work)):
             longest[job.env["RELEASE"]] = max(
                 longest[job.env["RELEASE"]], job.start - float(job.env["ASKED"])
             )
         return (
             f"{len(jobs)} leases ({sum(job.env['PWD'] != str(self.lab.work) for job in jobs)} in workflows, "
-            f"{sum(job.env['RELEASE'] == 'old' for job in jobs)} by the first release), "
+            f"{sum(job.env['RELEASE'] == 'old' for job in jobs)} by version 0.2, "
+            f"{sum(job.env['RELEASE'] == 'submitted' for job in jobs)} submitted, "
+            f"of which {self.requeues} after giving way), "
             f"{dict(sorted(self.blows.items()))}\n"
             f"longest wait of a command: {longest['new']:.1f} s "
-            f"({longest['old']:.1f} s for the first release); "
+            f"({longest['old']:.1f} s for version 0.2); "
             f"GPUs had no job {1 - busy / GPUS / (events[-1][0] - events[0][0]):.0%} of the time"
         )
 

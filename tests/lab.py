@@ -149,6 +149,13 @@ class Lab:
         )
         return self.processes[-1]
 
+    def on_host(self, name, *command):
+        """With the same files, but another host name and ledger."""
+        require(os.geteuid() == 0 and shutil.which("unshare"), "root, and unshare")
+        script = 'hostname "$0" && exec "$@"'
+        ledger = {"SNAKEMAKE_GPUSLOTS_LOCK_DIR": f"{self.ledger}-{name}"}
+        return self.start("unshare", "--uts", "sh", "-c", script, name, *command, env=ledger)
+
     def write(self, name, text):
         path = self.work / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -171,6 +178,8 @@ class Lab:
     def use_real_gpu(self):
         """The machine's first GPU, in the place of the stand-in."""
         self.env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
+        if "STANDIN" in os.environ:  # a rehearsal, in which that GPU is a stand-in too
+            self.env["STANDIN"] = os.environ["STANDIN"]
         self.env |= {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
     def preload(self, source):

@@ -71,6 +71,14 @@ def test_a_conda_rule_sees_its_gpu(lab, tools):
     assert job.gpus == "1" and ".snakemake/conda" in job.env["CONDA_PREFIX"]
 
 
+def test_a_batchs_prologue_can_activate_a_conda_environment(lab, tools):
+    tools("conda")
+    lab.start("conda", "create", "--offline", "--yes", "--prefix", lab.root / "lab").succeeds()
+    lab.write("cmds.txt", "$JOB a")
+    lab.gpuslots("batch", "cmds.txt", "--prologue", f"conda activate {lab.root}/lab").succeeds()
+    assert lab.jobs()[0].env["CONDA_PREFIX"] == f"{lab.root}/lab"
+
+
 @pytest.mark.parametrize(("arguments", "warned"), [("--cleanenv", True), ("--cleanenv --nv", False)])
 def test_the_gpu_arrives_in_an_apptainer_container_under_cleanenv(lab, tools, arguments, warned):
     tools("apptainer")

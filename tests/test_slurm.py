@@ -8,9 +8,12 @@ import stat
 import pytest
 
 from .lab import REPO, require, until
+from .report.test_slurm_profile import GPUS, RULES
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
+# This Slurm has no accounting database, and the plugin's own pace suits hours, not seconds.
+POLLING = ("--slurm-status-command", "squeue", "--slurm-init-seconds-before-status-checks", "2")
 CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -85,9 +88,7 @@ def slurm(lab):
 
 
 def test_the_example_runs_under_the_slurm_executor_with_only_the_profile_changed(slurm):
-    # This Slurm has no accounting database, and the plugin's own pace suits hours, not seconds.
-    polling = "--slurm-status-command squeue --slurm-init-seconds-before-status-checks 2"
-    run = slurm.start("snakemake", "--workflow-profile", "profiles/slurm", *polling.split())
+    run = slurm.start("snakemake", "--workflow-profile", "profiles/slurm", *POLLING)
     assert run.wait() == 0
     assert run.output.count("has been submitted with SLURM jobid") == 15
     assert (slurm.work / "results/accuracy.png").exists()
@@ -101,3 +102,19 @@ def test_inside_an_allocation_jobs_keep_to_the_granted_gpus(slurm):
     assert run.wait() == 0
     gpus = [line.split("starts on GPU ")[1][0] for line in run.output.splitlines() if "starts on GPU" in line]
     assert len(gpus) == 12 and sorted(gpus[:4]) == list("2233") and set(gpus) == {"2", "3"}
+
+
+def test_the_printed_profile_moves_a_workflow_to_slurm_and_what_is_done_stays_done(slurm):
+    slurm.rules(**RULES)
+    slurm.snakemake("--workflow-profile", "none").succeeds()
+    slurm.write("profiles/printed/config.yaml", slurm.stdout("report", "--slurm-profile"))
+    on_slurm = ("snakemake", "--workflow-profile", "profiles/printed", *POLLING)
+    assert "Nothing to be done" in slurm.start(*on_slurm).succeeds()
+    assert slurm.start(*on_slurm, "--forceall").wait() == 0
+    jobs = {job.name[:-1]: job for job in slurm.jobs()[len(RULES) :]}
+    assert {name: job.gpus and len(job.gpus.split(",")) for name, job in jobs.items()} == GPUS
+    for name in ("limit", "both"):
+        assert (
+            "TimeLimit=06:00:00"
+            in slurm.start("scontrol", "show", "job", jobs[name].env["SLURM_JOB_ID"]).succeeds()
+        )

@@ -2,12 +2,13 @@
 
 import argparse
 from functools import partial
-from statistics import fmean
+from itertools import chain
+from statistics import fmean, median
 
 from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
 
 from ..scenarios import SCENARIOS, SHARING, lower_bound, make, tangle
-from . import backlog
+from . import backlog, giving_way
 from .workflows import play
 
 
@@ -55,7 +56,26 @@ def turns():
         print(f"{name:36}{fmean(used):13.1%}{max(longest) / 3600:12.1f} h  {shares}", flush=True)
 
 
-PARTS = {part.__name__: part for part in (workflows, sharing, turns)}
+def fairness():
+    print(f"{'20 runs against 1':36}the second user's share")
+    for name, policy in {"gpuslots": backlog.ours, "first come, first served": backlog.classic}.items():
+        more = {"error": 0} if policy is backlog.ours else {"backfill": False}
+        shares = [policy(seed, runs={"a": 20, "b": 1}, horizon=2 * 86400, **more)[2][1] for seed in range(3)]
+        print(f"{name:36}{fmean(shares):.1%}", flush=True)
+
+
+def preemption():
+    print(f"{'colleagues behind 8-hour jobs':32}median wait  longest  longest with no GPU  useful GPU time")
+    for name, policy in {"turns": {}, "a cap of 3": {"cap": 3}, "preemptible": {"preemptible": True}}.items():
+        waits, alone, useful = zip(*(giving_way.lab(seed, **policy) for seed in range(5)), strict=True)
+        waits, alone = (list(chain(*own)) for own in (waits, alone))
+        print(
+            f"{name:32}{median(waits):9.0f} s{max(waits):7.0f} s{max(alone):19.0f} s{fmean(useful):17.1%}",
+            flush=True,
+        )
+
+
+PARTS = {part.__name__: part for part in (workflows, sharing, turns, fairness, preemption)}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))

@@ -6,7 +6,8 @@ from collections import Counter
 
 from .world import Run, Work, World
 
-USERS, GPUS, WAITING = ("a", "b", "c"), 4, 6  # each user has so many jobs waiting at all times
+RUNS = {"a": 1, "b": 1, "c": 1}  # by user
+GPUS, WAITING = 4, 6  # each run has so many jobs waiting at all times
 DAYS = 10
 
 
@@ -25,16 +26,20 @@ def stream(seed, error):
     return more
 
 
-def ours(seed, error, horizon=DAYS * 86400):
-    streams = {user: stream(f"{seed}{user}", error) for user in USERS}
-    runs = [Run(user, [more() for _ in range(WAITING)], more=more) for user, more in streams.items()]
+def ours(seed, error, horizon=DAYS * 86400, runs=RUNS):
+    streams = {user: stream(f"{seed}{user}", error) for user in runs}
+    runs = [
+        Run(user, [more() for _ in range(WAITING)], more=more)
+        for user, more in streams.items()
+        for _ in range(runs[user])
+    ]
     World(runs, GPUS, seed=seed).run(horizon)
     return figures([(run.user, work) for run in runs for work in run.work], horizon)
 
 
-def classic(seed, backfill, horizon=DAYS * 86400):
+def classic(seed, backfill, horizon=DAYS * 86400, runs=RUNS):
     """First come, first served. EASY backfill lets a job pass if that cannot delay the first in the queue."""
-    streams = {user: stream(f"{seed}{user}", 0) for user in USERS}
+    streams = {user: stream(f"{seed}{user}", 0) for user in runs}
     now, running, queue, everything = 0, [], [], []
 
     def submit(user):
@@ -54,7 +59,7 @@ def classic(seed, backfill, horizon=DAYS * 86400):
         fitting = (job for job in queue if job[1].gpus <= free and backfill)
         return next((job for job in fitting if now + job[1].seconds <= shadow or job[1].gpus <= spare), None)
 
-    for user in USERS * WAITING:
+    for user in list(Counter(runs).elements()) * WAITING:
         submit(user)
     while now < horizon:
         while job := next_to_start():
@@ -73,4 +78,4 @@ def figures(jobs, horizon):
         if work.started is not None:
             used[user] += work.gpus * min(work.seconds, horizon - work.started)
     longest = max((horizon if work.started is None else work.started) - work.arrived for _, work in jobs)
-    return used.total() / (GPUS * horizon), longest, [used[user] / used.total() for user in USERS]
+    return used.total() / (GPUS * horizon), longest, [used[user] / used.total() for user in sorted(used)]

@@ -6,6 +6,7 @@ import random
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import count
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -40,6 +41,22 @@ class Work:
     arrived: float | None = None
     started: float | None = None
     uuids: tuple[str, ...] = ()
+    stops_in: float | None = None  # how long it takes to give way, if it is preemptible
+    saves_every: float = math.inf
+
+    def __post_init__(self):
+        self.left = self.seconds
+
+
+class Stop(NamedTuple):
+    """A job has been told to give way."""
+
+    moment: float
+    victim: Work
+    waiter: Work
+    gpus: tuple[str, ...]  # that are reserved for the waiter
+    all_named: list[Work]
+    placed: list[tuple[Work, tuple[str, ...]]]  # the jobs that were running
 
 
 @dataclass(eq=False)
@@ -59,10 +76,8 @@ class Run:
             self.enqueue(work, world)
 
     def enqueue(self, work, world):
-        jobs = [
-            Job(work.rule, {"i": str(next(world.serials))}, Spec(world.request(work)))
-            for _ in range(work.piped)
-        ]
+        spec = Spec(world.request(work), preemptible=work.stops_in is not None)
+        jobs = [Job(work.rule, {"i": str(next(world.serials))}, spec) for _ in range(work.piped)]
         task = Task(jobs, ((CORES, work.threads),), seconds=work.estimate, handle=work)
         self.appraise(task)
         work.arrived = world.now
@@ -83,13 +98,16 @@ class Run:
 
 
 class World:
-    def __init__(self, runs, gpus=4, keep_for=600, outsiders=(), seed=0, watch=None, names=None):
+    def __init__(
+        self, runs, gpus=4, keep_for=600, outsiders=(), seed=0, watch=None, names=None, user_max_gpus=None
+    ):
         """`gpus` is a number or a list of sizes. An outsider is (GPU, from, to). `watch` sees each moment."""
         sizes = [GPU_MIB] * gpus if isinstance(gpus, int) else gpus
         self.gpus = {str(i): Gpu(i, str(i), names[i] if names else "GPU", mib) for i, mib in enumerate(sizes)}
         self.runs, self.keep_for, self.outsiders, self.watch = runs, keep_for, outsiders, watch
         self.now, self.rng, self.serials = 0.0, random.Random(seed), count()
         self.leases, self.tickets, self.places, self.starts = {}, {}, {}, []
+        self.user_max_gpus, self.stops = user_max_gpus, []
         self._events = []
         for run in runs:
             self.at(run.arrives, lambda run=run: self._arrive(run))
@@ -130,6 +148,7 @@ class World:
 
     def _arrive(self, run):
         me = Ticket(f"run {len(self.places)}", 1, 0, (), (), run.max_gpus, user=run.user)
+        me.user_max_gpus = self.user_max_gpus
         self.places[run] = Standing(me)
         run.begin(self)
 
@@ -143,6 +162,7 @@ class World:
                 break
         else:
             raise AssertionError("the runs keep changing their minds")
+        self._give_way()
         deadlines = [since + UNTAKEN_SECONDS for run in waiting for since in self.places[run].offers.values()]
         for lane in (lane for run in waiting for lane in run.queue.lanes.values()):
             deadlines += [lane.back_off.reservation.until] if lane.back_off.reservation else []
@@ -187,19 +207,59 @@ class World:
             inside = World(
                 [Run(run.user, [inner]) for inner in work.nested], sizes, self.keep_for, watch=self.watch
             )
-            work.seconds = inside.run().now
+            work.seconds = work.left = inside.run().now
         self.starts.append((run, work))
         self.schedule_end(run, task)
         run.started(work, self)
 
     def schedule_end(self, run, task):
-        self.at(self.now + task.handle.seconds, lambda: self.finish(run, task))
+        leases = task.leases
+
+        def end():
+            if not any(lease.stopping for lease in leases):
+                self.finish(run, task)
+
+        self.at(self.now + task.handle.left, end)
 
     def finish(self, run, task):
+        task.handle.left = 0
+        self._release(run, task)
+        run.finished(task, self)
+
+    def _release(self, run, task):
         for lease in task.leases:
             del self.leases[lease.id]
         del run.queue.running[task]
-        run.finished(task, self)
+
+    def _give_way(self):
+        """Owners stop the jobs that waiters have named."""
+        lanes = (lane for run in self.tickets for lane in run.queue.gpu_lanes)
+        for lane in [
+            lane for lane in lanes if lane.back_off.reservation and lane.back_off.reservation.victims
+        ]:
+            reservation = lane.back_off.reservation
+            tasks = {task: run for run in self.places for task in run.queue.running}
+            named = [task for task in tasks if any(lease.id in reservation.victims for lease in task.leases)]
+            placed = [(task.handle, task.handle.uuids) for task in tasks]
+            for task in (task for task in named if not task.leases[0].stopping):
+                works = [own.handle for own in named]
+                self.stops.append(
+                    Stop(self.now, task.handle, lane.front.handle, reservation.gpus, works, placed)
+                )
+                self._stop(tasks[task], task)
+
+    def _stop(self, run, task):
+        """What it has done since it last saved is lost."""
+        work = task.handle
+        work.left -= (self.now - work.started) // work.saves_every * work.saves_every
+        for lease in task.leases:
+            lease.stopping = self.now + work.stops_in
+
+        def requeue():
+            self._release(run, task)
+            run.queue.add(task, self.now)
+
+        self.at(self.now + work.stops_in, requeue)
 
 
 def _gist(ticket):
@@ -209,7 +269,7 @@ def _gist(ticket):
             w.count,
             w.reservable,
             w.early,
-            w.reservation and (w.reservation.gpus, round(w.reservation.start, 2)),
+            w.reservation and (w.reservation.gpus, w.reservation.victims, round(w.reservation.start, 2)),
         )
         for w in ticket.wants
     ]

@@ -253,3 +253,10 @@ def test_no_history_breaks_it(runs, running, asked):
         assert all(times.left(Observation.of(own, RunStart(9, 1))) >= 0 for own in running)
     *earlier, last = (PastRun(RunStart(n, 1, gpus=GPUS), jobs, [], 9, "ended") for n, jobs in enumerate(runs))
     assert len(summarise(last, earlier).rules) == bool(last.jobs)
+
+
+@pytest.mark.parametrize("cause", ["requeued", "interrupted", "time_limit"])
+def test_an_attempt_that_was_cut_short_or_that_resumed_teaches_no_time(cause):
+    stopped = past(900, seed=1, facts={"exit_code": 0, "cause": cause})
+    estimates = taught([past(1000, seed=0), stopped], [past(100, seed=1)])
+    assert estimates.seconds(job(seed=1)) == estimates.seconds(job(seed=2)) == near(1000)

@@ -1,12 +1,13 @@
 """AMD's GPUs, on made-up trees that are mounted over /sys and /dev/dri."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
 
 from .. import standin
-from ..lab import require
+from ..lab import require, until
 
 GIB = 2**30
 MOUNT = 'mount --bind "$0/class" /sys/class && mount --rbind "$0/dev" /dev && exec "$@"'
@@ -180,3 +181,67 @@ def test_doctor_lists_the_gpu_and_skips_what_needs_rocm(tree):
     checks = {check["name"]: check for check in tree.json("doctor")["checks"]}
     assert (checks["driver"]["result"], checks["GPU 0"]["result"]) == ("ok", "skipped")
     assert "libamdhip64" in checks["GPU 0"]["detail"]
+
+
+def test_a_job_gets_the_gpu_that_it_leased_after_another_is_removed(tree):
+    for bus in range(3):
+        tree.add(bus)
+    tree.run("--devices", 1, job=["hold"])
+    tree.lab.started()
+    waiter = tree.run("--devices", 1)
+    waiter.says("waits")
+    nodes = tree.kfd / "topology/nodes"
+    shutil.rmtree(nodes / "1")
+    (nodes / "2").rename(nodes / "1")
+    (nodes / "3").rename(nodes / "2")
+    tree.lab.release()
+    assert "lost" not in waiter.succeeds()
+    assert [job.env["ROCR_VISIBLE_DEVICES"] for job in tree.lab.jobs()] == ["1", "0"]
+
+
+def test_a_partition_has_one_name_where_its_siblings_are_hidden(tree):
+    for function in range(3):
+        tree.add(5, gib=24, function=function)
+    names = [gpu["uuid"] for gpu in tree.json("status")["devices"]]
+    for node in "13":
+        shutil.rmtree(tree.kfd / "topology/nodes" / node)
+    assert [gpu["uuid"] for gpu in tree.json("status")["devices"]] == names[1:2]
+
+
+def test_a_size_that_has_wrapped_is_unknown_and_a_second_context_counts(tree):
+    tree.add(1), tree.add(2)
+    pid = tree.lab.start("sleep", 600).pid
+    tree.write(tree.kfd / f"proc/{pid}", vram_1001=2**64 - 2**21, vram_1002=0)
+    tree.write(tree.kfd / f"proc/{pid}/context_0", vram_1002=2 * GIB)
+    tree.write(tree.kfd / f"proc/{pid}/context_0/queues/0", gpuid=1002)
+    assert [gpu["state"] for gpu in tree.json("status")["devices"]] == ["idle", "busy"]
+
+
+def test_a_render_node_that_may_not_be_opened_is_named(tree):
+    tree.add(1, gib=0.5, simd_count=4, gfx_target_version=100306), tree.add(2)
+    (tree.root / "dev/dri/renderD128").chmod(0)
+    unprivileged = ("setpriv", "--bounding-set=-all", "--inh-caps=-all")
+    tree.start(*unprivileged, "gpuslots", "run", "--", "true").refuses(
+        "renderD128", "ROCm will fail", "group"
+    )
+
+
+def test_a_gpu_that_a_job_does_not_have_is_left_to_sleep(tree):
+    tree.add(1), tree.add(2)
+    load = tree.root / "class/drm/renderD129/device/gpu_busy_percent"
+    load.unlink()
+    subprocess.run(["mkfifo", load], check=True)
+    writer = tree.lab.start("sh", "-c", f"echo 0 > {load}")  # it ends once somebody reads
+    tree.run(job=["sleep=2.5"]).succeeds()
+    assert writer.poll() is None
+    tree.json("status")
+    until(lambda: writer.poll() == 0)
+
+
+def test_auto_runs_a_rule_that_names_a_built_in_gpu(tree):
+    tree.add(1, gib=0.5, simd_count=4, gfx_target_version=100306), tree.add(2)
+    proc = "/sys/class/kfd/kfd/proc/$$"
+    uses = f"; mkdir {proc}; echo {GIB // 10} > {proc}/vram_1001; sleep 0.6; rm -r {proc}"
+    tree.lab.rules(train=(4, "gpu_devices='0'", uses))
+    tree.start("snakemake", "--executor", "gpuslots", "-j", 4, "--gpuslots-jobs-per-gpu", "auto").succeeds()
+    assert {job.env["ROCR_VISIBLE_DEVICES"] for job in tree.lab.jobs()} == {"0"}

@@ -1,14 +1,14 @@
-"""On a real GPU: `pytest -m gpu`. They need an idle GPU, and the last few need PyTorch."""
+"""On a real GPU: `pytest -m gpu`. They need an idle GPU, and the last few need PyTorch.
 
+Each also runs over the stand-ins, so that it is known to work before it meets a GPU.
+"""
+
+import importlib.util
 import json
 import subprocess
 import sys
 
 import pytest
-
-from ..lab import until
-
-pytestmark = pytest.mark.gpu
 
 # Straight to the driver's CUDA library: print the UUID of device 0, hold some MiB, and wait.
 CUDA = """
@@ -50,10 +50,24 @@ def has_gpu():
 
 
 @pytest.fixture
-def real(has_gpu, lab):
+def stand_in(lab):
+    lab.gpus.show(1)
+    lab.use_stand_in_torch()
+    lab.write("cuda_job.py", CUDA)
+    return lab
+
+
+@pytest.fixture(params=["stand-in", pytest.param("GPU", marks=pytest.mark.gpu)])
+def real(request, lab):
+    if request.param == "stand-in":
+        lab.env["CUDA_VISIBLE_DEVICES"] = "0"
+        return request.getfixturevalue("stand_in")
+    request.getfixturevalue("has_gpu")
+    if "auto" in request.node.name and not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
     lab.use_real_gpu()
     lab.write("cuda_job.py", CUDA)
-    until(lambda: lab.free() == "0")
+    lab.start("gpuslots", "run", "--timeout", "20s", "--", "true").succeeds()  # or it is not idle
     return lab
 
 
@@ -89,6 +103,7 @@ def test_doctor_proves_the_gpu(real):
 def test_nvml_answers_in_the_shapes_of_the_stand_in(real):
     job = real.start(sys.executable, "cuda_job.py", 2000, 600)
     job.says("sees")
+    (real.gpus.folder / f"procs/{job.pid}").unlink(missing_ok=True)  # there if the GPU is the stand-in
     real.gpus.add_process(0, job.pid, 2000)
     on_gpu = real.start(sys.executable, "-c", SHAPES).succeeds()
     on_stand_in = real.start(sys.executable, "-c", SHAPES, env=real.gpus.env).succeeds()
@@ -99,7 +114,7 @@ def test_an_outside_cuda_process_keeps_its_gpu_until_it_ends(real):
     outsider = real.start(sys.executable, "cuda_job.py", 100, 600)
     outsider.says("sees")
     waiter = real.run("a", job="")
-    waiter.says(f"PID {outsider.pid}")
+    waiter.says("GPU 0 is busy")  # a sandbox may hide its PID
     outsider.kill()
     waiter.succeeds()
 
@@ -120,31 +135,45 @@ def test_declared_shares_run_side_by_side_and_a_greedy_one_is_named(real):
 
 
 def test_auto_recovers_from_pytorchs_own_out_of_memory_error(real):
-    pytest.importorskip("torch")
     real.write(
         "grow.py",
         """
         import sys, time, torch
-        share = 0.05 if sys.argv[1] == "0" else 0.6
+        share = 0.05 if int(sys.argv[1]) < 3 else 0.6  # auto shares from the fourth job on
         x = torch.empty(int(torch.cuda.mem_get_info()[1] * share), dtype=torch.uint8, device="cuda")
-        time.sleep(4)
+        time.sleep(1.5 if share < 0.5 else 4)
         """,
     )
-    sweep(real, 3, "gpu=1", "grow.py {wildcards.i}")
+    sweep(real, 5, "gpu=1", "grow.py {wildcards.i}")
     assert "will run again alone" in real.snakemake("--gpuslots-jobs-per-gpu", "auto").succeeds()
 
 
 def test_auto_leaves_a_job_that_keeps_the_gpu_busy_alone(real):
-    pytest.importorskip("torch")
     real.write(
         "spin.py",
         """
         import time, torch
-        x, end = torch.ones(8192, 8192, device="cuda"), time.time() + 6
+        x, end = torch.ones(8192, 8192, device="cuda"), time.time() + 2.5
         while time.time() < end:
             (x @ x).sum().item()
         """,
     )
-    sweep(real, 3, "gpu=1", "spin.py")
+    sweep(real, 5, "gpu=1", "spin.py")
     assert "of it" not in real.snakemake("--gpuslots-jobs-per-gpu", "auto").succeeds()
     assert real.report()["rules"][0]["utilisation"] > 50
+
+
+@pytest.mark.parametrize(
+    ("test", "fault"),
+    [
+        (test_cuda_reports_the_leased_uuid, {"CUDA_FAULT": "hidden"}),
+        (test_doctor_proves_the_gpu, {"CUDA_FAULT": "leaky"}),
+        (test_an_outside_cuda_process_keeps_its_gpu_until_it_ends, {"CUDA_FAULT": "dead"}),
+        (test_auto_recovers_from_pytorchs_own_out_of_memory_error, {"TORCH_FAULT": "endless"}),
+        (test_auto_leaves_a_job_that_keeps_the_gpu_busy_alone, {"TORCH_FAULT": "lazy"}),
+    ],
+)
+def test_they_can_fail(stand_in, test, fault):
+    stand_in.env |= fault
+    with pytest.raises((AssertionError, TypeError)):  # the latter where a figure is unknown
+        test(stand_in)

@@ -193,6 +193,13 @@ def test_a_clusters_least_size_chooses_the_gpu(lab):
         "std::bad_alloc: out_of_memory: CUDA error",
         "Triton Error [CUDA]: out of memory",
         'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830',
+        "CUDA driver error: out of memory",
+        "ValueError: No available memory for the cache blocks",
+        "InternalError: Dst tensor is not initialized",
+        "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8589934592 bytes",
+        "vk::Device::allocateMemory: ErrorOutOfDeviceMemory",
+        "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate",
+        "CL_MEM_OBJECT_ALLOCATION_FAILURE",
         "Free memory is less than desired GPU memory utilization",
     ],
 )
@@ -202,7 +209,13 @@ def test_out_of_memory_texts(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["RESOURCE_EXHAUSTED: Quota exceeded", "an illegal memory access was encountered", "std::bad_alloc"],
+    [
+        "RESOURCE_EXHAUSTED: Quota exceeded",
+        "RESOURCE_EXHAUSTED: Received message larger than max (5 vs. 4)",
+        "an illegal memory access was encountered",
+        "std::bad_alloc",
+        "DefaultCPUAllocator: can't allocate memory for a tensor",
+    ],
 )
 def test_other_errors_are_neither_memory_nor_hardware(text):
     assert not OUT_OF_MEMORY.search(text.encode()) and not BROKEN_HARDWARE.search(text.encode())

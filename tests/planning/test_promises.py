@@ -4,8 +4,9 @@ import math
 
 import pytest
 
-from benchmarks.simulator import checks
-from snakemake_executor_plugin_gpuslots.planning import backoff, occupancy, plan, turns
+from benchmarks.simulator import checks, giving_way
+from snakemake_executor_plugin_gpuslots.model.lease import Lease, Part
+from snakemake_executor_plugin_gpuslots.planning import backoff, occupancy, plan, preemption, turns
 
 SEEDS = range(60)
 
@@ -64,3 +65,34 @@ def test_fairness_fails_if_runs_take_turns_instead_of_users(monkeypatch):
     monkeypatch.setattr(plan, "PASSES", math.inf)
     with pytest.raises(AssertionError):
         checks.fairness(1, 2)
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in range(0, 40, 10)])
+def test_jobs_give_way_only_as_needed_and_finish_in_the_end(seeds):
+    assert sum(map(giving_way.check, seeds)) > 30
+
+
+def test_giving_way_fails_if_all_candidates_are_stopped(monkeypatch):
+    monkeypatch.setattr(preemption.Preemption, "_choices", lambda self, candidates, coming: [candidates])
+    monkeypatch.setattr(preemption.Preemption, "_only_those_needed", lambda self, leases, besides: leases)
+    with pytest.raises(AssertionError, match="more are stopped than needed"):
+        list(map(giving_way.check, SEEDS))
+
+
+def test_giving_way_fails_if_the_room_is_not_reserved(monkeypatch):
+    monkeypatch.setattr(plan.Plan, "_reserve_what_is_being_vacated", lambda self: None)
+    with pytest.raises(AssertionError, match="another job takes the room"):
+        list(map(giving_way.check, SEEDS))
+
+
+def test_time_behind_an_idle_holder_does_not_lengthen_the_next_try():
+    def next_try(idle_since):
+        notebook = Lease((Part("a"),), "", "", 1, 0, id="notebook", sampled=0.1, idle_since=idle_since)
+        back_off = backoff.BackOff()
+        first = back_off.wait_for([notebook], "wide", "ab", 1, now=1, before=None)
+        assert not back_off.wait_for([notebook], "wide", "ab", 1, now=2, before=first)
+        back_off.note_ends({"notebook": notebook}, now=13)
+        back_off.note_ends({}, now=13)
+        return back_off.next_try_seconds
+
+    assert (next_try({}), next_try({"a": 0.1})) == (24, pytest.approx(0))

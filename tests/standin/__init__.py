@@ -61,8 +61,11 @@ class StandIn:
         self.env = {"STANDIN": str(folder), "LD_LIBRARY_PATH": str(library)}
 
     def uuid(self, index):
-        kind = "GPU-" if self.gpus[index].mig_of is None else "MIG-"
-        return f"{'' if self.gpus[index].is_jetson else kind}{uuid.UUID(hashlib.md5(bytes([index])).hexdigest())}"
+        gpu = self.gpus[index]
+        bare = str(uuid.UUID(hashlib.md5(bytes([index])).hexdigest()))
+        if gpu.is_jetson:
+            return bare
+        return f"GPU-{bare}" if gpu.mig_of is None else f"MIG-{bare}"
 
     def show(self, gpus):
         """A number of ordinary GPUs, or a list of Gpu."""
