@@ -62,7 +62,7 @@ def check(seed):
 
 
 def lab(seed, preemptible=False, cap=None):
-    """One user has a backlog of 8-hour jobs, and two colleagues bring one of 20 minutes about every two hours.
+    """One user has a backlog of 8-hour jobs. Two colleagues bring one of 20 minutes every two hours or so.
 
     Returns the colleagues' waits, those of them with no GPU at the time, and the useful part of all GPU time.
     """

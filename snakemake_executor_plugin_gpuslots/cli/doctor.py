@@ -20,6 +20,7 @@ from pathlib import Path
 
 from ..broker.broker import Broker
 from ..gpus import cuda
+from ..gpus.backend import Depth
 from ..jobs.supervised import Supervised, room_for_jobs
 from ..ledger.ledger import user_name
 from ..ledger.mounts import mount_of
@@ -213,6 +214,7 @@ def _drivers_and_gpus(broker: Broker) -> Iterator[Check]:
     except Refusal as refusal:
         yield Check("driver", "failed", str(refusal)[0].upper() + str(refusal)[1:])
         return
+    machine.read(depth=Depth.HEALTH)
     for backend in machine.backends:
         yield Check("driver", "ok" if backend.measures else "skipped", f"{backend.description}.")
         yield from (Check(name, *remark) for name, remark in backend.remarks().items())

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt
 from ..gpus import probe
-from ..gpus.backend import Depth, Reading, Unlisted
+from ..gpus.backend import Reading, Unlisted
 from ..gpus.monitor import Monitor
 from ..gpus.owners import Attribution
 from ..jobs.launcher import Launcher
@@ -43,8 +43,8 @@ class _Finding(NamedTuple):
 
 
 def try_gpus(broker: Broker) -> list[Check]:
+    """Once their health has been read."""
     machine = broker.machine
-    machine.read(depth=Depth.HEALTH)
     others = [
         Check(f"GPU {index}", "failed", f"It is left out: {why}.") for index, why in machine.unusable.items()
     ]

@@ -51,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace, unknown: list[str]) -> int:
     if unknown:
         raise _not_an_option(unknown[0], arguments)
+    if arguments.subcommand in ("run", "launch"):
+        os.getcwd()  # no supervisor could start in one that has been deleted
     options = parse_options(vars(arguments), Terms.COMMAND)
     if arguments.subcommand not in _READ_NO_SETTINGS:
         strict = arguments.subcommand in _NEED_SOUND_SETTINGS or vars(arguments).get("free", False)

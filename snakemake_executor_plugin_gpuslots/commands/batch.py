@@ -148,7 +148,7 @@ class Batch(CommandFrontEnd):
         for number in (signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._interrupt)
-        self.engine.launcher.ignores_hangup = True
+        self.loop.take_over_hangups()
 
     def _interrupt(self, number: int, frame: object) -> None:
         self.loop.interrupt(number)

@@ -4,6 +4,7 @@ import base64
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -17,7 +18,7 @@ class Record(Struct):
     """Of one output."""
 
     incomplete: bool | None = None
-    params: list[object] | None = None
+    params: list[Any] | None = None
     shellcmd: str | None = None
 
     def has_signature(self, signature: str | None) -> bool:

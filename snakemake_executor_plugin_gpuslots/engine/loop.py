@@ -1,10 +1,12 @@
 """The engine's thread: it handles what other threads hand it, and does the chores in between."""
 
+import os
 import signal
 import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -12,7 +14,6 @@ from ..broker.broker import POLL_SECONDS, Broker
 from ..gpus.monitor import Monitor
 from ..history.file import History
 from ..jobs.supervised import room_for_jobs
-from ..jobs.unsupervised import press_ctrl_c
 from ..ledger.mailbox import Mailbox
 from ..model.gpu import in_words
 from ..model.job import Job, State
@@ -52,21 +53,30 @@ class Loop:
         self._mailbox = Mailbox(broker.ledger.directory, broker.me.run)
         self._thread = threading.Thread(target=self._serve, name="gpuslots engine", daemon=True)
         self._is_closed = False
+        self._has_sent_int = False  # to our process group, and so to ourselves
         self._next_bulletin = 0.0
 
     def start(self) -> None:
         self.inbox.post(self._learn_history)
         self._thread.start()
 
+    def take_over_hangups(self) -> None:
+        """Let a terminal that closes be as Ctrl-C to our jobs, unless that would hit a caller too."""
+        self.engine.launcher.ignores_hangup = os.getpgrp() == os.getpid() or _has_terminal()
+
     def interrupt(self, number: int) -> bool:
         """For the handler of INT and HUP. True for the first of them."""
         launcher = self.engine.launcher
-        if number == signal.SIGHUP:
-            # Both the shell and the kernel may send one, which must not cut the jobs' grace short.
-            if launcher.interrupts:
-                return False
-            self.inbox.post(press_ctrl_c)
+        # Both the shell and the kernel may send a hangup, which must not cut the jobs' grace short.
+        if number == signal.SIGHUP and launcher.interrupts:
+            return False
+        if number == signal.SIGINT and self._has_sent_int:
+            self._has_sent_int = False
+            return False
         launcher.interrupt()
+        if number == signal.SIGHUP and launcher.ignores_hangup:
+            self._has_sent_int = True
+            os.killpg(0, signal.SIGINT)
         return launcher.interrupts == 1
 
     def run(self, attempt: Attempt, body: Body, logs: Logs) -> None:
@@ -185,6 +195,12 @@ class Loop:
         self._monitor.close()
         self._broker.close()
         self.journal.end()
+
+
+def _has_terminal() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0):
+        return True
+    return False
 
 
 def _any_runs(jobs: Collection[Job]) -> bool:

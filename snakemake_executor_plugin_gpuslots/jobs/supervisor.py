@@ -28,7 +28,7 @@ END = b"e"
 GIVE_WAY = b"g"  # as END, but with a grace that is bounded
 KILL = b"k"
 HEARD = b"h"  # of the command's exit code
-# What others may say, once the owner is gone.
+# What others may say: a supervisor above us, or a command once the owner is gone.
 END_SIGNAL = _signal.SIGRTMIN
 KILL_SIGNAL = _signal.SIGRTMIN + 1
 
@@ -313,7 +313,8 @@ class Supervisor:
         if now >= self._term_at:
             self._terminate()
         if now >= self._kill_at:
-            _send(_signal.SIGKILL)
+            for pid in _descendants():
+                _kill(pid, _signal.SIGKILL)
 
     def _reap(self) -> None:
         """Adopted orphans go at once. The command itself stays a zombie for now."""
@@ -343,8 +344,7 @@ class Supervisor:
         if not self._spec["stops_as_by_ctrl_c"]:
             self._term_at = now
         elif self._pid and not self._interrupted:
-            name = b"%s\n" % self._spec["name"]
-            self._nested = {pid for pid in _descendants() if _text(f"/proc/{pid}/comm") == name}
+            self._nested = set(filter(self._is_supervisor, _descendants()))
             self._hear(INTERRUPT)
             _kill(-self._pid, _signal.SIGINT)
 
@@ -353,7 +353,25 @@ class Supervisor:
         if not self._ending:
             self._ending = True
             self._kill_at = time.monotonic() + self._grace
-            _send(_signal.SIGTERM, _signal.SIGCONT)  # a stopped process runs no trap
+            self._send_term()
+
+    def _send_term(self) -> None:
+        """Once for each process, or it might break off its saving. So a supervisor sees to its own."""
+        tree = _children(posix.getpid())
+        nested = []
+        for pid in tree:
+            if self._is_supervisor(pid):
+                nested.append(pid)
+            else:
+                tree += _children(pid)
+        for number in (_signal.SIGTERM, _signal.SIGCONT):  # a stopped process runs no trap
+            for pid in tree:
+                _kill(pid, number)
+        for pid in nested:
+            _kill(pid, END_SIGNAL)
+
+    def _is_supervisor(self, pid: int) -> bool:
+        return bool(_text(f"/proc/{pid}/comm") == self._spec["name"] + b"\n")
 
     def _end_tree(self) -> None:
         self._terminate()
@@ -424,13 +442,6 @@ def _descendants() -> list[int]:
     for pid in tree:
         tree += _children(pid)
     return tree
-
-
-def _send(*signals: int) -> None:
-    tree = _descendants()
-    for number in signals:
-        for pid in tree:
-            _kill(pid, number)
 
 
 def _kill(pid: int, number: int) -> None:

@@ -55,14 +55,6 @@ def end(
     _end(belongs, hurry, GRACE_SECONDS if grace is None else grace)
 
 
-def press_ctrl_c() -> None:
-    """Send INT to those of our descendants that a terminal's Ctrl-C would have reached."""
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error, OSError):
-            if os.getpgid(process.pid) == os.getpgrp():
-                process.send_signal(signal.SIGINT)
-
-
 def _name_of(pid: int, fd: int) -> str | None:
     with suppress(OSError):
         return os.readlink(f"/proc/{pid}/fd/{fd}")

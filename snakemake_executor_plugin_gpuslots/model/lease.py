@@ -41,6 +41,7 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
     asked: Real = 0  # since when jobs of its kind had been waiting for a turn
     clock: Real | None = None  # how far the wall clock was ahead, in which the first release keeps times
     preemptible: bool = False
+    group: str | None = None  # the same for a run's leases whose jobs a pipe joins, which stop together
     # These are rewritten in place. They come last so that a torn read cannot change the above.
     claimed: Real = 0
     confirmed: bool = True

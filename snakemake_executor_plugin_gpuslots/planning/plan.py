@@ -193,6 +193,7 @@ class Plan:
             lease.label = job.public_label[:MAX_LABEL]
             lease.output_key = job.spec.output_key
             lease.preemptible = task.preemptible
+            lease.group = f"{now} {len(self.starts)}" if leases[1:] else None
             lease.asked = task.lane.since
             lease.ends = None if task.seconds is None else now + task.seconds
         if leases:
@@ -216,7 +217,7 @@ class Plan:
     def _wait(self, task: Task) -> None:
         """Decide whether it asks other runs for GPUs, and whether it reserves any, or cores."""
         requests = self.board.attainable(task.requests, ())
-        if not requests or self._preempt(task, requests):
+        if self._preempt(task, requests) or not requests:
             return
         lasting = self._not_worth_waiting_for(task.lane)
         reservable = self.board.attainable(task.requests, lasting) if lasting else requests
@@ -232,14 +233,14 @@ class Plan:
         else:
             self._lacking_cores.add(task.lane)
 
-    def _preempt(self, task: Task, requests: Requests) -> bool:
+    def _preempt(self, task: Task, requests: Requests | None) -> bool:
         """Name the jobs that must give way, if that is all it takes, and reserve their GPUs."""
         if not self._may_preempt(task):
             return False
         self.turns.serve_those_ahead(self._precedence(task))
         preemption = Preemption(task, self.board, self._standing.named)
         self.silent[task.lane] = preemption.silent()
-        if not (room := preemption.room()):
+        if not requests or not (room := preemption.room()):
             return False
         now = self.given.now
         before = task.reservation

@@ -1,7 +1,7 @@
 """Which preemptible jobs must give way to a waiting one."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, islice
 from typing import NamedTuple
 
@@ -38,10 +38,14 @@ class Preemption:
         if not candidates and not self._ours:
             return None
         coming = [lease for lease in self._leases if self._is_about_to_end(lease)]
-        if not self._gpus_without([*coming, *candidates]):
-            return None
-        chosen = next(own for own in self._choices(candidates, coming) if self._gpus_without([*coming, *own]))
-        victims = self._only_those_needed([*coming, *chosen], [])
+        # It keeps to those that it has named, since they may be stopping by now.
+        victims = [lease for lease in [*coming, *candidates] if lease.id in self._ours]
+        if not self._gpus_without(victims):
+            if not self._gpus_without([*coming, *candidates]):
+                return None
+            choices = ([*coming, *own] for own in self._choices(candidates, coming))
+            victims = next(filter(self._gpus_without, choices))
+        victims = self._only_those_needed(victims, [])
         return Room(self._gpus_without(victims), victims) if victims else None
 
     def silent(self) -> list[Lease]:
@@ -92,7 +96,7 @@ class Preemption:
         return -_DYING_SECONDS < lease.stopping - self._board.now <= MOST_GRACE + ANSWER_SECONDS
 
     def _choices(self, candidates: list[Lease], coming: list[Lease]) -> Iterator[Sequence[Lease]]:
-        """Those that we have named, which may be stopping by now. Then the fewest, the youngest first."""
+        """The fewest first, and of those the youngest."""
         yield [lease for lease in candidates if lease.id in self._ours]
         by_size = (own for size in range(1, len(candidates) + 1) for own in combinations(candidates, size))
         yield from islice(by_size, _MAX_TRIES)
@@ -106,8 +110,10 @@ class Preemption:
                 leases = others
         return leases
 
-    def _gpus_without(self, gone: Iterable[Lease]) -> tuple[str, ...]:
+    def _gpus_without(self, gone: Sequence[Lease]) -> tuple[str, ...]:
         """Those that the task would get, within its caps and beside outside processes."""
-        board = self._board.without({lease.id for lease in gone})
+        groups = {(lease.run, lease.group) for lease in gone if lease.group}
+        partners = (lease for lease in self._leases if (lease.run, lease.group) in groups)
+        board = self._board.without({lease.id for lease in [*gone, *partners]})
         leases = board.find(self._task.requests, board.me, self._task.seconds) or ()
         return tuple(dict.fromkeys(part.uuid for lease in leases for part in lease.parts))

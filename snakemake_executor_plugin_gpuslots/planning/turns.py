@@ -221,8 +221,15 @@ class Turns:
             return
         reservation = want.reservation or self._would_reserve(rival, want)
         if reservation and self._now < reservation.until:
-            board.reserve(reservation, rival)
+            board.reserve(self._up_to_date(reservation), rival)
             self.served(rival, want.requests, board.gpus.keys() & reservation.gpus, early)
+
+    def _up_to_date(self, reservation: Reservation) -> Reservation:
+        """The job whose end was unknown may have ended, or have got an estimate, since the rival looked."""
+        states = (self._board.gpus[uuid] for uuid in self._board.gpus.keys() & reservation.gpus)
+        if reservation.is_open_ended and all(lease.ends for state in states for lease in state.leases):
+            return replace(reservation, is_open_ended=False)
+        return reservation
 
     def _offer(self, rival: Ticket, want: Want, leases: list[Lease], early: Precedence | None) -> None:
         """Leave GPUs to a rival, unless it has not taken them for too long."""

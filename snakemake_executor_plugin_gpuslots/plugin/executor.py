@@ -177,7 +177,8 @@ class GpuExecutor(HookedExecutor):
         for number in (signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 handlers[number] = self._interrupt
-        self._loop.engine.launcher.ignores_hangup = signal.SIGHUP in handlers and _has_terminal()
+        if signal.SIGHUP in handlers:
+            self._loop.take_over_hangups()
         for number, handler in handlers.items():
             self._undo.append(partial(signal.signal, number, signal.signal(number, handler)))
 
@@ -191,9 +192,3 @@ class GpuExecutor(HookedExecutor):
         """Only the first one raises. A second would break off the cleaning up, wherever it had got to."""
         if self._loop.interrupt(number):
             raise KeyboardInterrupt
-
-
-def _has_terminal() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0):
-        return True
-    return False

@@ -26,9 +26,7 @@ _NAMES = "|".join(CHOOSING_VARIABLES)
 _CHOICE = re.compile(rf"""(?<![\w$\{{])({_NAMES})\+?=(?!["']?(\$\{{?({_NAMES})\}}?|-1)?["']?([\s;&|)]|$))""")
 _UNSETTING = re.compile(rf"(?:^unset\b.*?|\s-u\s*|--unset[= ])\b({_NAMES})\b")
 _DETACHES = re.compile(r"(nohup )?(setsid (-f|--fork)|screen -(d ?-?m|m ?-?d)|tmux new\S* (.* )?-d)")
-_ACTIVATES = re.compile(
-    r"(micro)?(conda|mamba) (de)?activate|spack (load|env)|eval .*(hook|init)|exec [0-9&]*>"
-)
+_ACTIVATES = re.compile(r"(micro)?(conda|mamba) (de)?activate|spack (load|env)|eval .*(hook|init)|exec$")
 _OPEN_HEREDOC = re.compile(r"(?<!<)<<(?!<)")
 _QUERY = """
 (command) @command

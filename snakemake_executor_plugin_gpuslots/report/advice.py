@@ -130,7 +130,7 @@ def _needs(peaks: Peaks, terms: Terms) -> tuple[str, dict[str, int]]:
     name, by_value = peaks.by_wildcard() or ("", {})
     if terms is Terms.COMMAND or not 0 < len(by_value) <= _MAX_VALUES:  # a flag takes one size
         return "", {"": with_headroom(peaks.largest)}
-    return name, {value: with_headroom(mib) for value, mib in by_value.items()}
+    return name, {value: with_headroom(mib) for value, mib in sorted(by_value.items())}
 
 
 def _declares_sizes(jobs: list[Outcome]) -> bool:

@@ -66,7 +66,8 @@ def test_only_jobs_known_to_be_short_fill_the_gap():
         job("small3", ONE, seconds=9),
     ]
     assert started(jobs, [ME], ends=110) == ["small3"]
-    assert started(jobs, [ME], ends=None) == []
+    assert started(jobs, [ME], ends=None) == ["small1", "small3"]  # they end before the try does
+    assert started([jobs[0], job("long", ONE, seconds=700)], [ME], ends=None) == []
 
 
 def test_sharers_do_not_starve_an_exclusive_job():

@@ -37,7 +37,7 @@ def test_its_advice_can_be_pasted_and_then_packs_the_jobs(lab):
 
     text = lab.stdout("report", env={"LD_LIBRARY_PATH": "", "COLUMNS": "80"})
     assert (
-        "Advice needs 3 successful jobs; this rule has 0" in text
+        "Advice needs 3 successful jobs, and there are 0" in text
         and "GPUs held or kept by this run's jobs" in text
     )
     (advice,) = re.findall("resources: (.*)", text)
