@@ -1,9 +1,11 @@
 """Which preemptible jobs must give way to a waiting one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import combinations, islice
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ..model.lease import MOST_GRACE, Lease
 from .board import Board
@@ -28,6 +30,7 @@ class Preemption:
         self._board = board
         self._named = named
         self._ours = task.reservation.victims if task.reservation else ()  # that this task has named
+        self._reserved = task.reservation.gpus if task.reservation else ()
         wanted = (board.gpus[uuid] for uuid in sorted(task.lane.gpus))
         leases = {lease.id: lease for state in wanted for lease in state.leases if lease.id}
         self._leases = sorted(leases.values(), key=lambda lease: -lease.since)  # the youngest first
@@ -38,19 +41,22 @@ class Preemption:
         if not candidates and not self._ours:
             return None
         coming = [lease for lease in self._leases if self._is_about_to_end(lease)]
-        # It keeps to those that it has named, since they may be stopping by now.
-        victims = [lease for lease in [*coming, *candidates] if lease.id in self._ours]
-        if not self._gpus_without(victims):
-            if not self._gpus_without([*coming, *candidates]):
-                return None
-            choices = ([*coming, *own] for own in self._choices(candidates, coming))
-            victims = next(filter(self._gpus_without, choices))
-        victims = self._only_those_needed(victims, [])
-        return Room(self._gpus_without(victims), victims) if victims else None
+        named = [lease for lease in [*coming, *candidates] if lease.id in self._ours]
+        if self._gpus_without(named, self._reserved):
+            # It keeps to the jobs and the GPUs that it has named, since those may be stopping by now.
+            return self._room(named, self._reserved)
+        if not self._gpus_without([*coming, *candidates]):
+            return None
+        choices = ([*coming, *own] for own in self._choices(candidates, coming))
+        return self._room(next(filter(self._gpus_without, choices)))
 
     def silent(self) -> list[Lease]:
         """Those that would have to give way, if their owners answered."""
         return [lease for lease in self._yielding() if self._is_silent(lease)]
+
+    def _room(self, victims: list[Lease], among: Collection[str] | None = None) -> Room | None:
+        victims = self._only_those_needed(victims, [], among)
+        return Room(self._gpus_without(victims, among), victims) if victims else None
 
     def _candidates(self) -> list[Lease]:
         return [lease for lease in self._yielding() if not self._is_silent(lease)]
@@ -102,18 +108,25 @@ class Preemption:
         yield from islice(by_size, _MAX_TRIES)
         yield self._only_those_needed(candidates, coming)
 
-    def _only_those_needed(self, leases: list[Lease], besides: list[Lease]) -> list[Lease]:
+    def _only_those_needed(
+        self, leases: list[Lease], besides: list[Lease], among: Collection[str] | None = None
+    ) -> list[Lease]:
         """The last are spared first."""
         for spared in reversed(leases):
             others = [lease for lease in leases if lease is not spared]
-            if self._gpus_without([*besides, *others]):
+            if self._gpus_without([*besides, *others], among):
                 leases = others
         return leases
 
-    def _gpus_without(self, gone: Sequence[Lease]) -> tuple[str, ...]:
+    def _gpus_without(self, gone: Sequence[Lease], among: Collection[str] | None = None) -> tuple[str, ...]:
         """Those that the task would get, within its caps and beside outside processes."""
         groups = {(lease.run, lease.group) for lease in gone if lease.group}
         partners = (lease for lease in self._leases if (lease.run, lease.group) in groups)
         board = self._board.without({lease.id for lease in [*gone, *partners]})
-        leases = board.find(self._task.requests, board.me, self._task.seconds) or ()
+        requests = self._task.requests
+        if among is not None:
+            requests = tuple(
+                replace(own, gpus=tuple(uuid for uuid in own.gpus if uuid in among)) for own in requests
+            )
+        leases = board.find(requests, board.me, self._task.seconds) or ()
         return tuple(dict.fromkeys(part.uuid for lease in leases for part in lease.parts))

@@ -177,7 +177,7 @@ def test_on_fail_hears_of_each_job_that_has_failed_for_good_as_text(lab):
     lab.rules(bad=(1, "gpu=1", "exit=3", "retries: 1", 'log: "$(touch x).{i}"'), other=(1, "gpu=1", "hold"))
     hook = 'echo "$GPUSLOTS_LABEL|$GPUSLOTS_EXIT_CODE|${GPUSLOTS_LOG##*/}" >> told; sleep 600'
     lab.write("Snakefile", (lab.work / "Snakefile").read_text().replace("exit=3", "; touch {log:q}; exit 3"))
-    run = lab.snakemake("--keep-going", "--gpuslots-on-fail", hook, stdout=subprocess.PIPE)
+    run = lab.snakemake("-k", "--gpuslots-keep-for", "1s", "--gpuslots-on-fail", hook, stdout=subprocess.PIPE)
     until((lab.work / "told").exists)
     lab.release()
     run.communicate(timeout=PATIENCE)

@@ -72,9 +72,14 @@ def test_jobs_give_way_only_as_needed_and_finish_in_the_end(seeds):
     assert sum(map(giving_way.check, seeds)) > 30
 
 
+@pytest.mark.parametrize("seed", [99, 154])
+def test_a_waiter_keeps_its_room_when_another_gpu_comes_free(seed):
+    assert giving_way.check(seed)
+
+
 def test_giving_way_fails_if_all_candidates_are_stopped(monkeypatch):
     monkeypatch.setattr(preemption.Preemption, "_choices", lambda self, candidates, coming: [candidates])
-    monkeypatch.setattr(preemption.Preemption, "_only_those_needed", lambda self, leases, besides: leases)
+    monkeypatch.setattr(preemption.Preemption, "_only_those_needed", lambda self, leases, *_: leases)
     with pytest.raises(AssertionError, match="more are stopped than needed"):
         list(map(giving_way.check, SEEDS))
 
