@@ -1,6 +1,5 @@
 import shutil
 import signal
-import sys
 import tempfile
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import pytest
 from hypothesis import settings
 
 from . import standin
-from .lab import PACKAGE, QUICK_START, Lab, require
-from .users import as_user, shared_python
+from .lab import QUICK_START, Lab, require
+from .users import open_to_users, shared_python
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -54,14 +53,4 @@ def python(public):
 
 @pytest.fixture
 def by(lab, python):
-    """Starts `gpuslots`, or another module, as a real user."""
-    for path in (lab.root, lab.work, lab.events, lab.gpus.folder / "procs"):
-        path.chmod(0o1777)
-    (lab.events / "log").chmod(0o666)
-    lab.env |= python[1] | {"HOME": str(lab.work), "USER": "tester"}
-    lab.env["PATH"] += f":{Path(sys.executable).parent}"  # for the test's own commands
-
-    def start(uid, *arguments, module=PACKAGE, **options):
-        return lab.start(python[0], "-m", module, *arguments, **as_user(uid), **options)
-
-    return start
+    return open_to_users(lab, python)

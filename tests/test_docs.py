@@ -114,3 +114,8 @@ def test_links_and_source_files_exist(page):
         )
     ]
     assert [path for path in paths if not path.exists()] == []
+
+
+@pytest.mark.parametrize("name", ["intro.md", "further.md"])
+def test_the_pages_that_the_catalog_shows_have_no_relative_links(name):
+    assert not re.findall(r"\]\((?!http)", (REPO / "docs" / name).read_text())

@@ -38,6 +38,20 @@ def shared_python(folder):
     return None
 
 
+def open_to_users(lab, python):
+    """Returns a function that starts `gpuslots`, or another module, as a real user."""
+    for path in (lab.root, lab.work, lab.events, lab.gpus.folder / "procs"):
+        path.chmod(0o1777)
+    (lab.events / "log").chmod(0o666)
+    lab.env |= python[1] | {"HOME": str(lab.work), "USER": "tester"}
+    lab.env["PATH"] += f":{os.path.dirname(sys.executable)}"  # for the test's own commands
+
+    def start(uid, *arguments, module=PACKAGE, **options):
+        return lab.start(python[0], "-m", module, *arguments, **as_user(uid), **options)
+
+    return start
+
+
 def _link_or_copy(source, target):
     try:
         os.link(source, target)

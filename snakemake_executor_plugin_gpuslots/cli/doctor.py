@@ -144,7 +144,7 @@ def _is_like_tmp(folder: str) -> bool:
 
 def _setting(name: str, options: Options) -> str:
     value = getattr(options, name)
-    return "none" if value is None else SETTINGS[name].show(value)
+    return SETTINGS[name].unset if value is None else SETTINGS[name].show(value)
 
 
 def _snakemake() -> Check:

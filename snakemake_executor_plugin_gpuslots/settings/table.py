@@ -36,6 +36,7 @@ class Setting(NamedTuple):
     is_path: bool = False
     variable: str | None = None  # that can set it too
     show: Callable[[Any], str] = str
+    unset: str = "none"  # what we show for None
 
 
 def _setting(default: Any, *arguments: Any, **more: Any) -> Any:
@@ -117,6 +118,7 @@ class Options:
         commands=(*_LEASING, "submit"),
         in_file=InFile.AT_START,
         show=duration,
+        unset="10 s",
     )
     preemptible: bool = _setting(
         False,
