@@ -61,8 +61,8 @@ class Loop:
         self._thread.start()
 
     def take_over_hangups(self) -> None:
-        """Let a terminal that closes be as Ctrl-C to our jobs, unless that would hit a caller too."""
-        self.engine.launcher.ignores_hangup = os.getpgrp() == os.getpid() or _has_terminal()
+        """A terminal that closes sends HUP to our jobs too. They must outlive that to get our INT."""
+        self.engine.launcher.ignores_hangup = _has_terminal()
 
     def interrupt(self, number: int) -> bool:
         """For the handler of INT and HUP. True for the first of them."""

@@ -81,9 +81,9 @@ def test_stopping_ends_every_jobs_whole_tree_and_nothing_else(lab, number, send)
     assert "Traceback" not in run.fails()
     assert not any(alive(job.pid) for job in lab.jobs()) and len(lab.jobs("train")) == 1
     assert alive(bystander.pid) and not list(lab.ledger.iterdir())
-    # The shells trap only TERM. A signal to the whole group reaches them first, as does our INT after HUP.
+    # A signal to the whole group reaches the shells first, as it does locally, and they trap only TERM.
     trapped = sorted(path.name for path in lab.work.glob("trapped.*"))
-    assert trapped == (["trapped.cpu", "trapped.gpu"] if (number, send) == (signal.SIGINT, os.kill) else [])
+    assert trapped == (["trapped.cpu", "trapped.gpu"] if send is os.kill else [])
     assert [job["cause"] for job in lab.report()["failed_jobs"]] == ["interrupted"] * 2
 
 
