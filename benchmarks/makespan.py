@@ -5,8 +5,6 @@ import os
 from collections import defaultdict
 from statistics import fmean
 
-from matplotlib.figure import Figure
-
 from .bench import LOCAL, OURS, machine, seconds
 from .scenarios import SCENARIOS, lower_bound, make
 
@@ -59,6 +57,8 @@ def measure(name, jobs):
 
 
 def plot(results, path):
+    from matplotlib.figure import Figure  # here, since the bundle for a real GPU lacks it
+
     figure = Figure(figsize=(7, 0.5 + 1.15 * len(results)), layout="constrained")
     heights = [len(ratios) for ratios in results.values()]
     panels = figure.subplots(len(results), sharex=True, squeeze=False, height_ratios=heights)[:, 0]

@@ -210,6 +210,7 @@ class Supervisor:
         self._leave_trace(posix.getpid())
         if spec["ignores_hangup"]:  # and so does the command
             _signal.signal(_signal.SIGHUP, _signal.SIG_IGN)
+        spare_group = _new_process_group()
         self._pid = posix.posix_spawn(
             spec["program"],
             spec["command"],
@@ -220,7 +221,7 @@ class Supervisor:
             setsid=spec["own_session"],
         )
         # Most jobs stay in their owner's process group, where the terminal reaches them. We must not.
-        posix.setsid()
+        _leave_session(by_way_of=spare_group)
         for fd in {*spec["inherited"], *inlets.values()} - {copier.target for copier in self._copiers}:
             posix.close(fd)
         for copier in self._copiers:
@@ -399,6 +400,25 @@ class Supervisor:
                 data = data[posix.write(self._owner, data) :]
         except OSError:
             self._owner = None
+
+
+def _new_process_group() -> int:
+    """Its leader is a child that ends at once. The group lasts until we have waited for that."""
+    if not (leader := posix.fork()):
+        posix.setpgid(0, 0)
+        posix._exit(0)
+    return leader
+
+
+def _leave_session(by_way_of: int) -> None:
+    """All of gVisor can hang if a process calls setsid while it is in the same group as its child."""
+    posix.waitid(posix.P_PID, by_way_of, posix.WEXITED | posix.WNOWAIT)
+    try:  # noqa: SIM105 (contextlib is slow to import)
+        posix.setpgid(0, by_way_of)
+    except OSError:  # a signal has ended its leader too soon
+        pass
+    posix.waitpid(by_way_of, 0)
+    posix.setsid()
 
 
 def _children(pid: int) -> list[int]:

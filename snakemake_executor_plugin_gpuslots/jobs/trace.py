@@ -3,6 +3,7 @@
 import fcntl
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -76,6 +77,8 @@ class Trace:
         """A process that has its PID only by chance does not have this file open."""
         with suppress(OSError, ValueError, IndexError, OverflowError, psutil.Error):
             process = psutil.Process(self._numbers()[0])
-            if os.path.realpath(self.path) in (file.path for file in process.open_files()):
+            # psutil's `open_files` fails under gVisor.
+            files = map(os.path.realpath, Path(f"/proc/{process.pid}/fd").iterdir())
+            if os.path.realpath(self.path) in files:
                 return process
         return None

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,6 +17,15 @@ from ..terminal import Terminal
 
 def supervisor_of(job):
     return next(p for p in psutil.Process(job.pid).parents() if p.name() == "gpu-supervisor")
+
+
+def file_sizes(pid):
+    """Of those that it has open."""
+    sizes = []
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            sizes.append(path.stat().st_size if path.is_file() else 0)
+    return sizes
 
 
 def test_a_run_blocks_command_keeps_its_gpu_when_every_snakemake_is_killed(lab):
@@ -127,8 +138,8 @@ def test_output_passes_whole_and_is_stored_nowhere(lab):
     run = lab.snakemake(stdout=subprocess.PIPE)
     assert run.stdout.read(50_000_000) == bytes(50_000_000)
     supervisor = supervisor_of(lab.started("printed"))
-    files = [file.path for process in (supervisor, psutil.Process(run.pid)) for file in process.open_files()]
-    assert max(map(os.path.getsize, files)) < 100_000 and supervisor.memory_info().rss < 15e6
+    assert max(file_sizes(supervisor.pid) + file_sizes(run.pid)) < 100_000
+    assert supervisor.memory_info().rss < 15e6
     run.stdout.close()
 
 
