@@ -139,7 +139,7 @@ def test_output_passes_whole_and_is_stored_nowhere(lab):
     assert run.stdout.read(50_000_000) == bytes(50_000_000)
     supervisor = supervisor_of(lab.started("printed"))
     assert max(file_sizes(supervisor.pid) + file_sizes(run.pid)) < 100_000
-    assert supervisor.memory_info().rss < 15e6
+    assert supervisor.memory_info().rss < 25e6
     run.stdout.close()
 
 

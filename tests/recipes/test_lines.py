@@ -54,6 +54,7 @@ def read(text, **config):
                 "prog & # later",
                 "prog & sleep 1",
                 "prog & disown",
+                "coproc prog",
                 "a & b & wait -n",
                 "(prog &)",
                 "nohup prog > log 2>&1 &",
