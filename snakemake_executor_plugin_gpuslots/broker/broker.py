@@ -179,9 +179,10 @@ class Broker:
     def asked_to_give_way(self) -> list[Job]:
         """Our preemptible jobs that a waiter has named. Cheap while the ledger does not change."""
         marked = {own.grant.lease.id: job for job, own in self.held.items() if own.grant.lease.preemptible}
-        now = time.monotonic()
-        look = self.ledger.directory.stamp(), now // _LOOK_SECONDS
-        if not marked or look == self._looked_for_waiters:
+        if not marked:
+            return []
+        look = self.ledger.directory.stamp(), time.monotonic() // _LOOK_SECONDS
+        if look == self._looked_for_waiters:
             return []
         self._looked_for_waiters = look
         try:

@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from ..broker.broker import POLL_SECONDS, Broker
+from ..broker.broker import Broker
 from ..engine.attempt import Attempt
 from ..engine.engine import Offer, Sequel
 from ..engine.loop import PATIENCE_FOR_A_GPU
@@ -80,10 +80,8 @@ class Runner(CommandFrontEnd):
     def serve(self) -> None:
         """In the main thread, until nothing waits or runs."""
         self.loop.bulletin.introduce("queue", [])
-        self.loop.start()
-        while not self._is_over.is_set():
-            self.loop.inbox.call(self._tick)
-            time.sleep(POLL_SECONDS)
+        self.loop.start(own_chore=self._tick)
+        self._is_over.wait()
         self.loop.close(unstarted=lambda attempt: False)
 
     # For the engine
@@ -129,8 +127,9 @@ class Runner(CommandFrontEnd):
     # Following the store
 
     def _tick(self) -> None:
-        self.loop.guarded(self._look_around)
-        self._end_if_idle()
+        if not self._is_over.is_set():
+            self.loop.guarded(self._look_around)
+            self._end_if_idle()
 
     def _look_around(self) -> None:
         now = time.monotonic()

@@ -56,7 +56,9 @@ class Loop:
         self._has_sent_int = False  # to our process group, and so to ourselves
         self._next_bulletin = 0.0
 
-    def start(self) -> None:
+    def start(self, own_chore: Callable[[], None] = lambda: None) -> None:
+        """The front end's `own_chore` is done in the engine's thread, many times a second."""
+        self._own_chore = own_chore
         self.inbox.post(self._learn_history)
         self._thread.start()
 
@@ -141,6 +143,7 @@ class Loop:
         while not self._is_closed:
             for event in self.inbox.take(POLL_SECONDS):
                 self.guarded(event)
+            self.guarded(self._own_chore)
             # A run with no GPU job leaves the ledger alone.
             if self._broker.pool_size and not self._is_closed:
                 for chore in (self._obey_orders, self.engine.give_way, self.engine.review, self._publish):

@@ -13,6 +13,7 @@ from .config import Config
 
 _ARRAY = re.compile(r"#\s*(SBATCH\s.*(--array|-a ?[0-9])|PBS\s+-[Jt]\b|\$\s+-t\b|BSUB\s+-J.*\[)")
 _TASK_IDS = {"SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "SGE_TASK_ID", "LSB_JOBINDEX"}
+_NUMBER = re.compile(r"(?<!=-)[0-9]+")  # but -1 may mean no GPU
 _LOOKED_AT = 200  # lines after a fault, for a command to show the fix on
 _SHOWN = 300  # characters of a command
 
@@ -48,13 +49,22 @@ class Checks:
         self._assigned: dict[str, Numbered] = {}  # by earlier lines
         self._assigned_alone: set[str] = set()  # by lines that do nothing else
         self._folders: dict[str, Numbered] = {}  # that earlier lines make
+        self._makes_folders = False  # also those that are there already
 
     def run(self) -> None:
+        passed: set[str] = set()  # a sweep's lines differ mostly in numbers, and parsing takes long
         for index, numbered in enumerate(self._lines):
+            shape = _NUMBER.sub("0", numbered.text)
+            if shape in passed and self._are_independent_so_far():
+                continue
+            passed.add(shape)
             line = shell.read(numbered.text)
             self._check_alone(line, index)
             self._check_against_earlier(line, index)
             self._remember(line, numbered)
+
+    def _are_independent_so_far(self) -> bool:
+        return not (self._assigned or self._set_up or self._makes_folders)
 
     def _check_alone(self, line: shell.Line, index: int) -> None:
         if not line.is_whole:
@@ -93,6 +103,7 @@ class Checks:
             if not self._set_up and (line.sets_up or changes_exported):
                 self._set_up = numbered
         elif line.programs == ["mkdir"] and len(self._folders) < _LOOKED_AT:
+            self._makes_folders = True
             folders = (word.strip("'\"/") for word in line.work[0].split()[1:] if not word.startswith("-"))
             self._folders |= {folder: numbered for folder in folders if folder and not os.path.isdir(folder)}
 

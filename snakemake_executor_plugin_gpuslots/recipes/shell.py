@@ -134,7 +134,8 @@ def _scripts_in(command: str) -> list[str]:
 def _note_background(line: Line, commands: list[Node], ampersands: list[Node]) -> None:
     """A line may start something in the background if it then waits for it, or ends it."""
     starts = [node.start_byte for node in ampersands if node.parent and "expression" not in node.parent.type]
-    starts += [node.start_byte for node in commands if _name(node) == "coproc"]
+    if "coproc" in line.programs:
+        starts += [node.start_byte for node in commands if _name(node) == "coproc"]
     if not starts:
         line.waits_for_others = "wait" in line.programs
         return
