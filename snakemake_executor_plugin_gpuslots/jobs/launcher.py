@@ -4,7 +4,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..model.lease import MOST_GRACE, Lease
@@ -63,13 +63,15 @@ class Launcher:
             return {pid for own in jobs for pid in own.live_pids()}
 
         grace = max((own.grace for own in jobs if own.grace is not None), default=None)
-        deadline = now + (PATIENCE_SECONDS if grace is None else grace)
-        while roots() and not self.is_in_a_hurry() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        self._await_answer(roots, deadline=now + (PATIENCE_SECONDS if grace is None else grace))
         markers = [marker for own in jobs for marker in own.markers]
         leases = [own.lease.id for own in just_ended if own.lease]
         if markers or leases:
             unsupervised.end(roots(), markers, leases, self.is_in_a_hurry, grace)
+
+    def _await_answer(self, live_pids: Callable[[], set[int]], deadline: float) -> None:
+        while live_pids() and not self.is_in_a_hurry() and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
 class JobProcesses:

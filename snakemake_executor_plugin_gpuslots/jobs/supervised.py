@@ -80,7 +80,7 @@ class Supervised:
         self._patience = patience if grace is None else grace
         self._deadline = deadline or math.inf
         program = program or command[0]
-        inherited = [*inherited, *([] if log is None else [log])]
+        inherited = [*inherited, *_if_any(log)]
         standard = [fd for fd, name in enumerate(_STREAMS) if is_passed_on(fd) or streams.get(name)]
         spec = {
             "name": SUPERVISOR.encode(),
@@ -105,7 +105,7 @@ class Supervised:
             "orphan": orphan and ([path for path in sys.path if os.path.isabs(path)], *orphan),
         }
         payload = marshal.dumps((_code(), spec))
-        passed = [*locks, *inherited, *([] if trace is None else [trace])]
+        passed = [*locks, *inherited, *_if_any(trace)]
         with _starting:
             self._socket, theirs = socket.socketpair()
             with theirs:
@@ -206,6 +206,10 @@ def _found(program: str, environment: Mapping[str, str]) -> str:
     if "/" in program:  # it may be meant from another directory than ours
         return program
     return shutil.which(program, path=environment.get("PATH")) or program
+
+
+def _if_any(fd: int | None) -> list[int]:
+    return [] if fd is None else [fd]
 
 
 def _start(fd: int, size: int, lease: Lease | None, fds: list[int], streams: Any) -> "subprocess.Popen[Any]":

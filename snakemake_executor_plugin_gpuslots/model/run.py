@@ -1,4 +1,4 @@
-"""What a live Snakemake run tells other commands of itself."""
+"""What a live run tells other commands of itself."""
 
 from msgspec import Struct
 

@@ -15,8 +15,11 @@ def appraise(task: Task, forecast: Forecast) -> tuple[Request, ...]:
     if not task.jobs[0].spec.first_come:
         task.rank = task.rank._replace(urgency=urgency, path=path)
     task.feeds = feeds and not task.requests
-    estimates = [node.seconds for node in nodes]
-    task.seconds = None if None in estimates else max(seconds or 0 for seconds in estimates)
+    task.seconds = _longest([node.seconds for node in nodes])
     if len(task.jobs) == 1 and task.requests:
         return (forecast.request_of(task.jobs[0]),)
     return tuple(job.spec.request for job in task.jobs if job.spec.request)
+
+
+def _longest(estimates: list[float | None]) -> float | None:
+    return None if None in estimates else max(seconds or 0 for seconds in estimates)

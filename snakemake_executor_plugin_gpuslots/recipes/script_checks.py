@@ -66,7 +66,7 @@ class Checks:
     def _are_independent_so_far(self) -> bool:
         return not (self._assigned or self._set_up or self._makes_folders)
 
-    def _check_alone(self, line: shell.Line, index: int) -> None:
+    def _check_alone(self, line: shell.Effects, index: int) -> None:
         if not line.is_whole:
             self._as_script(index, "is no whole command: a loop, an `if` or a quote must fit on one line")
         if line.chooses_gpu:
@@ -84,7 +84,7 @@ class Checks:
         if (line.reads & _TASK_IDS) - line.assigns - self._given:
             _refuse_array(self._where(index), _example(self._lines, index))
 
-    def _check_against_earlier(self, line: shell.Line, index: int) -> None:
+    def _check_against_earlier(self, line: shell.Effects, index: int) -> None:
         text = self._lines[index].text
         for name in sorted((line.reads & self._assigned.keys()) - line.assigns):
             if name not in self._given or name in self._assigned_alone:
@@ -95,7 +95,7 @@ class Checks:
             if line.programs != ["mkdir"] and re.search(rf"(?<![\w/.-]){re.escape(folder)}(/|\s|$)", text):
                 self._refuse_set_up(maker, index, "makes a folder, which")
 
-    def _remember(self, line: shell.Line, numbered: Numbered) -> None:
+    def _remember(self, line: shell.Effects, numbered: Numbered) -> None:
         self._assigned |= dict.fromkeys(line.assigns, numbered)
         if not line.work:
             self._assigned_alone |= line.assigns

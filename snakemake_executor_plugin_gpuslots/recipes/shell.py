@@ -43,7 +43,9 @@ _QUERY = """
 
 
 @dataclass(slots=True)
-class Line:
+class Effects:
+    """Of one line."""
+
     is_whole: bool = True  # else it is a part of a loop, an `if`, a quote or a here-document
     work: list[str] = field(default_factory=list)  # its commands that are more than set-up, as written
     programs: list[str] = field(default_factory=list)  # the first word of each of those
@@ -55,13 +57,13 @@ class Line:
     waits_for_others: bool = False
 
 
-def read(text: str) -> Line:
+def read(text: str) -> Effects:
     parser, cursor = _tools()
     root = parser.parse(text.encode()).root_node
     if root.has_error:
         return _unreadable(text)
     found = cursor.captures(root)
-    line = Line(sets_up="function" in found)
+    line = Effects(sets_up="function" in found)
     line.reads = set(map(_text, found.get("read", ())))
     line.assigns = set(map(_text, found.get("loop_variable", ())))
     commands = sorted(found.get("command", ()), key=lambda node: node.start_byte)
@@ -96,7 +98,7 @@ def _is_inside_set_up(node: Node) -> bool:
     return False
 
 
-def _note_assignment(line: Line, node: Node) -> None:
+def _note_assignment(line: Effects, node: Node) -> None:
     text = _text(node)
     if choice := _CHOICE.match(text):
         line.chooses_gpu = choice[1]
@@ -104,7 +106,7 @@ def _note_assignment(line: Line, node: Node) -> None:
         line.assigns.add(re.split(r"\W", text)[0])
 
 
-def _note_command(line: Line, node: Node) -> None:
+def _note_command(line: Effects, node: Node) -> None:
     name = _name(node)
     text = _text(node)
     line.is_whole &= name not in _KEYWORDS
@@ -131,7 +133,7 @@ def _scripts_in(command: str) -> list[str]:
     return []
 
 
-def _note_background(line: Line, commands: list[Node], ampersands: list[Node]) -> None:
+def _note_background(line: Effects, commands: list[Node], ampersands: list[Node]) -> None:
     """A line may start something in the background if it then waits for it, or ends it."""
     starts = [node.start_byte for node in ampersands if node.parent and "expression" not in node.parent.type]
     if "coproc" in line.programs:
@@ -145,11 +147,11 @@ def _note_background(line: Line, commands: list[Node], ampersands: list[Node]) -
     line.leaves_running |= "disown" in line.programs or not (is_awaited or is_trapped)
 
 
-def _unreadable(text: str) -> Line:
+def _unreadable(text: str) -> Effects:
     """The parser does not know all of bash. So bash says if it is whole, and patterns tell the rest."""
     choice = _CHOICE.search(text)
     words = text.split()
-    return Line(
+    return Effects(
         is_whole=_bash_accepts(re.sub("[0-9]+", "0", text)),  # a sweep's lines differ mostly in numbers
         work=[] if words[0] in _SETS_UP and not re.search("[;&|]", text) else [text],
         sets_up=words[0] in _SETS_UP,

@@ -71,9 +71,7 @@ def profile(runs: Sequence[PastRun]) -> str:
 
 def _of_rule(rule: str, run: PastRun, jobs: list[Outcome], ever: list[Outcome]) -> list[str]:
     """`jobs` are those of its last run, which tell what it asks for now."""
-    counts = sorted({len(job.gpus) for job in jobs})
-    if any(job.asked != jobs[0].asked for job in ever if job.asked):  # a callable, or an earlier request
-        counts = sorted({*counts, *(len(job.gpus) for job in _last_of_each(ever))})
+    counts = _gpu_counts(jobs, ever)
     asked = {name: value for job in jobs for name, value in job.asked.items()}
     minutes, why = _runtime(jobs, ever)
     resources: dict[str, int | str] = {}
@@ -97,8 +95,11 @@ def _of_rule(rule: str, run: PastRun, jobs: list[Outcome], ever: list[Outcome]) 
     return [*lines, *(f"    {name}: {value}" for name, value in (values | {"runtime": minutes}).items())]
 
 
-def _last_of_each(jobs: list[Outcome]) -> list[Outcome]:
-    return list({job.label: job for job in jobs}.values())
+def _gpu_counts(jobs: list[Outcome], ever: list[Outcome]) -> list[int]:
+    if any(job.asked != jobs[0].asked for job in ever if job.asked):  # a callable, or an earlier request
+        last_of_each = {job.label: job for job in ever}
+        jobs = [*jobs, *last_of_each.values()]
+    return sorted({len(job.gpus) for job in jobs})
 
 
 def _runtime(jobs: list[Outcome], ever: list[Outcome]) -> tuple[int, str]:
