@@ -42,6 +42,8 @@ class Progress:
         self._for_time_left = Allowance(part=0.002)
 
     def lay_out(self, followers: Mapping[Job, Sequence[Job]]) -> None:
+        if not self.forecast.jobs:
+            self.ends = None  # it was foretold for no jobs
         self.forecast.lay_out(followers)
         self._pass_boosts_back()
         self._is_urgent = True

@@ -112,7 +112,23 @@ def check(seed):
     assert not run.engine.broker.held and not run.engine.broker.ledger.read(run.engine.broker.pool).leases
 
 
+def time_left_of_late_jobs():
+    run = Chaos(seed=0)
+    run.engine.progress.foretell()
+    run.engine.expect(dict.fromkeys(run.jobs, ()))
+    return run.engine.progress.ends
+
+
+def printed(lab, call):
+    """By a process that has the lab's GPUs."""
+    code = f"import sys; sys.path.insert(0, '{REPO}'); from {__name__} import *; print({call})"
+    return lab.start(sys.executable, "-c", code).succeeds().strip()
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_each_job_reaches_one_final_state_and_no_lease_outlives_it(lab, seed):
-    code = f"import sys; sys.path.insert(0, '{REPO}'); from {__name__} import check; check({seed})"
-    lab.start(sys.executable, "-c", code).succeeds()
+    printed(lab, f"check({seed})")
+
+
+def test_a_time_left_from_before_there_were_jobs_is_forgotten(lab):
+    assert printed(lab, "time_left_of_late_jobs()") == "None"
