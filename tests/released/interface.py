@@ -46,6 +46,10 @@ def _since_0_1(lab):
     lab.release()
     run.succeeds()
     log = (lab.work / "logs/train.i=0.log").read_text()
+    report = keys(lab.report())
+    # A report says what came of sharing only once a job has run alone too.
+    lab.snakemake("--forceall", "train.0", "train.1", jobs=1).succeeds()
+    report |= keys(lab.report())
 
     lab.gpuslots("run", "--", "gpuslots", "launch", "--", lab.job_script, "rank").succeeds()
     code = f"import json, {PACKAGE}.recipes as r; print(json.dumps([r.__all__, dir(r.Recipe)]))"
@@ -57,7 +61,7 @@ def _since_0_1(lab):
         "job variables": added_variables(lab, job),
         "rank variables": added_variables(lab, lab.started("rank")),
         "status keys": keys(status),
-        "report keys": keys(lab.report()),
+        "report keys": report,
         "log headers": set(re.findall(r"^# ([\w ]+):", log, re.MULTILINE)),
         "recipes exports": set(exports),
         "Recipe's methods": {name for name in methods if not name.startswith("_")},
