@@ -295,11 +295,17 @@ class Lab:
         )
 
     def close(self):
-        """End what the test has left: it alone has this $EVENTS."""
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("EVENTS") == str(self.events):
-                    process.kill()
         for process in self.processes:
             process.kill()
             process.wait()
+        while left := list(self._leftovers()):  # again, since they may have started others meanwhile
+            for process in left:
+                with suppress(psutil.Error):
+                    process.kill()
+
+    def _leftovers(self):
+        """This test alone has this $EVENTS."""
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("EVENTS") == str(self.events):
+                    yield process

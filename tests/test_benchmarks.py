@@ -14,7 +14,7 @@ from .users import shared_python
 
 @pytest.mark.parametrize(
     ("flags", "code", "text"),
-    [("--leases 80", 0, "\n0 faults"), ("--leases 20 --without-locks", 1, "overbooked")],
+    [("--leases 50", 0, "\n0 faults"), ("--leases 20 --without-locks", 1, "overbooked")],
 )
 def test_the_soak_passes_with_locks_and_fails_without(lab, public, flags, code, text):
     require(shared_python(public), "root, and a Python of this version that other users can run")

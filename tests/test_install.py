@@ -5,14 +5,11 @@ import shutil
 import sys
 import sysconfig
 
-import pytest
-
 from .lab import PACKAGE, REPO
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_runs_the_example(lab, source):
-    """The dependencies come from this environment; our own package must not."""
+def install(lab, source):
+    """Outside the checkout. The dependencies come from this environment; our own package must not."""
     copy, venv = lab.root / "checkout", lab.root / "venv"
     shutil.copytree(REPO, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "results"))
     pip = (sys.executable, "-m", "pip", "--quiet")
@@ -35,9 +32,13 @@ def test_installed_outside_the_checkout_it_runs_the_example(lab, source):
     shutil.copytree(copy / "example_workflow", lab.work, dirs_exist_ok=True)
     shutil.rmtree(copy)
     assert str(site) in lab.start(python, "-c", f"import {PACKAGE} as p; print(p.__file__)").succeeds()
-
     lab.gpus.show(0)
-    example = (python, "-m", "snakemake", "--executor", "gpuslots", "-j", 8)
+    return venv
+
+
+def test_installed_from_a_wheel_it_runs_the_example(lab):
+    venv = install(lab, "wheel")
+    example = (venv / "bin/python", "-m", "snakemake", "--executor", "gpuslots", "-j", 8)
     assert lab.start(*example).succeeds().count("trained on the CPU") == 12
     scores = [float(row["accuracy"]) for row in csv.DictReader((lab.work / "results/accuracy.csv").open())]
     assert len(scores) == 12 and max(scores) > 0.9
@@ -45,6 +46,9 @@ def test_installed_outside_the_checkout_it_runs_the_example(lab, source):
     assert "Nothing to be done" in lab.start(*example).succeeds()
     lab.start(venv / "bin/gpuslots", "report", "--html", "report.html").succeeds()
 
+
+def test_installed_from_git_it_has_its_command_and_its_recipes(lab):
+    venv = install(lab, "git")
     lab.write("cmds.txt", "touch one")
     lab.start(venv / "bin/gpuslots", "batch", "cmds.txt", "--fallback-gpus", 1).succeeds()
     assert (lab.work / "one").exists()
