@@ -38,6 +38,7 @@ _SCHEMA = (
     f"PRAGMA user_version = {VERSION}",
 )
 _COLUMNS = ", ".join(Submitted._fields)
+_STATES = frozenset(State)
 
 
 class StoreError(Refusal):
@@ -270,7 +271,7 @@ class Store:
 
     def _job(self, stored: Any) -> Submitted:
         submission = from_json(stored.submission, Submission)
-        if not submission or stored.state not in list(State):
+        if not submission or stored.state not in _STATES:
             raise self._damaged(f"job {stored.id} cannot be read")
         job: Submitted = stored._replace(
             state=State(stored.state),

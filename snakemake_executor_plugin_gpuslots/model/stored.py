@@ -3,6 +3,7 @@
 import json
 import re
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -37,6 +38,7 @@ def from_json(data: bytes, kind: type[T], version: int | None = VERSION) -> T | 
     return None
 
 
+@lru_cache  # records repeat a few shares, and Fraction parses slowly
 def _share(kind: type, text: str) -> Fraction:
     if not re.fullmatch(r"[0-9]{1,9}(/[1-9][0-9]{0,9})?", text) or (share := Fraction(text)) > 1:
         raise ValueError("not a share")
