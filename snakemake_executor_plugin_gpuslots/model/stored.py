@@ -32,14 +32,14 @@ def from_json(data: bytes, kind: type[T], version: int | None = VERSION) -> T | 
     try:
         fields = json.loads(data)
         if isinstance(fields, dict) and version in (None, fields.get("version")):
-            return msgspec.convert(fields, kind, dec_hook=_share)
+            return msgspec.convert(fields, kind, dec_hook=lambda _, text: _share(text))
     except (ValueError, RecursionError, msgspec.ValidationError):
         pass
     return None
 
 
 @lru_cache  # records repeat a few shares, and Fraction parses slowly
-def _share(kind: type, text: str) -> Fraction:
+def _share(text: str) -> Fraction:
     if not re.fullmatch(r"[0-9]{1,9}(/[1-9][0-9]{0,9})?", text) or (share := Fraction(text)) > 1:
         raise ValueError("not a share")
     return share
