@@ -23,7 +23,8 @@ from ..model.messages import Messages
 from ..settings.machine_file import with_machine_settings
 from . import internals
 from .dag import Dag
-from .entry import as_api_error, options_of
+from .errors import as_api_error
+from .flags import options_of
 from .internals import Handle, HookedExecutor, Launch, QuietFailure, Scheduler, members
 
 _FAILED_AFTERWARDS = "Snakemake failed it afterwards, as for a missing output or a failed pipe"

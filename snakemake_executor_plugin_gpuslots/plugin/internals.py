@@ -18,7 +18,7 @@ from snakemake.exceptions import SpawnedJobError
 from snakemake.executors.local import Executor as LocalExecutor
 from snakemake_interface_executor_plugins.settings import ExecMode
 
-from .entry import NEWEST, Unsupported
+from .errors import NEWEST, Unsupported
 
 Handle = Any  # Snakemake's own job, or its group of jobs that pipes join
 Launch = Callable[..., Any]  # takes the place of subprocess.Popen
