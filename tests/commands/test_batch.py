@@ -28,6 +28,16 @@ def test_a_crash_before_a_pipe_fails_and_e_holds_only_if_the_file_sets_it(lab):
     assert names(lab) == ["a"] and "all is done" not in output
 
 
+def test_j_limits_how_many_lines_run_at_once(lab):
+    lab.write("cmds.txt", "$JOB a hold\n$JOB b hold")
+    run = batch(lab, "-j", 1)
+    lab.started("a")
+    run.says("cores or other resources are all in use")
+    assert names(lab) == ["a"] and lab.free() == "1"
+    lab.release()
+    assert "2 done" in run.succeeds()
+
+
 def test_a_line_shares_a_shell_with_its_prologue_and_another_prologue_is_named(lab):
     lab.write("cmds.txt", "echo $OUT/model > seen\n$JOB a seed=1")
     batch(lab, "--prologue", "false; OUT=wrong").refuses("2 failed")
