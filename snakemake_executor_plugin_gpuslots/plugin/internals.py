@@ -148,6 +148,8 @@ class Scheduler:
         scheduler._handle_error = self._after_failure
         self._error_jobs = scheduler._error_jobs
         scheduler._error_jobs = self._before_round
+        self._acquire = scheduler._open_jobs.acquire
+        scheduler._open_jobs.acquire = self._await_wake
 
     @property
     def limits(self) -> Mapping[str, int]:
@@ -232,6 +234,11 @@ class Scheduler:
 
     def wake(self) -> None:
         self._scheduler._open_jobs.release()
+
+    def _await_wake(self) -> None:
+        """In short waits. Linux may hand Ctrl-C to another thread, and Python handles it only in this one."""
+        while not self._acquire(timeout=0.1):
+            pass
 
     def _after_failure(self, job: Handle, **options: Any) -> None:
         scheduler = self._scheduler

@@ -1,5 +1,6 @@
 """Kills, Ctrl-C and dropped terminals."""
 
+import ctypes
 import os
 import signal
 import time
@@ -155,6 +156,18 @@ def test_a_quick_second_ctrl_c_leaves_no_job(lab, gap):
         os.killpg(run.pid, signal.SIGINT)
         time.sleep(gap)
     run.wait(PATIENCE)
+    assert not any(alive(job.pid) for job in lab.jobs()) and lab.free() == "0,1"
+
+
+@pytest.mark.core
+def test_ctrl_c_is_heard_whichever_thread_gets_it(lab):
+    lab.rules(train=(1, "gpu=1", "hold"), other=(1, "", "hold"))
+    run = lab.snakemake()
+    lab.started(count=2)
+    until(lambda: lab.status()["runs"])
+    newest_thread = psutil.Process(run.pid).threads()[-1].id
+    assert ctypes.CDLL(None).tgkill(run.pid, newest_thread, signal.SIGINT) == 0
+    run.fails()
     assert not any(alive(job.pid) for job in lab.jobs()) and lab.free() == "0,1"
 
 
