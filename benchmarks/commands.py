@@ -9,7 +9,7 @@ from statistics import median
 import psutil
 from msgspec.structs import replace
 
-from snakemake_executor_plugin_gpuslots.commands.store import Store
+from snakemake_executor_plugin_gpuslots.plain_jobs.store import Store
 from tests.lab import until
 
 from .bench import machine, seconds

@@ -23,7 +23,6 @@ from typing import NamedTuple
 
 import psutil
 
-from tests import released
 from tests.lab import PACKAGE
 from tests.users import ALICE, BOB, as_user, shared_python
 
@@ -53,7 +52,7 @@ REQUESTS = [
 NOTEBOOK, NOTEBOOK_SECONDS = 9, 8  # the request of a job that outlasts `KEEP_FOR`, and its length
 KEEP_FOR = "1s"
 WORKFLOW_EVERY = 16  # owners; a workflow has one job of each request, and a pipe
-NOTEBOOK_EVERY, OUTSIDER_EVERY, NESTED_EVERY, RELEASE_EVERY = 150, 170, 23, 7
+NOTEBOOK_EVERY, OUTSIDER_EVERY, NESTED_EVERY = 150, 170, 23
 SUBMIT_EVERY = 5  # owners; every other one of those is preemptible, and lasts longer
 
 PIPE = """
@@ -80,10 +79,9 @@ int fcntl64(int fd, int command, long argument) {
 
 
 class Soak:
-    def __init__(self, lab, python, release, seed):
+    def __init__(self, lab, python, seed):
         self.lab, self.rng, self.python = lab, random.Random(seed), python[0]
         lab.env |= python[1]
-        self.release = {"PYTHONPATH": f"{release['PYTHONPATH']}:{python[1]['PYTHONPATH']}"}
         for path in (lab.root, lab.events):
             path.chmod(0o1777)
         (lab.events / "log").chmod(0o666)
@@ -118,11 +116,10 @@ class Soak:
         number, kind = len(self.lab.processes), self.rng.randrange(len(REQUESTS))
         uid = self.rng.choice([ALICE, BOB])
         user = as_user(uid, self.rng.choice([0o022, 0o077]))
-        old = number % RELEASE_EVERY == 3 and "--runtime" not in REQUESTS[kind].flags
-        env = {"ASKED": str(time.time()), "RELEASE": "old" if old else "new", **(self.release if old else {})}
-        run, job = (self.python, "-m", PACKAGE, "run", *["--keep-for", KEEP_FOR] * (not old)), self._job(kind)
+        env = {"ASKED": str(time.time()), "KIND": "command"}
+        run, job = (self.python, "-m", PACKAGE, "run", "--keep-for", KEEP_FOR), self._job(kind)
         if number % WORKFLOW_EVERY == 0:
-            self.owners.append(self._workflow(user, env, old))
+            self.owners.append(self._workflow(user, env))
         elif number % SUBMIT_EVERY == 2:
             self._submit(uid, kind, is_preemptible=number % 2 == 0)
         elif number % OUTSIDER_EVERY == 0:
@@ -143,7 +140,7 @@ class Soak:
     def _submit(self, uid, kind, is_preemptible):
         flags = [*REQUESTS[kind].flags.split(), *(["--preemptible"] if is_preemptible else [])]
         job = self._job(kind, 1.5 if is_preemptible else None)
-        env = {"ASKED": str(time.time()), "RELEASE": "submitted", "USER": str(uid)}
+        env = {"ASKED": str(time.time()), "KIND": "submitted", "USER": str(uid)}
         self.submits.append((uid, self._for_queue(uid, "submit", *flags, "--", *job, **env)))
         self.owners.append(self.submits[-1][1])
 
@@ -159,7 +156,7 @@ class Soak:
             for number in (int(found[0]) for found in printed if found):
                 if stored.get(number, {}).get("state", "waiting") in ("waiting", "running"):
                     yield f"submitted job {number} of user {uid} is lost"
-            ours = (job.env for job in self.lab.jobs() if job.env["RELEASE"] == "submitted")
+            ours = (job.env for job in self.lab.jobs() if job.env["KIND"] == "submitted")
             starts = Counter(
                 (env["_GPUSLOTS_JOB"], env["GPUSLOTS_ATTEMPT"]) for env in ours if env["USER"] == str(uid)
             )
@@ -170,7 +167,7 @@ class Soak:
     def _job(self, kind, seconds=None):
         return self.lab.job_script, str(kind), f"sleep={seconds or self.rng.uniform(0.01, 0.3):.3f}"
 
-    def _workflow(self, user, env, old):
+    def _workflow(self, user, env):
         rules = (
             f"rule r{kind}:\n  threads: {self.rng.choice([1, 1, 4])}\n  resources: {request.resources}\n"
             f"  shell: 'exec {' '.join(self._job(kind))}'\n"
@@ -180,14 +177,7 @@ class Soak:
         folder = self.lab.write(f"{len(self.lab.processes)}/Snakefile", "".join(rules) + pipe).parent
         folder.chmod(0o777)
         targets = ("read", *(f"r{kind}" for kind in range(len(REQUESTS))))
-        flags = (
-            "--executor",
-            "gpuslots",
-            "-j",
-            6,
-            "--keep-going",
-            *["--gpuslots-keep-for", KEEP_FOR] * (not old),
-        )
+        flags = ("--executor", "gpuslots", "-j", 6, "--keep-going", "--gpuslots-keep-for", KEEP_FOR)
         env |= {"HOME": str(folder), "USER": "soak"}
         return self.lab.start(self.python, "-m", "snakemake", *targets, *flags, cwd=folder, env=env, **user)
 
@@ -210,8 +200,6 @@ class Soak:
         blow = self.rng.choices(
             ["KILL", "STOP", "Ctrl-C"], [3, 5, 2 if owner and victim.pid == owner.pid else 0]
         )[0]
-        if blow == "Ctrl-C" and self._is_old(owner):  # we answer only for this version
-            return
         self.blows[f"{blow} {role}"] += 1
         if blow == "STOP":
             victim.suspend()
@@ -225,9 +213,6 @@ class Soak:
         for _ in range(self.rng.randint(1, 3) if blow == "Ctrl-C" else 0):
             os.killpg(owner.pid, signal.SIGINT)
             time.sleep(self.rng.choice([0, 0.01, 0.1]))
-
-    def _is_old(self, owner):
-        return psutil.Process(owner.pid).environ().get("RELEASE") == "old"
 
     def _tidy(self, until=None):
         while self.stopped and self.stopped[0][0] <= (until or time.monotonic()):
@@ -292,19 +277,15 @@ class Soak:
         for (moment, change, job), (later, _, _) in pairwise(events):
             on_gpu.update(dict.fromkeys(job.gpus.split(","), change))
             busy += (later - moment) * sum(map(bool, on_gpu.values()))
-        longest = {"new": 0, "old": 0, "submitted": 0}
+        longest = {"command": 0, "submitted": 0}
         for job in (job for job in jobs if job.env["PWD"] == str(self.lab.work)):
-            longest[job.env["RELEASE"]] = max(
-                longest[job.env["RELEASE"]], job.start - float(job.env["ASKED"])
-            )
+            longest[job.env["KIND"]] = max(longest[job.env["KIND"]], job.start - float(job.env["ASKED"]))
         return (
             f"{len(jobs)} leases ({sum(job.env['PWD'] != str(self.lab.work) for job in jobs)} in workflows, "
-            f"{sum(job.env['RELEASE'] == 'old' for job in jobs)} by version 0.2, "
-            f"{sum(job.env['RELEASE'] == 'submitted' for job in jobs)} submitted, "
+            f"{sum(job.env['KIND'] == 'submitted' for job in jobs)} submitted, "
             f"of which {self.requeues} after giving way), "
             f"{dict(sorted(self.blows.items()))}\n"
-            f"longest wait of a command: {longest['new']:.1f} s "
-            f"({longest['old']:.1f} s for version 0.2); "
+            f"longest wait of a command: {longest['command']:.1f} s; "
             f"GPUs had no job {1 - busy / GPUS / (events[-1][0] - events[0][0]):.0%} of the time"
         )
 
@@ -327,12 +308,12 @@ def main():
     parser.add_argument("--without-locks", action="store_true", help="show that the soak can fail")
     args = parser.parse_args()
     with machine(GPUS) as lab:
-        python, release = shared_python(lab.root), released.install(lab.root / "release", "0.2")
-        if not python or not release:
-            sys.exit("The soak needs root, a full clone, and a Python that other users can run.")
+        python = shared_python(lab.root)
+        if not python:
+            sys.exit("The soak needs root, and a Python that other users can run.")
         if args.without_locks:
             lab.env |= lab.preload(NO_LOCKS)
-        soak = Soak(lab, python, release, args.seed)
+        soak = Soak(lab, python, args.seed)
         faults = soak.run(args.leases)
         overbookings = [fault for fault in faults if "overbooked" in fault]
         print(

@@ -47,7 +47,7 @@ def test_a_workflow_keeps_its_outputs_under_gvisor(lab, sandboxed):
 def test_the_supervisors_tests_pass_under_gvisor(sandboxed):
     # gVisor's /proc lacks the signal masks, and the fields without which Snakemake's `benchmark:` fails.
     possible = "not (starts_with_the_signals or benchmark_measures or one_deadline)"
-    tests = ("-q", "tests/jobs/test_supervisor.py", "-k", possible)
+    tests = ("-q", "tests/processes/test_supervisor.py", "-k", possible)
     assert " passed" in sandboxed(sys.executable, "-m", "pytest", *tests, cwd=REPO)
 
 

@@ -16,8 +16,6 @@ jobs:
       options: --init
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0  # the tests install the first release from the history
       - run: git config --global --add safe.directory "$PWD"
       - run: .ci/run
       - name: Try the newest Snakemake, with its newest dependencies

@@ -147,7 +147,7 @@ class World:
         heapq.heappush(self._events, (moment, next(self.serials), action))
 
     def _arrive(self, run):
-        me = Ticket(f"run {len(self.places)}", 1, 0, (), (), run.max_gpus, user=run.user)
+        me = Ticket(f"run {len(self.places)}", 1, max_gpus=run.max_gpus, user=run.user)
         me.user_max_gpus = self.user_max_gpus
         self.places[run] = Standing(me)
         run.begin(self)

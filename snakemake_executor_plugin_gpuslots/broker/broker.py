@@ -16,7 +16,6 @@ from ..ledger.directory import LedgerError, new_id
 from ..ledger.ledger import Ledger, Snapshot, user_name
 from ..ledger.mounts import mount_of
 from ..ledger.other_locks import OtherLocks
-from ..ledger.records import clock_offset
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
 from ..model.job import Grant, Job
@@ -55,7 +54,7 @@ class Broker:
         self._patience = patience
         self.options = options
         self.messages = messages
-        self.me = Ticket(new_id(), os.getpid(), 0, (), (), user=user_name(os.geteuid()))
+        self.me = Ticket(new_id(), os.getpid(), user=user_name(os.geteuid()))
         self.caps = Caps(options, self.me, messages)
         self.queue = Queue()
         self.standing = Standing(self.me)
@@ -383,4 +382,4 @@ def _wall_clock(moment: float) -> str:
         form = "%H:%M"
     else:
         form = "%Y-%m-%d %H:%M"
-    return time.strftime(form, time.localtime(min(moment + clock_offset(), 2**35)))
+    return time.strftime(form, time.localtime(min(time.time() + ahead, 2**35)))

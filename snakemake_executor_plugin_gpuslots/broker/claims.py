@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from ..jobs.environment import free_port
 from ..ledger.lease import LeaseFile
 from ..ledger.ledger import Ledger, Snapshot
 from ..ledger.other_locks import OtherLocks
 from ..model.lease import Lease
 from ..model.request import Request
 from ..planning.occupancy import UNSEEN, States
+from ..processes.environment import free_port
 
 
 def claim(

@@ -2,8 +2,8 @@
 
 import time
 
-from ..jobs.printer import Printer
 from ..model.messages import Messages
+from ..processes.printer import Printer
 
 # Before the slow imports, so that commands are served in the order of their starts.
 STARTED = time.monotonic()

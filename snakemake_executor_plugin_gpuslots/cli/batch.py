@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..broker.broker import Broker
-from ..commands.batch import Batch, Pace
-from ..commands.batch_folder import BatchFolder
 from ..engine.loop import PATIENCE_FOR_A_GPU
-from ..jobs.output import prepare_log_dir
 from ..model.errors import Refusal, about
 from ..model.job import Spec
 from ..model.steering import Selection
 from ..model.text import counted, job_label, plain, shortened
+from ..plain_jobs.batch import Batch, Pace
+from ..plain_jobs.batch_folder import BatchFolder
+from ..processes.output import prepare_log_dir
 from ..recipes import Recipe
 from ..recipes.config import MAX_FILE_BYTES
 from ..recipes.experiments import read_table

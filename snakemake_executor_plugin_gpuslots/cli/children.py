@@ -7,10 +7,10 @@ import termios
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ..jobs.causes import shell_code
-from ..jobs.supervised import Supervised, is_passed_on
 from ..model.errors import Refusal
 from ..model.text import plain
+from ..processes.causes import shell_code
+from ..processes.supervised import Supervised, is_passed_on
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _PATIENCE_SECONDS = 5  # for a command to answer SIGINT or SIGHUP in its own way

@@ -21,12 +21,12 @@ from pathlib import Path
 from ..broker.broker import Broker
 from ..gpus import cuda
 from ..gpus.backend import Depth
-from ..jobs.supervised import Supervised, room_for_jobs
 from ..ledger.ledger import user_name
 from ..ledger.mounts import mount_of
 from ..model.errors import Refusal
 from ..model.messages import Messages
 from ..model.text import counted, plain
+from ..processes.supervised import Supervised, room_for_jobs
 from ..settings import machine_file
 from ..settings.table import LOCK_DIR_VARIABLE, SETTINGS, Options
 from .doctor_gpus import Check, try_gpus

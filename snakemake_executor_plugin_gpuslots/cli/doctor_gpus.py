@@ -15,8 +15,6 @@ from ..gpus import probe
 from ..gpus.backend import Reading, Unlisted
 from ..gpus.monitor import Monitor
 from ..gpus.owners import Attribution
-from ..jobs.launcher import Launcher
-from ..jobs.supervised import Supervised
 from ..ledger.directory import LedgerError
 from ..ledger.runs import live_runs, suspects_of
 from ..model.errors import Refusal
@@ -25,6 +23,8 @@ from ..model.job import Job, Spec
 from ..model.request import Request
 from ..model.text import plain, size
 from ..planning.queue import Task
+from ..processes.launcher import Launcher
+from ..processes.supervised import Supervised
 
 _START_SECONDS = 60
 _LAG_SECONDS = 5

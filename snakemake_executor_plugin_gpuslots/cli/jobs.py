@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ..commands.submission import Submitted
 from ..model.arguments import among
 from ..model.errors import Refusal
 from ..model.job import State
 from ..model.text import duration, plain, shortened
+from ..plain_jobs.submission import Submitted
 from ..report.words import progress
 from ..settings.table import Options
 from .steer import Runs, described, own

@@ -8,11 +8,11 @@ from typing import Any
 
 from ..gpus.cuda import plainly_listed
 from ..gpus.machine import Machine
-from ..jobs.environment import for_containers_too, free_port, merged
-from ..jobs.nesting import inherited_grace
-from ..jobs.ranks import filled, threads_for_each
-from ..jobs.supervised import Supervised
 from ..ledger.directory import new_id
+from ..processes.environment import for_containers_too, free_port, merged
+from ..processes.nesting import inherited_grace
+from ..processes.ranks import filled, threads_for_each
+from ..processes.supervised import Supervised
 from ..settings.table import Options
 from . import messages
 from .asking import cannot_start, command_in

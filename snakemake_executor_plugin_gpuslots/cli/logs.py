@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 
-from ..commands.submission import Submitted
 from ..history.file import History, PastRun, runs_in
 from ..model.errors import Refusal
 from ..model.job import Outcome, State
 from ..model.steering import Selection
 from ..model.terms import Terms
 from ..model.text import plain, some_of
+from ..plain_jobs.submission import Submitted
 from ..settings.table import Options
 from . import messages
 from .steer import QUEUE, Runs, own

@@ -7,12 +7,12 @@ from argparse import Namespace
 from rich.table import Table
 from rich.text import Text
 
-from ..commands.submission import Submitted
 from ..model.errors import Refusal
 from ..model.job import State
 from ..model.steering import MAX_LISTED, Answer, Listed, Order
 from ..model.stored import fields_of
 from ..model.text import counted, duration, plain, roughly, shortened
+from ..plain_jobs.submission import Submitted
 from ..report.words import progress
 from ..settings.table import Options
 from .steer import Runs, described, own

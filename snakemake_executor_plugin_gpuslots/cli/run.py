@@ -11,8 +11,6 @@ from ..broker.broker import Broker
 from ..broker.line import Line
 from ..engine.attempt import Attempt
 from ..gpus.monitor import Monitor
-from ..jobs.launcher import Launcher
-from ..jobs.nesting import inherited_grace
 from ..ledger.mailbox import Mailbox
 from ..model.arguments import script_of
 from ..model.errors import Refusal, about
@@ -23,6 +21,8 @@ from ..model.request import Request
 from ..model.steering import Answer, Order
 from ..model.text import duration, plain
 from ..planning.queue import Task
+from ..processes.launcher import Launcher
+from ..processes.nesting import inherited_grace
 from ..settings.table import Options
 from . import STARTED, messages
 from .asking import all_of, assignment, cannot_start, command_in, count_of, request_for, seconds_of, wants_all

@@ -10,17 +10,17 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ..broker.caps import Caps
-from ..commands import presence
-from ..commands.store import Store, folder_for
-from ..commands.submission import Submission
 from ..gpus.machine import CHOOSING_VARIABLES, GPU_VARIABLES, Machine
-from ..jobs.nesting import SUBMITTED_JOB, outside_the_lease
 from ..model.errors import Refusal, about
 from ..model.gpu import in_words
 from ..model.lease import Ticket
 from ..model.messages import Messages
 from ..model.request import Request, resolve
 from ..model.text import plain
+from ..plain_jobs import presence
+from ..plain_jobs.store import Store, folder_for
+from ..plain_jobs.submission import Submission
+from ..processes.nesting import SUBMITTED_JOB, outside_the_lease
 from ..settings.table import Options
 from . import messages
 from .asking import all_of, assignment, cannot_start, command_in, count_of, request_for, seconds_of, wants_all
@@ -180,7 +180,7 @@ def _checked(
         if takes_all:
             request = replace(request, count=all_of(pool, list(machine.out_of_service())))
         resolve(request, machine.gpus, pool, messages.warn, ordered=False)
-        Caps(options, Ticket("", 0, 0, (), ()), messages).require(request.count)
+        Caps(options, Ticket("", 0), messages).require(request.count)
     allowed = machine.allowed_by(environment)
     if len(allowed) < len(machine.gpus):
         messages.say(

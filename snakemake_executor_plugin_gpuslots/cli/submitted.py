@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..commands import orphans, presence
-from ..commands.store import Store, exists, folder_for
-from ..commands.submission import Submitted
 from ..model.arguments import script_of
 from ..model.errors import Refusal
 from ..model.job import State
 from ..model.steering import Selection
 from ..model.text import counted, plain, some_of
+from ..plain_jobs import orphans, presence
+from ..plain_jobs.store import Store, exists, folder_for
+from ..plain_jobs.submission import Submitted
 from ..settings.table import Options
 
 NO_RUNNER = "no runner is serving the queue; `gpuslots wait` or `gpuslots submit` starts one"

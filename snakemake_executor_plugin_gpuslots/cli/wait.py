@@ -5,12 +5,12 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from ..commands.presence import LOG
-from ..commands.submission import Submitted
-from ..jobs.nesting import SUBMITTED_JOB
 from ..model.errors import Refusal
 from ..model.job import State
 from ..model.text import counted, plain, shortened
+from ..plain_jobs.presence import LOG
+from ..plain_jobs.submission import Submitted
+from ..processes.nesting import SUBMITTED_JOB
 from ..settings.table import Options
 from . import messages
 from .submitted import OwnQueue

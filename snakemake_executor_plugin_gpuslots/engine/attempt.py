@@ -14,17 +14,17 @@ from ..broker.broker import Broker
 from ..gpus.backend import Variables
 from ..gpus.monitor import Monitor, Watch
 from ..history.file import Entry, wall_time
-from ..jobs.causes import TERMINATED, explain, shell_code
-from ..jobs.environment import for_containers_too, merged, variables_of, without_gpus
-from ..jobs.launcher import JobProcesses, Launcher
-from ..jobs.nesting import for_nested_commands
-from ..jobs.orphan import Will
-from ..jobs.output import Log
-from ..jobs.supervised import Supervised
 from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome
 from ..model.stored import fields_of, to_json
 from ..model.text import duration, plain
+from ..processes.causes import TERMINATED, explain, shell_code
+from ..processes.environment import for_containers_too, merged, variables_of, without_gpus
+from ..processes.launcher import JobProcesses, Launcher
+from ..processes.nesting import for_nested_commands
+from ..processes.orphan import Will
+from ..processes.output import Log
+from ..processes.supervised import Supervised
 
 
 class Logs(NamedTuple):

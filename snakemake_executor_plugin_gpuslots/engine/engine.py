@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Protocol
 
 from ..broker.broker import Broker
 from ..gpus.monitor import Monitor
-from ..jobs.hook import tell_of_failure
-from ..jobs.launcher import Launcher
 from ..model.errors import Refusal
 from ..model.job import Failure, Job, Outcome, Spec, State
 from ..model.steering import Selection
 from ..planning.queue import Needs, Rank, Task
+from ..processes.hook import tell_of_failure
+from ..processes.launcher import Launcher
 from .attempt import Attempt
 from .journal import Journal
 from .progress import Progress

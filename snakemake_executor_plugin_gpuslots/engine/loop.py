@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from ..broker.broker import POLL_SECONDS, Broker
 from ..gpus.monitor import Monitor
 from ..history.file import History
-from ..jobs.supervised import room_for_jobs
 from ..ledger.mailbox import Mailbox
 from ..model.gpu import in_words
 from ..model.job import Job, State
 from ..model.text import shortened, size
+from ..processes.supervised import room_for_jobs
 from .attempt import Attempt, Logs
 from .bulletin import Bulletin
 from .engine import Engine, FrontEnd

@@ -111,7 +111,8 @@ class Ledger:
         for _ in range(2):  # it may be caught while it changes
             for file in self.directory.live([name], (".ticket",)):
                 if ticket := load_ticket(file.data):
-                    return _of_file(ticket, file) if abs(_age(ticket, file)) < STALE_SECONDS else None
+                    is_fresh = abs(time.monotonic() - ticket.looked) < STALE_SECONDS
+                    return _of_file(ticket, file) if is_fresh else None
         return None
 
     def _tickets(self, names: list[str], whole_lines: bool) -> list[Ticket]:
@@ -189,18 +190,12 @@ def _in_our_names(part: Part, gpus: Collection[Gpu]) -> list[Part]:
         if part.uuid.startswith(BY_INDEX):
             return gpu.index < 0 or part.uuid == f"{BY_INDEX}{gpu.index:02}"
         if gpu.uuid.startswith(BY_INDEX):
-            return part.index in (None, gpu.index)  # the first release does not say which it has
+            return part.index in (None, gpu.index)
         return any(uuid.startswith(theirs) or theirs.startswith(uuid) for uuid in ours)
 
     if any(gpu.uuid == part.uuid for gpu in gpus):
         return [part]
     return [replace(part, uuid=gpu.uuid) for gpu in gpus if may_be(gpu)] or [part]
-
-
-def _age(ticket: Ticket, file: LiveFile) -> float:
-    if ticket.looked is None:  # of the first release
-        return time.time() - file.touched
-    return time.monotonic() - ticket.looked
 
 
 def _of_file(record: Record, file: LiveFile) -> Record:

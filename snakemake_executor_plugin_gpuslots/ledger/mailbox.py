@@ -107,7 +107,7 @@ def send(directory: Directory, run_id: str, uid: int, order: Order) -> Answer | 
             replies = _replies_to(order, directory, uid)
             if answer := next(filter(None, (from_json(reply.data, Answer) for reply in replies)), None):
                 return answer
-            if not replies and overdue > 1:  # a run of version 0.2 sends no receipt, and gets this second
+            if not replies and overdue > 0:
                 return Silence.NOT_TAKEN
             if overdue > _ANSWER_SECONDS:
                 return Silence.TAKEN

@@ -10,7 +10,7 @@ from ..model.text import plain
 from .directory import Directory, OwnFile
 from .ledger import user_name
 from .locks import is_at
-from .records import dump_run, load_run
+from .records import dump, load
 
 
 class RunFile:
@@ -23,7 +23,7 @@ class RunFile:
         self._written = b""
 
     def write(self, run: Run) -> None:
-        data = dump_run(run)
+        data = dump(run)
         if self._file and not is_at(self._file.fd, self._file.path):
             self.remove()
         if self._file is None:
@@ -55,7 +55,7 @@ def live_runs(directory: Directory) -> list[Run]:
     for file in directory.live(sorted(directory.names()), (".run",)):
         # It may be caught while it changes.
         again = (again.data for _ in range(2) for again in directory.live([file.name], (".run",)))
-        if run := load_run(file.data) or next(filter(None, map(load_run, again)), None):
+        if run := load(file.data, Run) or next(filter(None, (load(data, Run) for data in again)), None):
             run.id = file.name.removesuffix(".run")
             run.user = user_name(file.uid)
             run.uid = file.uid

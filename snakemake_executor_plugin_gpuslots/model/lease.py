@@ -24,8 +24,8 @@ class Part(Struct, frozen=True):
     index: Whole | None = None  # for runs that know their GPUs by index alone
 
 
-class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
-    """A request that was granted."""
+class Lease(Struct, rename={"parts": "cards"}):
+    """A request that was granted. Every version stores its parts as `cards`, so all can read that much."""
 
     parts: tuple[Part, ...]
     run: str
@@ -39,7 +39,6 @@ class Lease(Struct, rename={"parts": "cards", "output_key": "twin"}):
     declared: str | None = None  # the memory, as its user wrote it
     company: str | None = None  # it shares only with leases that have the same
     asked: Real = 0  # since when jobs of its kind had been waiting for a turn
-    clock: Real | None = None  # how far the wall clock was ahead, in which the first release keeps times
     preemptible: bool = False
     group: str | None = None  # the same for a run's leases whose jobs a pipe joins, which stop together
     # These are rewritten in place. They come last so that a torn read cannot change the above.
@@ -91,7 +90,7 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
         return now + seconds < self.closes
 
 
-class Want(Struct, frozen=True, omit_defaults=True, rename={"reservable": "may_keep", "reservation": "keep"}):
+class Want(Struct, frozen=True, omit_defaults=True):
     """Waiting jobs that have all they need but GPUs."""
 
     requests: tuple[Request, ...]  # one for each of the jobs that must start together
@@ -113,21 +112,18 @@ class Waiting(Struct, frozen=True):
     cause: str = "others"
 
 
-class Ticket(Struct, rename={"max_gpus": "max_cards", "old_wants": "wants", "wants": "jobs"}):
+class Ticket(Struct):
     """A run's public place in the queue. A `gpuslots run` is a run of one job."""
 
     run: str
     pid: Whole
-    since: Real  # when it joined the queue, or was last served
-    # All that the first release reads of `wants`. It reserves GPUs for these while they are listed.
-    old_wants: tuple[tuple[Request, ...], ...]
-    waiting: tuple[Waiting, ...]
+    since: Real = 0  # when it joined the queue, or was last served
+    waiting: tuple[Waiting, ...] = ()
     max_gpus: Whole | None = None
     parents: tuple[str, ...] = ()
-    served: Real | None = None  # when its user was last served; the first release does not say
+    served: Real = 0  # when its user was last served
     wants: tuple[Want, ...] = ()  # in order
-    looked: Real | None = None  # when it last read the ledger
-    clock: Real | None = None
+    looked: Real = 0  # when it last read the ledger
     user_max_gpus: Whole | None = None  # for all of its user's runs together
     line_reason: str | None = None  # for a command behind others in a line: why the first of them waits
     # These are not stored.
@@ -138,7 +134,3 @@ class Ticket(Struct, rename={"max_gpus": "max_cards", "old_wants": "wants", "wan
     @property
     def reservations(self) -> list[Reservation]:
         return [want.reservation for want in self.wants if want.reservation]
-
-    @property
-    def is_of_first_release(self) -> bool:
-        return self.served is None

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-VERSION = 1  # of the history and of the ledger
+VERSION = 1  # of all that users keep. The ledger has a version of its own.
 
 Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -17,9 +17,9 @@ Real = Annotated[float, msgspec.Meta(ge=0, lt=2**40)]
 T = TypeVar("T")
 
 
-def to_json(fields: dict[str, Any]) -> bytes:
+def to_json(fields: dict[str, Any], version: int = VERSION) -> bytes:
     # Python's json, because msgspec's refuses the surrogates of a file name that is not UTF-8.
-    return json.dumps({"version": VERSION, **fields}, separators=(",", ":")).encode() + b"\n"
+    return json.dumps({"version": version, **fields}, separators=(",", ":")).encode() + b"\n"
 
 
 def fields_of(value: msgspec.Struct) -> dict[str, Any]:

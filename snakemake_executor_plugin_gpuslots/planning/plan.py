@@ -365,9 +365,6 @@ class Plan:
     def _write_ticket(self) -> None:
         me = self._me
         me.wants = self._counted_wants()
-        me.old_wants = tuple(
-            want.reservable for want in me.wants if want.reservable for _ in range(want.count)
-        )
         me.looked = self.given.now
 
     def _counted_wants(self) -> tuple[Want, ...]:

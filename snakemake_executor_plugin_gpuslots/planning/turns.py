@@ -44,7 +44,6 @@ class Standing:
         self.asked: float | None = None  # when it joined the queue, if that was before its first round
         self.offers: dict[str, float] = {}  # by rival: since when it could have taken GPUs
         self.changed = 0.0  # when we last saw a lease come or go
-        self.old_releases: dict[str, BackOff] = {}  # they publish no reservations, so we make theirs
         self.served: dict[str, float] = {}  # when we last saw a user or a run get or give back a GPU
         self.named: dict[str, float] = {}  # the leases that we have asked to give way, and since when
         self._leases: dict[str, Lease] = {}
@@ -66,7 +65,7 @@ class Standing:
         for lease in sorted(new, key=attrgetter("since")):
             self._note_new(lease, lanes, passes)
         self.me.since = max(self.me.since, self.served.get(self.me.run, 0))
-        self.me.served = max(self.me.served or 0, self.served.get(self.me.user, 0))
+        self.me.served = max(self.me.served, self.served.get(self.me.user, 0))
         self.named = {key: since for key, since in self.named.items() if key in self._leases}
         self._follow(rivals, now)
 
@@ -103,13 +102,6 @@ class Standing:
         """Remember nothing of those who no longer wait."""
         present = {name for ticket in [self.me, *rivals] for name in (ticket.user, ticket.run)}
         self.served = {name: when for name, when in self.served.items() if name in present}
-        self.old_releases = {
-            ticket.run: self.old_releases.get(ticket.run) or BackOff()
-            for ticket in rivals
-            if ticket.is_of_first_release
-        }
-        for back_off in self.old_releases.values():
-            back_off.note_ends(self._leases, now)
 
 
 def _count_pass(lane: Lane, lease: Lease, user: str, passes: int) -> None:
@@ -190,10 +182,8 @@ class Turns:
         """By run and by user."""
         tickets = [self._me, *self._rivals.values()]
         served = {ticket.run: ticket.since for ticket in tickets}
-        if any(ticket.is_of_first_release for ticket in self._rivals.values()):
-            return served  # it goes only by what users hold. If we differed, each might wait for the other.
         for ticket in tickets:
-            served[ticket.user] = max(ticket.served or 0, served.get(ticket.user, 0))
+            served[ticket.user] = max(ticket.served, served.get(ticket.user, 0))
         return {name: max(when, self._standing.served.get(name, 0)) for name, when in served.items()}
 
     def _early_wants(self) -> list[_EarlyWant]:
@@ -245,22 +235,15 @@ class Turns:
 
     def _would_reserve(self, rival: Ticket, want: Want) -> Reservation | None:
         """What the rival is about to reserve, once it has seen what we see."""
-        of_old_release = self._standing.old_releases.get(rival.run)
-        has_seen_it = (rival.looked or 0) >= self._standing.changed
-        if not want.reservable or (has_seen_it and not of_old_release):
+        if not want.reservable or rival.looked >= self._standing.changed:
             return None
-        back_off = of_old_release or BackOff()
-        before = back_off.reservation
-        awaited = self._board.soonest(
-            want.reservable, rival, back_off.outlasted_by, before.gpus if before else ()
-        )
+        awaited = self._board.soonest(want.reservable, rival)
         if not self._board.has_room(awaited):
             return None
-        self.guessed |= not of_old_release
+        self.guessed = True
         holders = [lease for leases in awaited.values() for lease in leases]
         label = rival.waiting[0].label if rival.waiting else "a job"
-        back_off.reservation = back_off.wait_for(holders, label, awaited, self._keep_for, self._now, before)
-        return back_off.reservation
+        return BackOff().wait_for(holders, label, awaited, self._keep_for, self._now, None)
 
     def _hold(self, owner: Lease | Ticket, weight: float) -> None:
         self._held[owner.user] += weight

@@ -16,10 +16,10 @@ from ..engine.attempt import Attempt, Logs
 from ..engine.engine import Sequel
 from ..engine.loop import PATIENCE_FOR_A_GPU, Loop, NotItsFault
 from ..history.file import FOLDER, History
-from ..jobs.output import log_name, prepare_log_dir
-from ..jobs.printer import Printer
 from ..model.job import Job
 from ..model.messages import Messages
+from ..processes.output import log_name, prepare_log_dir
+from ..processes.printer import Printer
 from ..settings.machine_file import with_machine_settings
 from . import internals
 from .dag import Dag

@@ -10,11 +10,11 @@ from typing import Any
 from msgspec import structs
 
 from ..broker.broker import Broker
-from ..jobs.output import output_key
 from ..model.errors import Refusal, about
 from ..model.job import Spec
 from ..model.request import WHOLE, Request, largest
 from ..model.text import counted, job_label, size
+from ..processes.output import output_key
 from . import dialects, internals
 from .internals import Handle
 from .resources import (

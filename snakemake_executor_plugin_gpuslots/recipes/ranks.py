@@ -4,11 +4,11 @@ import os
 import sys
 from collections.abc import Mapping
 
-from ..jobs.environment import free_port
-from ..jobs.ranks import splitting_threads
 from ..ledger.directory import new_id
 from ..model.errors import Refusal
 from ..model.text import plain
+from ..processes.environment import free_port
+from ..processes.ranks import splitting_threads
 from .config import Config, refusing_plainly
 from .recipe import Recipe
 

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..jobs.ranks import filled
 from ..model.errors import Refusal
 from ..model.text import plain
+from ..processes.ranks import filled
 from .config import Config
 from .script_checks import check_choice_of_gpu
 

@@ -1,14 +1,14 @@
 """Turns between real runs: nothing starves, nothing freezes, and a wait is explained truly."""
 
 import getpass
-import json
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
 
-from ..lab import until
+from ..lab import PACKAGE, until
 
 USER = getpass.getuser()
 
@@ -126,12 +126,20 @@ def test_alike_commands_start_in_order_though_some_are_killed_or_stopped(lab):
 
 def test_a_turn_that_a_live_run_does_not_take_is_anyones(lab):
     lab.gpus.show(1)
-    lab.ledger.mkdir()
-    wants = [[{"count": 1, "cards": [lab.gpus.uuid(0)]}]]
-    ticket = {"version": 1, "run": "r", "pid": 1, "since": 1, "wants": wants, "waiting": []}
-    path = lab.write(lab.ledger / "deaf.ticket", json.dumps(ticket))
-    lab.start("flock", path, "sh", "-c", f"touch locked; while sleep 0.5; do touch {path}; done")
-    until((lab.work / "locked").exists)
+    deaf = f"""
+        import time
+        from {PACKAGE}.ledger.ledger import Ledger
+        from {PACKAGE}.model.lease import Ticket, Want
+        from {PACKAGE}.model.request import Request
+        from {PACKAGE}.settings.table import Options
+        ledger = Ledger(Options(lock_dir="{lab.ledger}"), inside=None)
+        wants = (Want((Request(1, ("{lab.gpus.uuid(0)}",)),)),)
+        while True:
+            ledger.post(Ticket("deaf", 1, since=1, wants=wants, looked=time.monotonic()))
+            print("posted", flush=True)
+            time.sleep(0.5)
+    """
+    lab.start(sys.executable, lab.write("deaf.py", deaf)).says("posted")
     waiter = lab.run("a", job="")
     waiter.says(f"1 promised to {USER}")
     waiter.succeeds()

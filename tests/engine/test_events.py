@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 
 from snakemake_executor_plugin_gpuslots.broker.broker import Broker
-from snakemake_executor_plugin_gpuslots.commands.front_end import Command, CommandFrontEnd
 from snakemake_executor_plugin_gpuslots.engine.engine import Offer
 from snakemake_executor_plugin_gpuslots.history.file import History
-from snakemake_executor_plugin_gpuslots.jobs.trace import Trace
 from snakemake_executor_plugin_gpuslots.model.job import Job, Spec, State
 from snakemake_executor_plugin_gpuslots.model.messages import Messages
 from snakemake_executor_plugin_gpuslots.model.request import Request
+from snakemake_executor_plugin_gpuslots.plain_jobs.front_end import Command, CommandFrontEnd
 from snakemake_executor_plugin_gpuslots.planning.queue import Rank
+from snakemake_executor_plugin_gpuslots.processes.trace import Trace
 from snakemake_executor_plugin_gpuslots.settings.table import Options
 
 from ..lab import REPO

@@ -35,15 +35,15 @@ def plant(lab):
 
 
 def lease(lab, **changes):
-    """A record of format 1, as docs/sharing.md gives it."""
+    """A record of format 2, as docs/internals.md gives it."""
     gpus = [{"uuid": lab.gpus.uuid(0), "slot": 0, "share": "1", "memory_mib": None}]
     return {
-        "version": 1,
+        "version": 2,
         "cards": gpus,
         "run": "r",
         "label": "x",
         "pid": os.getpid(),
-        "since": time.time(),
+        "since": time.monotonic(),
     } | changes
 
 
@@ -125,7 +125,7 @@ def test_a_locked_record_that_cannot_be_understood_blocks_every_gpu_until_it_is_
         b" " * 20_000_000 + json.dumps(good).encode(),
         None,
         [],
-        {"version": 2},
+        {"version": 3},
         good | {"cards": []},
         good | {"cards": [{"uuid": lab.gpus.uuid(0), "share": "-1"}]},
         good | {"cards": [{"uuid": lab.gpus.uuid(0), "share": "1/0"}]},
@@ -146,7 +146,7 @@ def test_the_waiting_message_names_an_unreadable_record(lab, plant):
 
 
 def test_a_newer_versions_record_holds_its_gpus_whole(lab, plant):
-    plant("a.lease", {"version": 2, "cards": [{"uuid": lab.gpus.uuid(0), "share": [1, 8]}]})
+    plant("a.lease", {"version": 3, "cards": [{"uuid": lab.gpus.uuid(0), "share": [1, 8]}]})
     lab.hold("a", "--jobs-per-gpu", "8")
     lab.hold("b", "--jobs-per-gpu", "8")
     assert [job.gpus for job in lab.jobs()] == ["1", "1"]
@@ -157,11 +157,11 @@ def test_links_unlocked_files_and_broken_tickets_are_ignored(lab, plant):
     os.mkfifo(lab.ledger / "fifo.lease")
     (lab.ledger / "folder.lease").mkdir()
     (lab.ledger / "dead.lease").write_text(json.dumps(lease(lab)))
-    ticket = {"version": 1, "run": "r", "pid": 1, "since": 0, "waiting": []}
+    ticket = {"version": 2, "run": "r", "pid": 1, "looked": time.monotonic() + 4}
     plant("a.ticket", b"{")
-    plant("b.ticket", ticket | {"wants": [[]]})
-    plant("c.ticket", ticket | {"wants": [[{"count": 0, "cards": []}]]})
-    plant("d.ticket", ticket | {"wants": [[{"count": 2, "cards": ["nowhere", "else"]}]]})
+    plant("b.ticket", ticket | {"wants": [{"requests": []}]})
+    plant("c.ticket", ticket | {"wants": [{"requests": [{"count": 0, "cards": []}]}]})
+    plant("d.ticket", ticket | {"wants": [{"requests": [{"count": 2, "cards": ["nowhere", "else"]}]}]})
     lab.run("a", "--gpus", "2", "--timeout", "0", job="").succeeds()
 
 

@@ -15,7 +15,7 @@ from snakemake_executor_plugin_gpuslots.planning.occupancy import GpuState
 
 SIZES = {"a": 24000, "b": 24000, "c": 12000, "d": 48000}
 EMPTY = {uuid: GpuState(Gpu(i, uuid, "GPU", mib)) for i, (uuid, mib) in enumerate(SIZES.items())}
-ME = Ticket("mine", 1, 0, (), ())
+ME = Ticket("mine", 1)
 
 
 def place(*arguments):

@@ -24,7 +24,7 @@ def job(name, request=None, cores=1, seconds=None):
 
 def ticket(who, since, wants=(), **more):
     return Ticket(
-        who[0], 1, since, (), (), served=100, looked=100, wants=tuple(map(Want, wants)), user=who[1], **more
+        who[0], 1, since, served=100, looked=100, wants=tuple(map(Want, wants)), user=who[1], **more
     )
 
 
@@ -94,10 +94,11 @@ def test_free_gpus_are_dealt_in_turns():
 
 def test_a_run_asks_others_only_for_gpus_that_it_has_cores_for():
     def wants(cores, threads):
-        return play([job(f"gpu{i}", ONE, threads) for i in range(9)], [BOB] * 4, cores).board.me.old_wants
+        me = play([job(f"gpu{i}", ONE, threads) for i in range(9)], [BOB] * 4, cores).board.me
+        return [(want.requests, want.count) for want in me.wants]
 
-    assert (wants(0, 1), wants(3, 4)) == ((), ())
-    assert (wants(2, 1), wants(7, 2), wants(64, 1)) == (((ONE,),) * 2, ((ONE,),) * 3, ((ONE,),) * 9)
+    assert (wants(0, 1), wants(3, 4)) == ([], [])
+    assert (wants(2, 1), wants(7, 2), wants(64, 1)) == ([((ONE,), 2)], [((ONE,), 3)], [((ONE,), 9)])
 
 
 def test_jobs_of_countless_sizes_make_few_lanes_and_still_book_their_own_size():

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from snakemake_executor_plugin_gpuslots.jobs.output import log_name
+from snakemake_executor_plugin_gpuslots.processes.output import log_name
 
 
 @pytest.mark.core

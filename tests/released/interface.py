@@ -4,7 +4,7 @@ import json
 import re
 import sys
 
-from ..lab import PACKAGE, until
+from ..lab import PACKAGE, REPO, until
 
 
 def keys(value, path=""):
@@ -25,7 +25,8 @@ def json_keys(lab, *arguments):
 
 
 def added_variables(lab, job):
-    return job.env.keys() - lab.env.keys() - {"_", "SHLVL", "PWD", "LC_CTYPE"}
+    added = job.env.keys() - lab.env.keys() - {"SHLVL", "PWD", "LC_CTYPE"}
+    return {name for name in added if not name.startswith("_")}
 
 
 def observe(lab, version):
@@ -33,6 +34,8 @@ def observe(lab, version):
     seen = _since_0_1(lab)
     if version != "0.1":
         seen |= _since_0_2(lab)
+    if version not in ("0.1", "0.2"):
+        seen |= _since_0_3(lab)
     return {kind: sorted(names) for kind, names in seen.items()}
 
 
@@ -102,6 +105,24 @@ def _since_0_2(lab):
         "CSV columns": lab.stdout("report", "--csv", "--run", "1").splitlines()[0].split(","),
         "recipes": re.findall(r"^(\w+)  ", lab.stdout("recipe"), re.MULTILINE),
     }
+
+
+def _since_0_3(lab):
+    lab.submit("submitted", "--on-fail", "env -0 > draft; mv draft told", job="exit=3")
+    lab.gpuslots("wait").fails()
+    told = until(lambda: (lab.work / "told").exists() and (lab.work / "told").read_text())
+    return {
+        **_flags_of(lab, "submit", "jobs", "wait", "logs", "requeue"),
+        "submitted variables": added_variables(lab, lab.started("submitted")),
+        "on-fail variables": set(re.findall(r"(?:^|\0)(GPUSLOTS_\w+)=", told)) - lab.env.keys(),
+        "jobs keys": json_keys(lab, "jobs"),
+    }
+
+
+def names_in_reference():
+    """The flags, variables, resources, keys and values that the reference has in backticks."""
+    code = " ".join(re.findall(r"`([^`\n]+)`", (REPO / "docs/reference.md").read_text()))
+    return set(re.findall(r"(?<![\w./-])-{0,2}[A-Za-z_][\w-]+", code))
 
 
 def _flags_of(lab, *commands):

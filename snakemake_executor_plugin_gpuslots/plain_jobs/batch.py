@@ -1,0 +1,155 @@
+"""One call of a batch: the jobs of a recipe that are not done, on the engine."""
+
+import gc
+import os
+import signal
+import tempfile
+import threading
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..broker.broker import Broker
+from ..engine.attempt import Attempt
+from ..engine.engine import Offer, Sequel
+from ..history.file import of_batch
+from ..model.errors import Refusal
+from ..model.job import Job, Outcome, Spec, State
+from ..model.text import job_label, plain
+from ..planning.queue import CORES, Rank
+from ..processes.output import output_key
+from ..processes.ranks import THREAD_VARIABLES
+from ..processes.trace import Trace
+from ..recipes import Recipe
+from .batch_folder import BatchFolder
+from .front_end import Command, CommandFrontEnd
+
+_TEMPORARY_FOLDER_VARIABLES = ("TMPDIR", "TMP", "TEMPDIR", "TEMP")  # Snakemake sets these too
+
+
+class Pace(NamedTuple):
+    cores: int
+    threads: int  # of each job
+    retries: int
+
+
+class Batch(CommandFrontEnd):
+    """A job's `handle` is its name in the recipe."""
+
+    def __init__(self, recipe: Recipe, folder: BatchFolder, broker: Broker, pace: Pace) -> None:
+        super().__init__(broker, of_batch(recipe.outdir, broker.messages), most_jobs=pace.cores)
+        self.engine.capacity = {CORES: pace.cores}
+        self.failures: dict[Job, Outcome] = {}  # with the jobs that were cancelled
+        self._recipe = recipe
+        self._folder = folder
+        self._pace = pace
+        self._needs = ((CORES, pace.threads),)
+        self._serials: dict[Job, int] = {}
+        self._retries_spent: Counter[Job] = Counter()
+        self._traces: dict[Job, Trace] = {}
+        self._done_by_others: set[Job] = set()
+        self._is_over = threading.Event()
+        self._environment = {
+            **os.environ,
+            **dict.fromkeys(THREAD_VARIABLES, str(pace.threads)),
+            **dict.fromkeys(_TEMPORARY_FOLDER_VARIABLES, tempfile.gettempdir()),
+        }
+
+    def run(self, names: list[str], rule: str, spec: Spec) -> bool:
+        """In the main thread. True if all are done."""
+        self._serials = {self._job(name, rule, spec): -number for number, name in enumerate(names)}
+        self.loop.bulletin.introduce(Path.cwd().name, ["."])
+        self.loop.bulletin.tells_of_each_job = True
+        self._take_over_signals()
+        self.loop.start()
+        self.loop.inbox.post(self._begin)
+        while not self._is_over.wait(0.05):  # Python handles a signal only when this thread wakes
+            pass
+        self.loop.close(unstarted=lambda attempt: False)
+        return self.engine.counts[State.DONE] == len(names)
+
+    def next_round(self) -> None:
+        try:
+            super().next_round()
+        finally:
+            if not self.engine.attempts and (self.engine.stopping or not self.engine.jobs):
+                self._is_over.set()
+
+    def prepare(self, attempt: Attempt) -> Command | None:
+        job = attempt.job
+        log = f"{self._recipe.logdir}/{self._recipe.jobs[job.handle].log_name}.log"
+        try:
+            self._folder.await_earlier_start(job.handle)
+            if self._folder.is_done(job.handle):
+                self._done_by_others.add(job)
+                return None
+            os.makedirs(os.path.dirname(log), exist_ok=True)
+            self._traces[job] = self._folder.begin(job.handle)
+        except OSError as error:
+            raise self._cannot_write(error) from None
+        script = f"set -eo pipefail\n{self._recipe.jobs[job.handle].script(self._recipe.prologue)}"
+        return Command(["bash", "-c", script], self._environment, log, self._traces[job], {})
+
+    def judge(self, attempt: Attempt, exited_well: bool) -> bool:
+        job = attempt.job
+        if job in self._done_by_others:
+            return True
+        try:
+            self._folder.end(job.handle, exited_well)
+        except OSError as error:
+            raise self._cannot_write(error) from None
+        finally:
+            self._traces.pop(job).remove()
+        return exited_well
+
+    def may_retry(self, attempt: Attempt) -> bool:
+        return self._retries_spent[attempt.job] < self._pace.retries
+
+    def returned(self, attempt: Attempt, sequel: Sequel) -> None:
+        if sequel is Sequel.RETRY:
+            self._retries_spent[attempt.job] += 1
+        self.engine.offer([self._offer(attempt.job)])
+
+    def settled(self, job: Job, outcome: Outcome | None) -> None:
+        if outcome and job.state in (State.FAILED, State.CANCELLED):
+            self.failures[job] = outcome
+            if outcome.seconds is None and not self.engine.counts[State.WAITING]:
+                self.wake()  # no attempt's end will
+
+    def _begin(self) -> None:
+        self.engine.offer(map(self._offer, reversed(self._serials)))  # the queue grows fastest at its head
+        gc.freeze()
+        gc.enable()
+        self.next_round()
+
+    def _offer(self, job: Job) -> Offer:
+        return Offer({job: job.spec}, self._needs, Rank(serial=self._serials[job]))
+
+    def _job(self, name: str, rule: str, spec: Spec) -> Job:
+        recipe = self._recipe
+        key = output_key([os.path.abspath(self._folder.output(name))])
+        return Job(
+            rule,
+            recipe.wildcards(name),
+            replace(spec, output_key=key, command=recipe.shown(name)),
+            handle=name,
+            command=recipe.shown(name),
+            public_label=job_label(rule, recipe.jobs[name].public),
+        )
+
+    def _cannot_write(self, error: OSError) -> Refusal:
+        return Refusal(f"cannot write {plain(str(error.filename or self._folder.path))}: {error.strerror}")
+
+    def _take_over_signals(self) -> None:
+        """As in a workflow. What the user has chosen to ignore, as by nohup, stays ignored."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, lambda *_: self.stop())
+        for number in (signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._interrupt)
+        self.loop.take_over_hangups()
+
+    def _interrupt(self, number: int, frame: object) -> None:
+        self.loop.interrupt(number)
+        self.wake()

@@ -1,0 +1,230 @@
+"""A batch's folder: which of its jobs are done, and who is at work in it. docs/internals.md describes it."""
+
+import fcntl
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..ledger.locks import try_lock
+from ..model.errors import Refusal
+from ..model.stored import fields_of, from_json, to_json
+from ..model.text import plain
+from ..processes.trace import Trace
+from ..recipes import Recipe
+from .snakemake_records import SnakemakeRecords
+
+
+class _Entry(Struct, omit_defaults=True):
+    """A line of the record. A job's last one counts."""
+
+    name: str
+    is_open: bool = False  # its marker or result is not to be trusted
+    command: str = ""  # digests
+    prologue: str = ""
+
+
+class BatchFolder:
+    """A job is done if its output is there, and nothing speaks against it. Threads may each work on a job."""
+
+    def __init__(self, recipe: Recipe, has_results: bool, follows_command: bool) -> None:
+        """Jobs write results, or else we write markers. If it `follows_command`, another one reruns all."""
+        self.path = recipe.outdir
+        self._recipe = recipe
+        self._has_results = has_results
+        self._signature = recipe.signature(None) if follows_command else None
+        self._command = _digest(self._signature or "")
+        self._prologue = _digest(recipe.prologue)
+        self._private = Path(self.path, ".gpuslots")
+        self._entries: dict[str, _Entry] = {}
+        self._read_bytes = 0
+        self._snakemake = SnakemakeRecords()
+        self._lock = threading.Lock()
+        self.refresh()
+
+    def output(self, name: str) -> str:
+        return os.path.normpath(
+            f"{self.path}/{name}.json" if self._has_results else f"{self.path}/done/{name}"
+        )
+
+    def refresh(self) -> None:
+        """Take in what other calls have done."""
+        with self._lock, suppress(OSError), open(self._private / "record.jsonl", "rb") as file:
+            file.seek(self._read_bytes)
+            lines = [line for line in file if line.endswith(b"\n")]
+            self._read_bytes += sum(map(len, lines))
+            self._entries |= {entry.name: entry for line in lines if (entry := from_json(line, _Entry))}
+
+    def is_done(self, name: str) -> bool:
+        entry = self._entries.get(name)
+        if self._has_ended_well_alone(name):
+            return entry is not None and entry.command == self._command
+        if not self._has_output(name) or (entry and entry.is_open):
+            return False
+        if record := self._snakemake.of(self.output(name)):
+            return not record.incomplete and record.has_signature(self._signature)
+        return entry is None or entry.command == self._command
+
+    def had_another_prologue(self, name: str) -> bool:
+        if record := self._snakemake.of(self.output(name)):
+            return not record.has_prologue(self._recipe.prologue)
+        return name in self._entries and self._entries[name].prologue != self._prologue
+
+    def save(self, piped: bytes) -> str:
+        """For a later call to read. Returns the path."""
+        os.makedirs(self.path, exist_ok=True)
+        self._private.mkdir(0o700, exist_ok=True)
+        path = self._private / f"piped-{hashlib.sha256(piped).hexdigest()[:16]}"
+        path.write_bytes(piped)
+        return str(path)
+
+    # For a call that has entered
+
+    def reopen(self, names: list[str]) -> None:
+        """At once for all, or an interrupted --force would leave old results that count as done."""
+        if self._has_results:
+            self._append(_Entry(name, is_open=True) for name in names)
+        for name in names:
+            self._trace(name).remove()
+            if not self._has_results:
+                Path(self.output(name)).unlink(missing_ok=True)
+
+    def settle_earlier_starts(self, names: Iterable[str]) -> None:
+        """Those that a killed call has left, and that have ended since."""
+        for name in filter(self._has_trace, names):
+            trace = self._trace(name)
+            if trace.is_live():
+                continue
+            if self._has_ended_well_alone(name):
+                self._close(replace(self._entries[name], is_open=False), is_done=True)
+            trace.remove()
+
+    def await_earlier_start(self, name: str) -> None:
+        """It has given its GPUs back, so this takes a moment at most."""
+        while self._trace(name).is_live():
+            time.sleep(0.05)
+        self.refresh()
+        self.settle_earlier_starts([name])
+
+    def begin(self, name: str) -> Trace:
+        output = Path(self.output(name))
+        self._append([_Entry(name, self._has_results, self._command, self._prologue)])
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.unlink(missing_ok=True)
+        self._snakemake.forget(str(output))
+        trace = self._trace(name)
+        trace.begin()
+        return trace
+
+    def end(self, name: str, exited_well: bool) -> None:
+        lacks_result = self._has_results and not self._has_output(name)
+        self._close(_Entry(name, False, self._command, self._prologue), exited_well and not lacks_result)
+        if exited_well and lacks_result:
+            raise Refusal(f"its result {plain(self.output(name))} is missing or empty")
+
+    @contextmanager
+    def entered(self, is_shared: bool) -> Iterator[None]:
+        """Sweeps that are piped in share their folder, and keep out of each other's way job by job."""
+        visit = self._private / "calls" / f"{os.getpid()}.{_start_of(os.getpid())}.{os.uname().nodename}"
+        try:
+            os.makedirs(self.path, exist_ok=True)
+            self._private.mkdir(0o700, exist_ok=True)
+            for folder in ("running", "calls"):
+                (self._private / folder).mkdir(exist_ok=True)
+            if not self._has_results:
+                Path(self.path, "done").mkdir(0o700, exist_ok=True)  # a table's names hold its cells
+            lock = os.open(os.path.join(self.path, ".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+            visit.touch()
+        except OSError as error:
+            raise Refusal(
+                f"cannot write to {plain(self.path)}: {error.strerror}. Give --outdir another folder."
+            ) from None
+        dead: list[Path] = []
+        try:
+            dead = self._require_room(visit, lock, is_shared)
+            self.refresh()
+            yield
+        finally:
+            os.close(lock)
+            # While a killed call's jobs may run, other hosts must go on seeing that it was here.
+            has_orphans = any(Trace(str(path)).is_live() for path in self._private.glob("running/*"))
+            for path in [visit] if has_orphans else [visit, *dead]:
+                path.unlink(missing_ok=True)
+
+    def _require_room(self, ours: Path, lock: int, is_shared: bool) -> list[Path]:
+        """Returns the calls on this host that were killed. Locks may not reach other hosts, or not work."""
+        dead = []
+        is_taken = False
+        for visit in set(ours.parent.glob("[0-9]*.*.*")) - {ours}:
+            pid, started, host = visit.name.split(".", 2)
+            if host != os.uname().nodename:
+                raise Refusal(
+                    f"this batch was started on host {plain(host)}, where it or its jobs may still run. Call "
+                    f"it there. If that host is gone, delete {plain(str(visit))} and call it again."
+                )
+            if _start_of(int(pid)) == started:
+                is_taken = not is_shared
+            else:
+                dead.append(visit)
+        with suppress(OSError):
+            is_taken |= not try_lock(lock, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX)
+        if is_taken:
+            raise Refusal(
+                f"a batch is running in {plain(self.path)} already. If you have added jobs, call it again "
+                "when it has ended: that runs only the new ones."
+            )
+        return dead
+
+    def _close(self, entry: _Entry, is_done: bool) -> None:
+        output = Path(self.output(entry.name))
+        if not is_done:
+            output.unlink(missing_ok=True)
+        elif not self._has_results:
+            output.touch()
+        if self._has_results:
+            self._append([entry])
+
+    def _has_output(self, name: str) -> bool:
+        with suppress(OSError):
+            return os.stat(self.output(name)).st_size > 0 or not self._has_results
+        return False
+
+    def _has_ended_well_alone(self, name: str) -> bool:
+        """After the call that started it was killed."""
+        if not self._has_trace(name) or self._trace(name).is_live():
+            return False
+        ending = self._trace(name).ending()
+        return bool(ending and ending.succeeded) and (not self._has_results or self._has_output(name))
+
+    def _has_trace(self, name: str) -> bool:
+        return name in self._entries and os.path.exists(self._trace(name).path)
+
+    def _trace(self, name: str) -> Trace:
+        return Trace(f"{self._private}/running/{_digest(name)}")
+
+    def _append(self, entries: Iterable[_Entry]) -> None:
+        new = list(entries)
+        with self._lock, open(self._private / "record.jsonl", "ab") as file:
+            # In one write, after a line break in case the last one was torn.
+            file.write(b"\n" + b"".join(to_json(fields_of(entry)) for entry in new))
+            self._entries |= {entry.name: entry for entry in new}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16] if text else ""
+
+
+def _start_of(pid: int) -> str | None:
+    """It tells a process from a later one that has its PID."""
+    with suppress(psutil.Error, OverflowError):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return str(round(100 * (process.create_time() - psutil.boot_time())))
+    return None
