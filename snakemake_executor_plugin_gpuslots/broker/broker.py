@@ -6,22 +6,26 @@ import random
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..gpus.machine import Machine
-from ..gpus.owners import Attribution
+from ..gpus.owners import Attribution, owner_among
 from ..ledger.directory import LedgerError, new_id
+from ..ledger.lease import LeaseFile
 from ..ledger.ledger import Ledger, Snapshot, user_name
 from ..ledger.mounts import mount_of
 from ..ledger.other_locks import OtherLocks
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
-from ..model.job import Grant, Job
-from ..model.lease import Lease, Ticket
+from ..model.job import Grant, Job, Spec
+from ..model.lease import MAX_LABEL, Lease, Part, Ticket
 from ..model.messages import Messages
 from ..model.request import Request, resolve
+from ..model.terms import Terms
 from ..model.text import counted
 from ..model.waiting import Wait, WaitCause
 from ..planning.occupancy import GpuState, States
@@ -34,6 +38,7 @@ from ..settings.table import Options
 from .caps import Caps
 from .claims import claim
 from .holding import Holding
+from .line import Line
 from .survey import Survey
 from .waitlist import Waitlist
 
@@ -43,8 +48,15 @@ _CLAIM_TRIES = 8
 _LEDGER_SECONDS = 300  # for which jobs wait for a ledger that cannot be used
 
 
+class Neighbours(NamedTuple):
+    """All else that computes on a job's GPUs."""
+
+    names: dict[int, str]  # by PID
+    greedy: set[str]  # the jobs that are beyond their share
+
+
 class Broker:
-    """Gets a run's waiting tasks their GPUs. It touches neither the driver nor the ledger until one asks.
+    """Gets a run's waiting tasks their GPUs. It leaves the driver alone until one asks for a GPU.
 
     One thread works on its queue. Another may call `resolve` and `require_together`, which only read.
     """
@@ -56,9 +68,8 @@ class Broker:
         self.messages = messages
         self.me = Ticket(new_id(), os.getpid(), user=user_name(os.geteuid()))
         self.caps = Caps(options, self.me, messages)
-        self.queue = Queue()
         self.standing = Standing(self.me)
-        self.waitlist = Waitlist(self.queue, options, messages)
+        self.line: Line | None = None  # for a single command
         self.held: dict[Job, Holding] = {}  # until `forget`
         self.ledger = Ledger(options, inside=os.environ.get("GPUSLOTS_LEASE"))
         self._other_locks = OtherLocks.of(options)
@@ -68,6 +79,12 @@ class Broker:
         self._changed = 0.0
         self._looked_for_waiters: object = None
         self._next_look = 0.0
+        self._next_read = 0.0
+        self._snapshot = Snapshot()  # as of our last look at the ledger for jobs without GPUs
+
+    def serve(self, queue: Queue) -> None:
+        self._queue = queue
+        self.waitlist = Waitlist(queue, self.options, self.messages)
 
     @cached_property
     def machine(self) -> Machine:
@@ -106,6 +123,19 @@ class Broker:
         """The UUIDs of GPUs that nobody can use for now."""
         return self.machine.faults.keys() | self.machine.out_of_service() if self.pool_size else ()
 
+    @property
+    def has_waiters(self) -> bool:
+        """Tell whether any job waits for something that other runs could give back."""
+        return bool(self._queue.gpu_lanes or self.waitlist.held_back)
+
+    @property
+    def pause(self) -> float:
+        """Return how long we may sleep before we must look for news again."""
+        return self.line.PAUSE_SECONDS if self.line and self.line.is_behind else POLL_SECONDS
+
+    def snapshot(self) -> Snapshot:
+        return self.ledger.read(())
+
     # Could a job ever run?
 
     def resolve(self, request: Request, environ: Mapping[str, str] | None = None) -> Request:
@@ -121,7 +151,15 @@ class Broker:
                 f"with {self.options.flag('devices')}, or with a rule's gpu_manufacturer."
             )
         self.caps.require(request.count)
-        return request
+        return replace(request, busy_mib=max(request.busy_mib, self.options.tolerated_mib))
+
+    def may_use(self, gpus: Collection[Gpu], spec: Spec) -> bool:
+        """A submitted job has a pool of its own, which its request lists."""
+        allowed = {gpu.uuid for gpu in self.pool}
+        if spec.request and spec.first_come:
+            allowed = set(spec.request.gpus)
+        is_within_caps = all(len(gpus) <= most for most in self.caps.ceilings.values())
+        return is_within_caps and {gpu.uuid for gpu in gpus} <= allowed.difference(self.unavailable)
 
     def could_fit(self, requests: Sequence[Request]) -> bool:
         limits = [Limit(most) for most in self.caps.ceilings.values()]
@@ -140,6 +178,8 @@ class Broker:
 
     def admit(self, free: Mapping[str, int]) -> list[Task]:
         """Take from the queue what can start now, with its leases in `held`. `free` has the run's cores."""
+        if self.line and self._queue.gpu_lanes and self.line.follow():
+            return []
         for _ in range(_CLAIM_TRIES):
             snapshot, plan = self._look(free)
             try:
@@ -148,6 +188,7 @@ class Broker:
                 plan = self._plan_without_ledger(free, error)
                 claimed = True
             if claimed:
+                self._record_jobs_without_gpus(plan.starts)
                 self._carry_out(plan)
                 return list(plan.starts)
             time.sleep(random.SystemRandom().uniform(0, 0.01))  # both sides of a conflict may back off
@@ -160,6 +201,8 @@ class Broker:
 
     def review(self, free: Mapping[str, int]) -> bool:
         """Keep our place in the queue, and tell whether there is now something to admit or to give up on."""
+        if self.line and self.line.follow():
+            return bool(self.waitlist.timed_out())
         _, plan = self._look(free)
         if not plan.starts:
             self._carry_out(plan)
@@ -191,33 +234,33 @@ class Broker:
         named = {key for ticket in tickets for own in ticket.reservations for key in own.victims}
         return [job for key, job in marked.items() if key in named]
 
-    def greedy_neighbours(self, grant: Grant) -> set[str]:
-        """The jobs, of any run, that are beyond their share on one of these GPUs just now."""
-        _, states = self._read(gpu.uuid for gpu in grant.gpus)
-        return {
-            lease.label
-            for state in (states[gpu.uuid] for gpu in grant.gpus)
-            for lease, part in zip(state.leases, state.parts, strict=True)
-            if lease.id != grant.lease.id and state.used_mib.get(lease.id, 0) > state.memory_of(part)
-        }
+    def grow(self, holding: Holding, gpu: Gpu, mib: int, share: Fraction) -> Holding:
+        """Record that a running job is on a further GPU. It is there already, so this is no claim."""
+        part = Part(gpu.uuid, -1, share, mib, gpu.index)
+        lease = replace(
+            holding.grant.lease, parts=(part,), guessed=True, is_grown=True, since=time.monotonic()
+        )
+        lease = replace(lease, port=None, output_key=None, company=None, declared=None, preemptible=False)
+        grant = Grant(lease, (gpu,), weight=min(1, GpuState(gpu).weight(part)))
+        grown = Holding(
+            grant, LeaseFile(self.ledger, lease, is_claim=False), self.options.usage_dir, self.messages
+        )
+        grown.job_started = lease.since
+        return grown
 
-    def strays(self, grant: Grant, visitors: Mapping[str, str]) -> set[str]:
-        """Those of the jobs that were seen on these GPUs, or are now, which have no lease on them."""
-        seen = dict(visitors)
+    def neighbours(self, grant: Grant) -> Neighbours:
+        found = Neighbours({}, set())
+        leases = [lease for lease in self.snapshot().everything if not lease.is_grown]
         for reading in self.machine.read(grant.gpus).values():
-            outsiders = Attribution(reading, [grant.lease], ()).outsiders
-            seen |= {
-                outsider.lease: outsider.job for outsider in outsiders if outsider.lease and outsider.job
-            }
-        leases = {lease.id: lease for lease in self.ledger.read(()).everything}
-        ours = {gpu.uuid for gpu in grant.gpus}
-
-        def is_stray(lease_id: str) -> bool:
-            if lease_id in leases:
-                return ours.isdisjoint(part.uuid for part in leases[lease_id].parts)
-            return grant.share_mib is None  # it has ended, and on a shared GPU it may have been a neighbour
-
-        return {label for lease_id, label in seen.items() if is_stray(lease_id)}
+            for outsider in Attribution(reading, [grant.lease], [grant.lease]).outsiders:
+                owner = owner_among(outsider.pid, leases)
+                found.names[outsider.pid] = self._in_words(owner) if owner else outsider.in_words
+        _, states = self._read(gpu.uuid for gpu in grant.gpus)
+        for state in (states[gpu.uuid] for gpu in grant.gpus):
+            for lease, part in zip(state.leases, state.parts, strict=True):
+                if lease.id != grant.lease.id and state.used_mib.get(lease.id, 0) > state.memory_of(part):
+                    found.greedy.add(lease.label)
+        return found
 
     def post(self, waits: Mapping[Lane, Wait], now: float) -> None:
         self.me.waiting = self.waitlist.note(waits, now)
@@ -244,6 +287,9 @@ class Broker:
     def _survey(self) -> Survey:
         return Survey(self.machine, self.options, self._other_locks)
 
+    def _in_words(self, lease: Lease) -> str:
+        return lease.label if lease.run == self.me.run else f"{lease.label} (user {lease.user})"
+
     def _check_lock_pattern(self) -> None:
         pattern = self.options.lock_pattern
         flag = self.options.flag("lock_pattern")
@@ -260,20 +306,24 @@ class Broker:
 
     def _look(self, free: Mapping[str, int]) -> tuple[Snapshot, Plan]:
         now = time.monotonic()
-        snapshot = Snapshot(parents=self.me.parents)
         gpus: dict[str, GpuState] = {}
-        if self.queue.gpu_lanes:
+        if self._queue.gpu_lanes:
             self._pace()
             self.caps.follow()
             try:
-                snapshot, gpus = self._read(uuid for lane in self.queue.gpu_lanes for uuid in lane.gpus)
+                snapshot, gpus = self._read(uuid for lane in self._queue.gpu_lanes for uuid in lane.gpus)
             except LedgerError as error:
-                return snapshot, self._plan_without_ledger(free, error)
+                return self._snapshot, self._plan_without_ledger(free, error)
             self._stagger(gpus, snapshot, now)
-        elif any(lane.feeds for lane in self.queue.lanes.values()):
-            with suppress(Refusal):  # for CPU jobs, idle GPUs only decide the order
-                snapshot, gpus = self._read(gpu.uuid for gpu in self.pool)
-        return snapshot, self._plan(free, snapshot, gpus, now)
+            return snapshot, self._plan(free, snapshot, gpus, now)
+        with suppress(Refusal):  # Jobs without GPUs run where the ledger cannot be used.
+            if any(lane.feeds for lane in self._queue.lanes.values()):  # Idle GPUs decide their order.
+                self._snapshot, gpus = self._read(gpu.uuid for gpu in self.pool)
+            elif now >= self._next_read or self.waitlist.held_back:
+                self._pace()
+                self._next_read = now + _LOOK_SECONDS
+                self._snapshot = self.snapshot()
+        return self._snapshot, self._plan(free, self._snapshot, gpus, now)
 
     def _plan(self, free: Mapping[str, int], snapshot: Snapshot, gpus: States, now: float) -> Plan:
         self._with_others = {
@@ -289,7 +339,7 @@ class Broker:
         given = RoundInput(
             now, gpus, free, rivals, options.keep_for, options.stagger, held_back, options.timeout
         )
-        return Plan(self.queue, self.standing, given)
+        return Plan(self._queue, self.standing, given)
 
     def _plan_without_ledger(self, free: Mapping[str, int], error: LedgerError) -> Plan:
         """CPU jobs go on, and GPU jobs wait."""
@@ -309,7 +359,10 @@ class Broker:
         leases = [*snapshot.leases, *(lease for lease in released if lease.id not in listed)]
         snapshot = dataclasses.replace(snapshot, leases=leases)
         readings = self.machine.read(gpu for gpu in self.machine.in_service() if gpu.uuid in wanted)
-        return snapshot, self._survey.states(snapshot, readings)
+        return snapshot, self._survey.states(snapshot, readings, self._tolerances())
+
+    def _tolerances(self) -> set[int]:
+        return {request.busy_mib for lane in self._queue.gpu_lanes for request in lane.first.requests}
 
     def _pace(self) -> None:
         now = time.monotonic()
@@ -344,6 +397,9 @@ class Broker:
         }
         if not leases:
             return True
+        for job, lease in leases.items():
+            lease.job_id = job.id
+            lease.is_undeclared = job.spec.is_learnt
         gpus = plan.given.gpus
         files = claim(
             self.ledger, list(leases.values()), snapshot, gpus, self._other_locks, self.me.user_max_gpus
@@ -355,6 +411,21 @@ class Broker:
                 _grant(lease, gpus), files[lease.id], self.options.usage_dir, self.messages
             )
         return True
+
+    def _record_jobs_without_gpus(self, tasks: Iterable[Task]) -> None:
+        """Their leases book nothing. They tell others what runs, and what files it writes."""
+        jobs = (
+            job for task in tasks for job in task.jobs if not job.spec.request and not job.spec.runs_nothing
+        )
+        for job in jobs:
+            lease = Lease((), self.me.run, job.public_label[:MAX_LABEL], self.me.pid, time.monotonic())
+            lease.parents = self.me.parents
+            lease.output_key = job.spec.output_key
+            lease.job_id = job.id
+            lease.is_undeclared = self.options.terms is Terms.RULE
+            with suppress(LedgerError):
+                file = LeaseFile(self.ledger, lease, is_claim=False)
+                self.held[job] = Holding(Grant(lease, ()), file, None, self.messages)
 
     def _carry_out(self, plan: Plan) -> None:
         """Tell the user and the other runs what we wait for."""

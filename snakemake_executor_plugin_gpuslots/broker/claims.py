@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from ..ledger.lease import LeaseFile
 from ..ledger.ledger import Ledger, Snapshot
 from ..ledger.other_locks import OtherLocks
+from ..model.gpu import ANY_OUTSIDER
 from ..model.lease import Lease
 from ..model.request import Request
 from ..planning.occupancy import UNSEEN, States
@@ -46,7 +47,7 @@ def _publish(
         ports.add(lease.port)
         file = LeaseFile(ledger, lease)  # which gives the lease its id
         files[lease.id] = file
-        undo.callback(file.release)
+        undo.callback(file.close)
     return files
 
 
@@ -82,7 +83,9 @@ def _clash(mine: Lease, other: Lease) -> bool:
 def _fits(mine: Lease, others: Sequence[Lease], gpus: States) -> bool:
     for part in mine.parts:
         state = gpus[part.uuid].plus(*others)
-        request = Request(1, (), part.share, part.memory_mib, mine.guessed, company=mine.company)
+        request = Request(
+            1, (), part.share, part.memory_mib, mine.guessed, company=mine.company, busy_mib=ANY_OUTSIDER
+        )
         if any(other.slot == part.slot for other in state.parts) or not state.fits(request, mine.run):
             return False
     return True

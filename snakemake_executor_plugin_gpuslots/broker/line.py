@@ -5,10 +5,11 @@ sleeps until the one before it has gone.
 """
 
 import hashlib
-import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -17,47 +18,43 @@ from ..ledger.ledger import LINE_FRONT
 from ..model.lease import Ticket
 from ..model.waiting import Wait, WaitCause
 from ..planning.queue import Task
-from .broker import POLL_SECONDS, Broker
 
-_REFRESH_SECONDS = 1.5
+if TYPE_CHECKING:
+    from .broker import Broker
+
 _IN_LINE = "an earlier command with the same request goes first"
 
 
 class Line:
     """One command's place in its line."""
 
-    def __init__(self, broker: Broker, task: Task, asked: float) -> None:
+    PAUSE_SECONDS = 1.5  # A command that is behind others shows this often that it is alive.
+
+    def __init__(self, broker: "Broker", task: Task, asked: float, wake: Callable[[], None]) -> None:
+        """Another thread calls `wake` when the command before this one has left the line."""
         self._broker = broker
         self._task = task
+        self._wake = wake
         self._behind = ""  # the id of the ticket before ours
-        self._moved = threading.Event()
-        broker.me.parents = broker.ledger.read(()).parents
         broker.ledger.join_line(_key(task, broker), asked)
         broker.standing.asked = asked
-        broker.queue.add(task, time.monotonic())
 
-    def step(self) -> bool:
-        """Take the GPUs if it is our turn, and tell whether we have them."""
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._behind)
+
+    def follow(self) -> bool:
+        """Keep our place behind an earlier command. Return False if there is none, so that we must plan."""
         broker = self._broker
-        with suppress(LedgerError):  # which `admit` will wait out
+        with suppress(LedgerError):  # The plan will wait that out.
             if ahead := broker.ledger.ahead_in_line():
                 self._follow(*ahead)
-                return False
-        if self._behind:  # most likely it has just started
+                return True
+        if self._behind:  # Most likely it has just started.
             self._behind = ""
             broker.me.line_reason = None
             broker.standing.served[broker.me.user] = time.monotonic()
-        return bool(broker.admit(free={}))
-
-    def sleep(self) -> None:
-        """Until there may be news, or it is time to show that we are alive."""
-        if self._behind:
-            if self._moved.wait(_REFRESH_SECONDS):
-                self._moved.clear()
-            return
-        time.sleep(POLL_SECONDS)
-        while not self._broker.is_due():
-            time.sleep(POLL_SECONDS)
+        return False
 
     def _follow(self, ahead: Ticket, position: int) -> None:
         me = self._broker.me
@@ -76,16 +73,15 @@ class Line:
             threading.Thread(target=self._await, args=(f"{ahead.id}.ticket",), daemon=True).start()
 
     def _await(self, name: str) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the main thread
         self._broker.ledger.directory.await_unlock(name)
-        self._moved.set()
+        self._wake()
 
 
-def _key(task: Task, broker: Broker) -> str:
+def _key(task: Task, broker: "Broker") -> str:
     """Commands with the same key could start in just the same cases."""
     options = broker.options
     alike = [replace(request, declared=None) for request in task.requests], task.seconds, broker.me.parents
-    settings = options.busy_mem, options.ignore_busy, options.lock_pattern, options.stagger, options.max_gpus
+    settings = options.lock_pattern, options.stagger, options.max_gpus
     return hashlib.sha256(ascii((alike, settings)).encode()).hexdigest()[:16]
 
 

@@ -2,17 +2,17 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 
 from msgspec.structs import replace
 
 from ..gpus.backend import SILENCE_SECONDS, Reading
 from ..gpus.machine import Fault, Machine
-from ..gpus.owners import Attribution, Outsider, state_of
+from ..gpus.owners import Attribution, Outsider, owner_among, state_of
 from ..ledger.ledger import Snapshot
 from ..ledger.other_locks import OtherLocks
-from ..model.gpu import Gpu
+from ..model.gpu import ANY_OUTSIDER, Gpu
 from ..model.lease import Lease, Part
 from ..model.waiting import Wait, WaitCause
 from ..planning.occupancy import UNSEEN, GpuState
@@ -36,15 +36,19 @@ class Survey:
         self._options = options
         self._other_locks = other_locks
         self._seen: dict[str, tuple[float, Lease]] = {}  # each lease, and when we last saw it
-        self._live: set[str] = set()
+        self._live: Sequence[Lease] = ()
 
-    def states(self, snapshot: Snapshot, readings: Mapping[str, Reading]) -> dict[str, GpuState]:
+    def states(
+        self, snapshot: Snapshot, readings: Mapping[str, Reading], tolerances: Collection[int] = ()
+    ) -> dict[str, GpuState]:
+        """A GPU is closed if its outside processes exceed all `tolerances`, which are our waiting jobs'."""
+        self._tolerances = {self._options.busy_mem, self._options.tolerated_mib, *tolerances}
         for lease in snapshot.leases:
             lease.stuck |= lease.pid != os.getpid() and state_of(lease.pid) == "stopped"
-        self._live = {lease.id for lease in snapshot.everything}
+        self._live = snapshot.everything
         ended = self._just_ended(snapshot)
         states = {
-            gpu.uuid: _with_unknown_holder(self._state(gpu, snapshot, readings.get(gpu.uuid), ended))
+            gpu.uuid: _with_odd_holder(self._state(gpu, snapshot, readings.get(gpu.uuid), ended))
             for gpu in self._machine.gpus
         }
         # GPUs that only others can see, as from a container, still count for whose turn it is.
@@ -53,7 +57,7 @@ class Survey:
 
     def left_by(self, outsider: Outsider) -> str | None:
         """The job that has ended and left this process behind."""
-        return None if outsider.lease in self._live else outsider.job
+        return None if owner_among(outsider.pid, self._live) else outsider.job
 
     def _state(self, gpu: Gpu, snapshot: Snapshot, reading: Reading | None, ended: list[Lease]) -> GpuState:
         state = GpuState(gpu).plus(*snapshot.leases)
@@ -95,18 +99,18 @@ class Survey:
             outside_mib += unlisted_mib
         elif not state.leases:
             standing_mib += unlisted_mib
-        is_busy = outside_mib > self._options.busy_mem or (is_unmeasured and not outside_mib)
-        state = replace(state, has_outsider=bool(usage.outsiders) or has_hidden_process)
-        if not is_busy:
-            return replace(
-                state, standing_mib=standing_mib + outside_mib, obstacle=_exclusive_mode(state.gpu, usage)
-            )
-        obstacle = _exclusive_mode(state.gpu, usage) or self._busy(state.gpu, usage, outside_mib)
-        return replace(state, standing_mib=standing_mib, outside_mib=outside_mib, obstacle=obstacle)
+        obstacle = _exclusive_mode(state.gpu, usage)
+        if not (usage.outsiders or has_hidden_process):
+            return replace(state, standing_mib=standing_mib, obstacle=obstacle)
+        busy_mib = ANY_OUTSIDER if is_unmeasured and not outside_mib else outside_mib
+        busy = self._busy(state.gpu, usage, outside_mib)
+        state = replace(state, has_outsider=True, busy=busy, busy_mib=busy_mib, obstacle=obstacle)
+        if busy_mib <= max(self._tolerances - {ANY_OUTSIDER}, default=0):
+            return replace(state, standing_mib=standing_mib + outside_mib)
+        state = replace(state, standing_mib=standing_mib, outside_mib=outside_mib)
+        return state if ANY_OUTSIDER in self._tolerances else replace(state, obstacle=obstacle or busy)
 
-    def _busy(self, gpu: Gpu, usage: Attribution, mib: int) -> Wait | None:
-        if self._options.ignore_busy:
-            return None
+    def _busy(self, gpu: Gpu, usage: Attribution, mib: int) -> Wait:
         who = ", ".join(map(self._describe, usage.outsiders[:3]))
         text = f"GPU {gpu.label} is busy with {who or 'a process that cannot be seen from here'}"
         if 0 < mib < _NOTEBOOK_MIB and not any(outsider.job for outsider in usage.outsiders):
@@ -115,10 +119,10 @@ class Survey:
 
     def _describe(self, outsider: Outsider) -> str:
         origin = ""
-        if job := self.left_by(outsider):
-            origin = f", left by {job}"
+        if lease := owner_among(outsider.pid, self._live):
+            origin = f", part of {lease.label}, whose lease is elsewhere"
         elif outsider.job:
-            origin = f", part of {outsider.job}, whose lease is elsewhere"
+            origin = f", left by {outsider.job}"
         return f"{outsider.name} (PID {outsider.pid}, user {outsider.user}{origin})"
 
     def _with_other_locks(self, state: GpuState) -> GpuState:
@@ -143,12 +147,18 @@ def _wait_for(fault: Fault, state: GpuState) -> Wait:
     return Wait(WaitCause.LOST, fault.text, give_up_after=None if runs_our_job else SILENCE_SECONDS)
 
 
-def _with_unknown_holder(state: GpuState) -> GpuState:
-    unknown = next((lease for lease in state.leases if not lease.pid and lease.label), None)
-    if not unknown or state.obstacle:
-        return state
-    text = f"GPU {state.gpu.label} is held by {unknown.label} (user {unknown.user})"
-    return replace(state, obstacle=Wait(WaitCause.OTHERS, text))
+def _with_odd_holder(state: GpuState) -> GpuState:
+    """A holder that is no ordinary job is named, since nobody can tell when it will end."""
+    for lease, part in zip(state.leases, state.parts, strict=True):
+        if not lease.pid and lease.label:
+            who = f"{lease.label} (user {lease.user})"
+        elif lease.left_pid and part.share == 1:
+            who = f"a process (PID {lease.left_pid}, user {lease.user}) left by {lease.label}"
+        else:
+            continue
+        text = f"GPU {state.gpu.label} is held by {who}"
+        return replace(state, obstacle=state.obstacle or Wait(WaitCause.OTHERS, text))
+    return state
 
 
 def _beyond_leases(unlisted_mib: int, state: GpuState) -> int:

@@ -1,6 +1,7 @@
 """What we say of our waiting jobs, to the user and to other runs, and when we give up on them."""
 
 import math
+import os
 import time
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -42,35 +43,36 @@ class Waitlist:
         self._queue = queue
         self._options = options
         self._say = messages.say
-        self._held_back: dict[Task, Wait] = {}
+        self.held_back: dict[Task, Wait] = {}
         self._said: dict[str, _Said] = {}  # by rule
         self._short_of_cores: set[str] = set()  # the rules of which we have said so
 
     def behind_earlier_starts(self, snapshot: Snapshot, run: str) -> Collection[Task]:
         """Our jobs whose files an earlier start, orphaned by a kill, may still be writing."""
         found = {}
-        for lease in snapshot.leases:
-            if lease.run != run and (task := self._queue.by_output.get(lease.output_key)):
+        for lease in snapshot.everything:
+            is_ours = lease.run == run and lease.pid == os.getpid()
+            if not (is_ours or lease.left_pid) and (task := self._queue.by_output.get(lease.output_key)):
                 text = f"an earlier start of it still runs as PID {lease.job_pid or lease.pid}"
                 found[task] = Wait(WaitCause.EARLIER_START, f"{text}, and writes the same files")
-                if self._held_back.get(task) != found[task]:
+                if self.held_back.get(task) != found[task]:
                     self._say(f"{task.label} waits: {found[task].text}.")
-        self._held_back = found
+        self.held_back = found
         return found
 
     def note(self, waits: Mapping[Lane, Wait], now: float) -> tuple[Waiting, ...]:
         """Say what is new, and return the lines for our ticket."""
         lanes = self._queue.lanes.values()
         for lane in lanes:
-            lane.note(waits.get(lane) or self._held_back.get(lane.first), now)
+            lane.note(waits.get(lane) or self.held_back.get(lane.first), now)
         waiting = {lane: waits[lane] for lane in lanes if lane in waits}
         self._say_what_is_new(waiting, now)
-        listed = [_for_others(task, wait, 1) for task, wait in self._held_back.items()]
+        listed = [_for_others(task, wait, 1) for task, wait in self.held_back.items()]
         listed += [_for_others(lane.first, wait, len(lane.tasks)) for lane, wait in waiting.items()]
         return tuple(listed[:MAX_LISTED])
 
     def reason(self, task: Task) -> str:
-        wait = self._held_back.get(task) or (task.lane.wait if task.requests else NO_CORES)
+        wait = self.held_back.get(task) or (task.lane.wait if task.requests else NO_CORES)
         return wait.text if wait else "it is next"
 
     def timed_out(self) -> dict[Task, str]:
@@ -85,7 +87,7 @@ class Waitlist:
         return {task: f"{task.label}: {why}" for task, why in late.items()}
 
     def _past_timeout(self, now: float) -> dict[Task, str]:
-        waits = {task: wait for task, wait in self._held_back.items() if task in task.lane.tasks}
+        waits = {task: wait for task, wait in self.held_back.items() if task in task.lane.tasks}
         for lane in self._queue.lanes.values():
             if lane.wait and lane.blocked_since and now - lane.blocked_since >= self._timeout(lane.first):
                 waits |= dict.fromkeys(lane.tasks, lane.wait)

@@ -1,17 +1,70 @@
-"""What `run`, `submit` and `batch` ask for, from the options that they share."""
+"""The one way from the options of `run`, `submit` and `batch` to what their jobs ask for."""
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from argparse import Namespace
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from ..gpus.machine import CHOOSING_VARIABLES
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
 from ..model.request import Request
 from ..model.text import plain
+from ..plain_jobs.submission import Asked
 from ..settings.parsing import parse_count, parse_flag, parse_limit, parse_mib
+from ..settings.table import Options
 from . import messages
+
+if TYPE_CHECKING:
+    from ..broker.broker import Broker
+
+_ONLY_WITH_GPUS = ("gpu_mem", "jobs_per_gpu", "devices", "preemptible", "busy_mem", "ignore_busy")
+
+
+def read(arguments: Namespace, options: Options, command: list[str]) -> Asked:
+    _refuse_choice_of_gpu(command)
+    request = _request(arguments, options)
+    return Asked(
+        request=request,
+        assignments=dict(map(_assignment, arguments.env)),
+        auto=options.jobs_per_gpu is None and not (request and request.memory_mib),
+        runtime=None
+        if arguments.runtime is None
+        else parse_flag("--runtime", arguments.runtime, parse_limit),
+        timeout=options.timeout,
+        time_limit=options.time_limit
+        if request or arguments.time_limit
+        else None,  # The machine's is for GPU jobs.
+        grace=options.grace,
+        preemptible=options.preemptible,
+        on_fail=options.on_fail,
+        retries=count_of("--retries", vars(arguments).get("retries"), 0, least=0),
+        label=arguments.label,
+    )
+
+
+def resolved(asked: Asked, arguments: Namespace, broker: "Broker") -> Request | None:
+    if not asked.request:
+        return None
+    return broker.resolve(counted_out(asked.request, arguments, broker.pool, broker.unavailable))
+
+
+def wants_all(arguments: Namespace) -> bool:
+    return (arguments.gpus or "").lower() == "all"
+
+
+def counted_out(
+    request: Request, arguments: Namespace, pool: Sequence[Gpu], unavailable: Collection[str]
+) -> Request:
+    """Give `--gpus all` its number. A job never gets a mix of makers."""
+    if not wants_all(arguments):
+        return request
+    working = [gpu for gpu in pool if gpu.uuid not in unavailable] or pool
+    return replace(request, count=sum(gpu.maker == working[0].maker for gpu in working))
 
 
 def command_in(words: list[str], subcommand: str) -> list[str]:
@@ -22,7 +75,7 @@ def command_in(words: list[str], subcommand: str) -> list[str]:
 
 
 def cannot_start(program: str, environment: Mapping[str, str]) -> int | None:
-    """The exit code that a shell would give, if the program is not there to run."""
+    """If the program is not there to run, say so and return the exit code that a shell would give."""
     if shutil.which(program, path=environment.get("PATH")):
         return None
     if os.path.exists(program):
@@ -37,8 +90,32 @@ def cannot_start(program: str, environment: Mapping[str, str]) -> int | None:
     return 127
 
 
-def assignment(text: str) -> tuple[str, str]:
-    """For --env."""
+def count_of(flag: str, text: str | None, default: int, least: int = 1, most: int = 10_000) -> int:
+    return default if text is None else parse_flag(flag, text, lambda own: parse_count(own, most, least))
+
+
+def _request(arguments: Namespace, options: Options) -> Request | None:
+    count = 1 if wants_all(arguments) else count_of("--gpus", arguments.gpus, 1, least=0, most=1000)
+    if not count and arguments.subcommand != "submit":
+        raise Refusal("--gpus '0': give a number of GPUs, 1 or more. To name GPU 0, write --devices 0.")
+    if not count:
+        for name in filter(vars(arguments).get, _ONLY_WITH_GPUS):
+            raise Refusal(
+                f"{options.flag(name)} is for a job that holds GPUs. Leave it out, or with --gpus 0 pass it "
+                f"to the workflow or batch that you submit."
+            )
+        return None
+    memory = (
+        None if arguments.gpu_mem is None else parse_flag("--gpu-mem", arguments.gpu_mem, parse_mib) or None
+    )
+    slots = options.jobs_per_gpu if arguments.jobs_per_gpu else None
+    # A job that says how much memory it needs takes no slot, unless it asks for one too.
+    share = Fraction(0) if memory and not slots else Fraction(1, slots or 1)
+    declared = arguments.gpu_mem.strip() if memory else None
+    return Request(count, (), share, memory, declared=declared, busy_mib=options.tolerated_mib)
+
+
+def _assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not name or not equals:
         raise Refusal(f"--env '{plain(text)}': write it as NAME=VALUE.")
@@ -47,26 +124,10 @@ def assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
-def count_of(flag: str, text: str | None, default: int, least: int = 1, most: int = 10_000) -> int:
-    return default if text is None else parse_flag(flag, text, lambda own: parse_count(own, most, least))
-
-
-def seconds_of(runtime: str | None) -> float | None:
-    return None if runtime is None else parse_flag("--runtime", runtime, parse_limit)
-
-
-def wants_all(gpus: str | None) -> bool:
-    return (gpus or "").lower() == "all"
-
-
-def all_of(pool: Sequence[Gpu], unavailable: Sequence[str]) -> int:
-    """How many GPUs `--gpus all` stands for. A job never gets a mix."""
-    working = [gpu for gpu in pool if gpu.uuid not in unavailable] or pool
-    return sum(gpu.maker == working[0].maker for gpu in working)
-
-
-def request_for(count: int, gpu_mem: str | None, jobs_per_gpu: int | None) -> Request:
-    """A job that says how much memory it needs takes no slot, unless it asks for one too."""
-    memory = None if gpu_mem is None else parse_flag("--gpu-mem", gpu_mem, parse_mib) or None
-    share = Fraction(0) if memory and not jobs_per_gpu else Fraction(1, jobs_per_gpu or 1)
-    return Request(count, (), share, memory, declared=gpu_mem.strip() if gpu_mem and memory else None)
+def _refuse_choice_of_gpu(command: list[str]) -> None:
+    if command and os.path.basename(command[0]) in ("env", "nohup", "time", "nice"):
+        for word in command[1:]:
+            if word.partition("=")[0] in CHOOSING_VARIABLES:
+                raise Refusal(
+                    f"'{plain(word)}' would send the job to GPUs that it has not leased. Use --devices."
+                )

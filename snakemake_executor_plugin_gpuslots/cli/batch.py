@@ -16,12 +16,14 @@ from typing import NamedTuple
 
 from ..broker.broker import Broker
 from ..engine.loop import PATIENCE_FOR_A_GPU
+from ..history.file import of_batch
 from ..model.errors import Refusal, about
 from ..model.job import Spec
 from ..model.steering import Selection
 from ..model.text import counted, job_label, plain, shortened
 from ..plain_jobs.batch import Batch, Pace
 from ..plain_jobs.batch_folder import BatchFolder
+from ..plain_jobs.submission import Asked
 from ..processes.output import prepare_log_dir
 from ..recipes import Recipe
 from ..recipes.config import MAX_FILE_BYTES
@@ -31,8 +33,8 @@ from ..recipes.lines import read_lines
 from ..report import words
 from ..settings.table import Options
 from . import messages
-from .asking import all_of, cannot_start, count_of, request_for, wants_all
-from .submit import plain_submission, submit
+from .asking import cannot_start, count_of, read, resolved
+from .submit import submission_of, submit
 
 _LEAST_CORES = 64  # unless threads are declared, GPUs should be what limits a batch
 _QUIET_SECONDS = 2  # for which we read a pipe before we say so
@@ -69,11 +71,17 @@ class _Call:
         self._arguments = arguments
         self._options = options
         self._kind = _kind(arguments)
+        self._asked = read(arguments, options, arguments.command)
         self._pace = _pace(arguments)
         self._piped = _read_if_piped(arguments.file)
         self._file_stamp = _stamp(arguments.file)
         self._recipe = self._read()
-        self._folder = BatchFolder(self._recipe, self._kind is _JOB_LIST, self._kind is _TABLE)
+        self._folder = BatchFolder(
+            self._recipe,
+            of_batch(self._recipe.outdir, messages),
+            self._kind is _JOB_LIST,
+            self._kind is _TABLE,
+        )
         self._again = self._to_run_again()
         self._broker = Broker(options, messages, PATIENCE_FOR_A_GPU)
 
@@ -91,8 +99,8 @@ class _Call:
             saved = self._folder.save(self._piped)
             command[command.index(self._arguments.file, 5)] = "-"
             command = ["sh", "-c", 'exec "$@" < "$0"', saved, *command]
-        label = f"batch {'-' if self._piped else os.path.basename(self._arguments.file)}"
-        return submit(plain_submission(command, {}, label), self._options)
+        label = self._asked.label or f"batch {'-' if self._piped else os.path.basename(self._arguments.file)}"
+        return submit(submission_of(command, Asked(label=label)), self._options)
 
     def run(self) -> int:
         recipe = self._recipe
@@ -110,7 +118,7 @@ class _Call:
                 )
                 return 0
             prepare_log_dir(recipe.logdir, "--log-dir", mode=0o700)  # their names hold arguments
-            batch = Batch(recipe, folder, self._broker, self._pace)
+            batch = Batch(recipe, folder, self._broker, self._pace, self._asked)
             if not batch.run(names, self._kind.rule, spec or self._spec()):
                 return _explain(batch)
         self._tell_of_success()
@@ -149,25 +157,8 @@ class _Call:
         return names
 
     def _spec(self) -> Spec:
-        arguments = self._arguments
-        options = self._options
-        broker = self._broker
-        if wants_all(arguments.gpus):
-            count = all_of(broker.pool, list(broker.unavailable))
-        else:
-            count = count_of("--gpus", arguments.gpus, 1, most=1000)
-        slots = options.jobs_per_gpu if arguments.jobs_per_gpu else None
-        request = request_for(count, arguments.gpu_mem, slots)
-        with about(f"the jobs of {plain(arguments.file)} cannot run"):
-            request = broker.resolve(request)
-        return Spec(
-            request,
-            auto=options.jobs_per_gpu is None and count == 1 and not request.memory_mib,
-            time_limit=options.time_limit,
-            grace=options.grace,
-            preemptible=options.preemptible,
-            in_order=True,
-        )
+        with about(f"the jobs of {plain(self._arguments.file)} cannot run"):
+            return self._asked.spec(resolved(self._asked, self._arguments, self._broker))
 
     def _tell_of_other_prologue(self, to_run: set[str]) -> None:
         done = (name for name in self._recipe.jobs if name not in to_run)
@@ -200,7 +191,7 @@ def _explain(batch: Batch) -> int:
         messages.error(
             f"`{shortened(job.command or '', _MAX_SHOWN)}` {words.what_happened(outcome).rstrip('.')}.{log}"
         )
-    return 130 if batch.engine.launcher.interrupts else 1
+    return 130 if batch.engine.interrupts else 1
 
 
 def _kind(arguments: Namespace) -> _Kind:
@@ -222,7 +213,7 @@ def _kind(arguments: Namespace) -> _Kind:
 def _pace(arguments: Namespace) -> Pace:
     threads = count_of("--threads", arguments.threads, 0)
     cores = count_of("--cores", arguments.cores, max(len(os.sched_getaffinity(0)), threads or _LEAST_CORES))
-    return Pace(cores, min(threads or 1, cores), count_of("--retries", arguments.retries, 0, least=0))
+    return Pace(cores, min(threads or 1, cores))
 
 
 def _read_if_piped(path: str) -> bytes | None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from ..model.errors import Refusal
 from ..model.text import plain
 from ..processes.causes import shell_code
-from ..processes.supervised import Supervised, is_passed_on
+from ..processes.supervised import Supervised
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _PATIENCE_SECONDS = 5  # for a command to answer SIGINT or SIGHUP in its own way
@@ -21,7 +21,7 @@ _FROM_TERMINAL = 0x80  # SI_KERNEL
 class Children:
     """They stay in our process group, so that the terminal, Ctrl-C and Ctrl-Z reach them by themselves.
 
-    Create this before any thread: a thread that had not blocked the signals would take them.
+    Every other thread must block those signals before the first command starts, or it would take them.
     """
 
     def __init__(self, is_kernel: bool = False) -> None:
@@ -29,17 +29,18 @@ class Children:
         self._is_kernel = is_kernel
         self.running: list[Supervised] = []
         self._signals = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, we could not wait for a child
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        self.exit_code = 0  # of the first command that failed
         self._ctrl_c = False
         self._interactive = False
 
     def start(self, command: Sequence[str], start: Callable[..., Supervised]) -> Supervised:
         """`start` takes the command, and options for `Supervised`."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         try:
             child = start(
                 command,
-                inherited=_other_descriptors(),
+                close_fds=False,  # Our caller may have passed us some, as for `<(...)`.
                 patience=_PATIENCE_SECONDS,
                 blocked_signals=list(self._mask),
             )
@@ -51,19 +52,18 @@ class Children:
         self.running.append(child)
         return child
 
-    def wait(self, cancelled: Callable[[], bool] = bool) -> tuple[int, Supervised | None]:
+    def wait(self) -> tuple[int, Supervised | None]:
         """The first failure's exit code and command, or 0 and None. Only success may leave a process."""
         while self.running:
             ended = self._poll()
             self._pass_on_signals()
-            if cancelled():
-                for child in self.running:
-                    child.terminate()
             for child in ended:
                 self.running.remove(child)
-                if code := child.wait():
+                child.wait()
+                if child.ending and child.ending.returncode:
+                    self.exit_code = shell_code(child.ending.returncode)
                     self._end_all()
-                    return shell_code(code), child
+                    return self.exit_code, child
         return 0, None
 
     def exit_like(self, code: int) -> int:
@@ -123,11 +123,6 @@ def is_a_kernel(command: Sequence[str]) -> bool:
                     if b'"iopub_port"' in file.read():
                         return True
     return False
-
-
-def _other_descriptors() -> list[int]:
-    """Those that our caller passed us, as for `<(...)`."""
-    return [fd for fd in map(int, os.listdir("/proc/self/fd")) if fd > 2 and is_passed_on(fd)]
 
 
 def _reads_keys() -> bool:

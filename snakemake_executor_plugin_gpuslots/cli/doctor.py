@@ -176,7 +176,7 @@ def _trial_workflow() -> dict[str, str | None]:
 
 def _supervisor() -> Check:
     try:
-        if Supervised([sys.executable, "-ISc", _TRIAL_COMMAND], os.environ, patience=0).wait() == 7:
+        if Supervised([sys.executable, "-ISc", _TRIAL_COMMAND], os.environ).wait() == 7:
             return Check("supervisor", "ok", "A command with a thread and an orphan ran under one.")
         why = "it lost a command's exit code"
     except OSError as error:

@@ -13,7 +13,6 @@ from ..broker.broker import Broker
 from ..engine.attempt import Attempt
 from ..gpus import probe
 from ..gpus.backend import Reading, Unlisted
-from ..gpus.monitor import Monitor
 from ..gpus.owners import Attribution
 from ..ledger.directory import LedgerError
 from ..ledger.runs import live_runs, suspects_of
@@ -22,8 +21,7 @@ from ..model.gpu import Gpu
 from ..model.job import Job, Spec
 from ..model.request import Request
 from ..model.text import plain, size
-from ..planning.queue import Task
-from ..processes.launcher import Launcher
+from ..planning.queue import Queue, Task
 from ..processes.supervised import Supervised
 
 _START_SECONDS = 60
@@ -69,11 +67,20 @@ def _lease_all(broker: Broker) -> dict[str, Task]:
     """A task for each GPU that we may try, by UUID. Those that are free get their lease."""
     tasks = {}
     now = time.monotonic()
+    queue = Queue()
+    broker.serve(queue)
     try:
         for gpu in broker.pool:
             if broker.machine.backend(gpu).probe(gpu):
-                tasks[gpu.uuid] = Task([Job("gpuslots doctor", spec=Spec(Request(1, (gpu.uuid,))))])
-                broker.queue.add(tasks[gpu.uuid], now)
+                tasks[gpu.uuid] = Task(
+                    [
+                        Job(
+                            "gpuslots doctor",
+                            spec=Spec(Request(1, (gpu.uuid,), busy_mib=broker.options.tolerated_mib)),
+                        )
+                    ]
+                )
+                queue.add(tasks[gpu.uuid], now)
         broker.admit(free={})
     finally:
         broker.withdraw()
@@ -119,7 +126,8 @@ class _Trial:
         self._machine = broker.machine
         self._gpu = gpu
         self._holding = broker.held[job]
-        self._attempt = Attempt(job, broker, Launcher(), Monitor(broker.messages))
+        self._attempt = Attempt(job, broker)
+        job.grant = self._attempt.grant
         self._before = self._read()
 
     def run(self) -> _Finding:

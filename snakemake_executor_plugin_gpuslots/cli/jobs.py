@@ -8,17 +8,19 @@ import time
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 
-from ..model.arguments import among
-from ..model.errors import Refusal
+from ..model.arguments import among, harmless
 from ..model.job import State
-from ..model.text import duration, plain, shortened
-from ..plain_jobs.submission import Submitted
+from ..model.run import Kind
+from ..model.steering import Order
+from ..model.text import counted, duration, plain, shortened
+from ..plain_jobs.selection import select
+from ..plain_jobs.store import Store
+from ..plain_jobs.submission import NO_RUNNER, Submitted
 from ..report.words import progress
 from ..settings.table import Options
-from .steer import Runs, described, own
-from .submitted import OwnQueue, in_state
+from .failures import by_error
+from .runs import Runs, described
 
 _SHOWN = 15  # without --all: of the jobs that have ended, and of those that wait
 _MOST_COMPARED = 50  # jobs whose variables we compare
@@ -26,32 +28,57 @@ _CHANGE_BY_THEMSELVES = {"_", "OLDPWD", "PWD", "SHLVL"}
 
 
 def main(arguments: Namespace, options: Options) -> int:
-    queue = OwnQueue(options)
-    jobs = queue.jobs()
-    reasons = queue.reasons(jobs)
+    runs = Runs(options)
+    runs.fold_in_ends()
+    is_narrowed = arguments.job or arguments.failed
+    order = Order("jobs", arguments.job, arguments.failed, os.getcwd() if is_narrowed else None)
+    jobs, elsewhere = select(runs.store, order, ended_too=True) if runs.has_queue else ([], [])
+    reasons = reasons_of(jobs, runs)
     if arguments.json:
-        listed = [_as_json(job, queue, reasons) for job in jobs]
-        print(json.dumps({"version": 1, "jobs": listed}))
+        print(json.dumps({"version": 1, "jobs": [_as_json(job, runs.store, reasons) for job in jobs]}))
         return 0
     width = shutil.get_terminal_size().columns
-    lines = _table(jobs if arguments.all else _most_recent(jobs), queue, reasons, width)
-    for note in [*_summary(jobs, queue, arguments.all), *_other_runs(options)]:
+    shown = jobs if arguments.all else _most_recent(jobs)
+    lines = _table(shown, runs.store, reasons, width) if shown else []
+    notes = [*by_error(jobs), *_summary(jobs, len(shown), runs, is_narrowed)]
+    if elsewhere:
+        notes.append(f"{counted(len(elsewhere), 'more job')} in other directories would match.")
+    for note in notes:
         lines += textwrap.wrap(note, width, subsequent_indent="  ")
-    print("\n".join(lines))
+    print("\n".join([*lines, *(shortened(line, width) for line in _other_runs(runs))]))
     return 0
 
 
-def _as_json(job: Submitted, queue: OwnQueue, reasons: Mapping[int, str]) -> dict[str, object]:
+def reasons_of(jobs: list[Submitted], runs: Runs) -> dict[int, str]:
+    """Say why each of those that wait does, by id."""
+    waiting = {job.id: job for job in jobs if job.state is State.WAITING}
+    unfinished = {job.id for job in jobs if not job.state.is_final}
+    known = runs.runner.reasons if runs.runner else {}
+    otherwise = known.get("", "the runner has yet to look at it" if runs.is_served else NO_RUNNER)
+    reasons = {}
+    for job in waiting.values():
+        awaited = min(unfinished.intersection(job.submission.after), default=None)
+        why = f"it runs after job {awaited}" if awaited else known.get(job.submission.kind, otherwise)
+        reasons[job.id] = f"{why}; {job.reason}" if job.reason else why
+    return reasons
+
+
+def _as_json(job: Submitted, store: Store, reasons: Mapping[int, str]) -> dict[str, object]:
     return {
         "id": job.id,
+        "label": job.submission.name,
         "state": job.state,
         "command": job.submission.command,
         "directory": job.submission.directory,
         "gpus": [] if job.state is State.WAITING else job.gpus,
         "exit_code": job.exit_code,
         "seconds": _seconds(job),
+        "submitted": job.submitted,
+        "started": job.started,
+        "ended": job.ended,
+        "after": job.submission.after,
         "attempts": job.attempts,
-        "log": queue.store.log(job.id, job.submission),
+        "log": store.log(job.id, job.submission),
         "reason": reasons.get(job.id, job.reason),
     }
 
@@ -63,32 +90,30 @@ def _seconds(job: Submitted) -> float | None:
 
 
 def _most_recent(jobs: list[Submitted]) -> list[Submitted]:
-    """And those that go next. Of those that have ended, failures matter most."""
+    """Return the last that ended, the last that failed, those that run and those that go next."""
     ended = [job for job in jobs if job.state.is_final]
-    waiting = sorted(in_state(jobs, State.WAITING), key=lambda job: -job.priority)
-    failed = in_state(ended, State.FAILED)
-    shown = [*ended[-_SHOWN:], *failed[-_SHOWN:], *in_state(jobs, State.RUNNING), *waiting[:_SHOWN]]
+    failed = [job for job in ended if job.has_failed]
+    running = [job for job in jobs if job.state is State.RUNNING]
+    waiting = sorted((job for job in jobs if job.state is State.WAITING), key=lambda job: -job.priority)
+    shown = [*ended[-_SHOWN:], *failed[-_SHOWN:], *running, *waiting[:_SHOWN]]
     return sorted({job.id: job for job in shown}.values(), key=lambda job: job.id)
 
 
-def _table(jobs: list[Submitted], queue: OwnQueue, reasons: Mapping[int, str], width: int) -> list[str]:
-    if not jobs:
-        return []
+def _table(jobs: list[Submitted], store: Store, reasons: Mapping[int, str], width: int) -> list[str]:
+    # rich would take longer to import than all the rest of this command takes to run.
     rows = [("ID", "State", "GPUs", "Time"), *map(_figures, jobs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    fronts = [
-        f"{number:>{widths[0]}}  {state:{widths[1]}}  {gpus:{widths[2]}}  {seconds:>{widths[3]}}  "
-        for number, state, gpus, seconds in rows
-    ]
-    room = max(20, width - len(fronts[0]))
-    descriptions = _descriptions(jobs, queue, room)
+    layout = "{{:>{}}}  {{:{}}}  {{:{}}}  {{:>{}}}".format(*widths)
+    fronts = [layout.format(*row) for row in rows]
+    room = max(20, width - len(fronts[0]) - 2)
+    descriptions = _descriptions(jobs, store, room)
     indent = " " * (widths[0] + 2)
-    lines = [f"{fronts[0]}Job"]
+    lines = [f"{fronts[0]}  Job"]
     last_reason = None
     for job, front in zip(jobs, fronts[1:], strict=True):
-        lines.append(front + shortened(descriptions[job.id], room))
+        lines.append(f"{front}  {shortened(descriptions[job.id], room)}")
         reason = reasons.get(job.id, job.reason)
-        if reason and (job.state.is_final or reason != last_reason):
+        if reason and reason != last_reason:
             lines += textwrap.wrap(plain(reason), width, initial_indent=indent, subsequent_indent=indent)
         last_reason = reason
     return [*lines, ""]
@@ -97,11 +122,10 @@ def _table(jobs: list[Submitted], queue: OwnQueue, reasons: Mapping[int, str], w
 def _figures(job: Submitted) -> tuple[str, str, str, str]:
     seconds = _seconds(job)
     gpus = "" if job.state is State.WAITING else ",".join(job.gpus)
-    state = "stopping" if job.wish and job.state is State.RUNNING else job.state.value
-    return str(job.id), state, shortened(gpus or "-", 15), "-" if seconds is None else duration(seconds)
+    return str(job.id), job.state, shortened(gpus or "-", 15), "-" if seconds is None else duration(seconds)
 
 
-def _descriptions(jobs: list[Submitted], queue: OwnQueue, room: int) -> dict[int, str]:
+def _descriptions(jobs: list[Submitted], store: Store, room: int) -> dict[int, str]:
     """Its command if that fits and tells it apart, or else just what does."""
     alike = defaultdict(list)
     for job in jobs:
@@ -114,21 +138,27 @@ def _descriptions(jobs: list[Submitted], queue: OwnQueue, room: int) -> dict[int
             descriptions |= {job.id: command for job, command in zip(group, commands, strict=True)}
             continue
         traits = [
-            _traits(job, queue, with_variables=not are_distinct and len(jobs) <= _MOST_COMPARED)
+            _traits(job, store, with_variables=not are_distinct and len(jobs) <= _MOST_COMPARED)
             for job in group
         ]
         differing = _differing(traits)
         for job, its in zip(group, traits, strict=True):
-            words = [f"{key}={value}" for key, value in among(its, differing).items()]
+            words = [_in_words(job, key, value) for key, value in among(its, differing).items()]
             plainly = name if job.submission.label else job.submission.as_typed
             descriptions[job.id] = " ".join([name, *words]) if words else plainly
     return descriptions
 
 
-def _traits(job: Submitted, queue: OwnQueue, with_variables: bool) -> dict[str, str]:
+def _in_words(job: Submitted, name: str, value: str) -> str:
+    """A variable's value may be a secret, unless it is a short number."""
+    is_variable = name in job.submission.assignments or name not in {"in", *job.submission.options}
+    return name if is_variable and not harmless({name: value}) else f"{name}={value}"
+
+
+def _traits(job: Submitted, store: Store, with_variables: bool) -> dict[str, str]:
     traits = job.submission.options | {"in": os.path.basename(job.submission.directory)}
     if with_variables:  # as in `SEED=1 gpuslots submit ...`
-        variables = queue.store.environment(job).items()
+        variables = (store.environment(job) or {}).items()
         traits |= {name: value for name, value in variables if name not in _CHANGE_BY_THEMSELVES}
     return traits
 
@@ -138,28 +168,30 @@ def _differing(traits: list[dict[str, str]]) -> dict[str, None]:
     return {name: None for (name, _), count in counts.items() if count < len(traits)}
 
 
-def _summary(jobs: list[Submitted], queue: OwnQueue, shows_all: bool) -> list[str]:
+def _summary(jobs: list[Submitted], shown: int, runs: Runs, is_narrowed: bool) -> list[str]:
+    counts = Counter(job.state for job in jobs)
+    notes = [", ".join(f"{counts[state]} {state}" for state in State if counts[state]) + "."]
     if not jobs:
-        notes = ["You have no submitted jobs. `gpuslots submit COMMAND` queues one."]
-    else:
-        counts = Counter(job.state for job in jobs)
-        notes = [", ".join(f"{counts[state]} {state}" for state in State if counts[state]) + "."]
-        if not shows_all and len(_most_recent(jobs)) < len(jobs):
-            notes[0] += " `gpuslots jobs --all` lists them all."
-    if any(not job.state.is_final for job in jobs) and not queue.runner:
+        notes = [
+            "No job matches."
+            if is_narrowed
+            else "You have no submitted jobs. `gpuslots submit COMMAND` queues one."
+        ]
+    elif shown < len(jobs):
+        notes[0] += " `gpuslots jobs --all` lists them all."
+    if not runs.has_queue:
+        return notes
+    if runs.store.why_read_only:
+        notes.append(runs.store.why_read_only)
+    elif any(not job.state.is_final for job in jobs) and not runs.is_served:
         notes.append("No runner is serving the queue. `gpuslots wait` or `gpuslots submit` starts one.")
-    if queue.exists and (limit := queue.store.limit) is not None:
+    if (limit := runs.store.limit) is not None:
         notes.append(f"The queue's limit on GPUs is {limit}, until `gpuslots limit all --run queue`.")
     return notes
 
 
-def _other_runs(options: Options) -> list[str]:
-    width = shutil.get_terminal_size().columns
-    with suppress(Refusal):  # a broken ledger must not hide the jobs
-        runs = Runs(options)
-        lines = [f"Also {described(run)}: {progress(run)}" for run in own(runs.workflows)]
-        lines += [
-            f"Also `gpuslots run` with PID {run.pid}: {plain(run.name)}" for run in own(runs.commands())
-        ]
-        return [shortened(line, width) for line in lines]
-    return []
+def _other_runs(runs: Runs) -> list[str]:
+    lines = [f"Also {described(run)}: {progress(run)}" for run in runs.own(Kind.WORKFLOW)]
+    return lines + [
+        f"Also `gpuslots run` with PID {run.pid}: {plain(run.name)}" for run in runs.own(Kind.COMMAND)
+    ]

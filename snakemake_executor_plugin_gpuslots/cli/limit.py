@@ -1,31 +1,59 @@
 """`gpuslots limit`: change how many GPUs a live run, or the queue of submitted jobs, may hold."""
 
+import os
 import re
 from argparse import Namespace
+from pathlib import Path
 
+from ..history.file import FOLDER
+from ..ledger.mailbox import Silence
+from ..ledger.runs import directory_key
 from ..model.errors import Refusal
+from ..model.run import Kind, Run
 from ..model.steering import Order
-from ..model.text import counted, plain
+from ..model.text import plain
 from ..settings.table import Options
-from .steer import Runs, show
+from .runs import Runs, choice, described, why_silent
 
 
 def main(arguments: Namespace, options: Options) -> int:
     text = arguments.gpus.strip().lower()
     if not re.fullmatch("all|[0-9]{1,4}", text):
         raise Refusal(f"limit '{plain(text)}': give a number of GPUs, 0 to pause, or all to lift the limit.")
-    limit = None if text == "all" else int(text)
     runs = Runs(options)
-    if runs.mean_the_queue(arguments.run):
-        runs.queue.store.set_limit(limit)
-        print(_of_queue(limit))
-        return 0
-    run = runs.choose_to_change(arguments.run)
-    return show(run, runs.ask(run, Order("limit", limit=limit)))
+    run = _usual(runs) if arguments.run is None else runs.named(arguments.run)
+    ((_, answer),) = runs.ask([run], Order("limit", limit=None if text == "all" else int(text)))
+    if isinstance(answer, Silence) or answer.error:
+        raise Refusal(why_silent(run, answer) if isinstance(answer, Silence) else plain(answer.error or ""))
+    if run.kind is not Kind.QUEUE:
+        print(f"In {described(run)}:")
+    print(*map(plain, answer.done), sep="\n")
+    for inner in runs.own(Kind.WORKFLOW) if run.kind is Kind.QUEUE else ():
+        if inner.job_id:
+            print(
+                f"Job {inner.job_id} is a batch or a workflow, which has a limit of its own. "
+                f"To set that, use `gpuslots limit {text} --run {inner.short_id}`."
+            )
+    return 0
 
 
-def _of_queue(limit: int | None) -> str:
-    if limit is None:
-        return "The limit on your queue of submitted jobs is lifted."
-    effect = f"holds at most {counted(limit, 'GPU')}" if limit else "is paused"
-    return f"Your queue of submitted jobs {effect} until `gpuslots limit all`. Jobs that are running finish."
+def _usual(runs: Runs) -> Run:
+    """Choose the run of this directory, or else the user's only run, or else their queue."""
+    here = runs.here() if runs.own(Kind.WORKFLOW) or not runs.has_queue else []
+    found = here or runs.own(Kind.WORKFLOW)
+    if found[1:]:
+        raise choice("several runs could be meant", found)
+    if found and not here and _is_in_another_project(found[0]):
+        raise choice("no run of this directory is live, but you have one elsewhere", found)
+    return found[0] if found else runs.queue
+
+
+def _is_in_another_project(run: Run) -> bool:
+    """There the user means that project's run, though it may just have ended."""
+    here = Path.cwd()
+    for folder in [here, *here.parents]:
+        if directory_key(str(folder)) in run.directories:
+            return False
+        if os.path.exists(folder / FOLDER):
+            return True
+    return False

@@ -1,5 +1,6 @@
 """`gpuslots logs`: print a job's output."""
 
+import os
 import shutil
 import sys
 import time
@@ -10,17 +11,20 @@ from pathlib import Path
 
 import psutil
 
-from ..history.file import History, PastRun, runs_in
+from ..history.file import FOLDER, History, PastRun
 from ..model.errors import Refusal
 from ..model.job import Outcome, State
-from ..model.steering import Selection
+from ..model.run import Kind
+from ..model.steering import Order, Selection, ids_in
 from ..model.terms import Terms
 from ..model.text import plain, some_of
+from ..plain_jobs.selection import no_such_job, select
 from ..plain_jobs.submission import Submitted
+from ..processes.orphan import runs_with_their_ends
 from ..settings.table import Options
 from . import messages
-from .steer import QUEUE, Runs, own
-from .submitted import OwnQueue, are_numbers
+from .jobs import reasons_of
+from .runs import QUEUE, Runs
 
 _POLL_SECONDS = 0.1
 
@@ -28,33 +32,41 @@ _POLL_SECONDS = 0.1
 def main(arguments: Namespace, options: Options) -> int:
     runs = Runs(options)
     words = arguments.job
-    if not are_numbers(words) and arguments.run != QUEUE:
+    ids = ids_in(words)
+    if not ids and arguments.run != QUEUE:
         directory = _directory_of_run(runs, arguments.run)
         if found := _in_history(directory, Selection.of(words), arguments.run):
             return _of_run(*found, directory, arguments.follow)
-    if not are_numbers(words) and not runs.queue.exists:
+    if ids and not runs.has_queue:
+        raise no_such_job(ids[0])
+    runs.fold_in_ends()
+    order = Order("logs", words, directory=None if arguments.run else os.getcwd())
+    jobs, elsewhere = select(runs.store, order, ended_too=True) if runs.has_queue else ([], [])
+    if not jobs:
+        others = f" Elsewhere there is {some_of([job.title for job in elsewhere])}." if elsewhere else ""
         raise Refusal(
             f"no job that has started here matches '{plain(' '.join(words))}'. Write RULE NAME=VALUE in the "
-            "directory of a workflow or batch, or give a submitted job's id."
+            f"directory of a workflow or batch, or give a submitted job's id. "
+            f"A `gpuslots run` has no log.{others}"
         )
-    if runs.commands_named(words):
-        raise Refusal("that is a `gpuslots run`, whose output goes to the terminal where it was started.")
-    jobs = runs.queue.named(words, ended_too=True)
     if jobs[1:]:
         raise Refusal(
             f"{len(jobs)} submitted jobs match. Give one id of {some_of([str(job.id) for job in jobs])}."
         )
-    return _of_submitted(jobs[0], runs.queue, arguments.follow)
+    return _of_submitted(jobs[0], runs, arguments.follow)
 
 
-def _of_submitted(job: Submitted, queue: OwnQueue, follows: bool) -> int:
-    path = Path(queue.store.log(job.id, job.submission))
+def _of_submitted(job: Submitted, runs: Runs, follows: bool) -> int:
+    path = Path(runs.store.log(job.id, job.submission))
 
     def has_ended() -> bool:
-        return queue.by_ids([str(job.id)])[0].state.is_final
+        if not runs.is_served:
+            Runs(runs.options).fold_in_ends()
+        now = runs.store.find(job.id)
+        return not now or now.state.is_final
 
     if job.state is State.WAITING:
-        messages.say(f"job {job.id} waits: {queue.reasons([job])[job.id]}.")
+        messages.say(f"job {job.id} waits: {reasons_of([job], runs)[job.id]}.")
     elif not job.attempts:
         messages.say(f"job {job.id} never started: {job.reason or f'it was {job.state}'}")
     elif job.state.is_final and not path.exists():
@@ -65,15 +77,16 @@ def _of_submitted(job: Submitted, queue: OwnQueue, follows: bool) -> int:
 
 def _directory_of_run(runs: Runs, wanted: str | None) -> Path:
     """This one, unless the run that is meant works in another."""
-    if wanted is not None or (len(own(runs.workflows)) == 1 and not runs.is_in_a_project()):
+    own = runs.own(Kind.WORKFLOW)
+    if wanted is not None or (len(own) == 1 and not os.path.exists(FOLDER)):
         with suppress(Refusal, psutil.Error):
-            return Path(psutil.Process(runs.choose(wanted).pid).cwd())
+            return Path(psutil.Process((own[0] if wanted is None else runs.named(wanted)).pid).cwd())
     return Path.cwd()
 
 
 def _in_history(directory: Path, selection: Selection, run_id: str | None) -> tuple[PastRun, Outcome] | None:
     """In the last run that has started such a job."""
-    runs = runs_in(directory, messages)
+    runs = runs_with_their_ends(directory, messages)
     if run_id:
         runs = [run for run in runs if run.id.startswith(run_id) or str(run.begin.pid) == run_id]
     for run in reversed(runs):

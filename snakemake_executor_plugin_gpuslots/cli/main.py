@@ -20,6 +20,15 @@ from .parser import parse
 # A broken settings file must not hide the machine, or keep anyone from steering a live run.
 _NEED_SOUND_SETTINGS = ("run", "batch", "submit", "usage")
 _READ_NO_SETTINGS = ("launch", "recipe", "doctor")
+_FOR_THE_WHOLE_QUEUE = "It would hold for all submitted jobs, so it goes into the machine's settings file."
+_CANNOT_START_AGAIN = "It cannot start its command again. Use `gpuslots submit` for that."
+# The fixes for options that other schedulers or other commands have.
+_ELSEWHERE = {
+    "--time": "Did you mean --time-limit?",
+    "--max-gpus": "For submitted jobs, use `gpuslots limit N --run queue`.",
+    **dict.fromkeys(["--stagger", "--keep-for", "--lock-pattern"], _FOR_THE_WHOLE_QUEUE),
+    **dict.fromkeys(["--retries", "--preemptible"], _CANNOT_START_AGAIN),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,8 +66,9 @@ def _run(arguments: argparse.Namespace, unknown: list[str]) -> int:
     if arguments.subcommand not in _READ_NO_SETTINGS:
         strict = arguments.subcommand in _NEED_SOUND_SETTINGS or vars(arguments).get("free", False)
         options = with_machine_settings(options, messages.warn, strict)
+    module = "steer" if arguments.subcommand in ("cancel", "requeue", "prioritize") else arguments.subcommand
     # Only the chosen command is imported, so that `run` does not pay for rich or Jinja.
-    code: int = import_module(f"{__package__}.{arguments.subcommand}").main(arguments, options)
+    code: int = import_module(f"{__package__}.{module}").main(arguments, options)
     sys.stdout.flush()
     return code
 
@@ -97,6 +107,8 @@ def _not_an_option(word: str, arguments: argparse.Namespace) -> Refusal:
         for name in vars(arguments).keys()
         - {"subcommand", "command", "file", "job", "name", "ids", "attached"}
     ]
+    if fix := _ELSEWHERE.get(typed) if arguments.subcommand in ("run", "submit", "batch") else None:
+        return Refusal(f"`{command}` has no option '{typed}'. {fix}")
     close = difflib.get_close_matches(typed.replace("gpuslots-", ""), flags, n=1, cutoff=0.75)
     fix = f"Did you mean {close[0]}?" if close else f"See `{command} --help`."
     return Refusal(f"`{command}` has no option '{plain(typed)}'. {fix}")

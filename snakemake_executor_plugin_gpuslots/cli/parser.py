@@ -1,7 +1,6 @@
 """The commands, their options and their help."""
 
 import argparse
-from contextlib import redirect_stderr, suppress
 from functools import cache
 from typing import Any
 
@@ -30,16 +29,6 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
         if arguments.file is None:
             build_parser().error("batch needs a FILE, or - to read its commands from stdin")
     return arguments, unknown
-
-
-def command_of_run(words: list[str]) -> list[str]:
-    """The command in the words of a live `gpuslots run`."""
-    if "run" not in words:
-        return []
-    with suppress(SystemExit), redirect_stderr(None):
-        command: list[str] = build_parser("run").parse_known_args(words[words.index("run") :])[0].command
-        return command[1:] if command[:1] == ["--"] else command
-    return []
 
 
 @cache
@@ -88,7 +77,16 @@ def _status(commands: Any) -> None:
     form.add_argument("--free", action="store_true", help="Print the idle GPUs that you may use, like 0,2.")
 
 
-def _one_command(parser: argparse.ArgumentParser) -> None:
+def _job_options(parser: argparse.ArgumentParser, has_retries: bool = True) -> None:
+    parser.add_argument(
+        "--gpus",
+        metavar="N|all",
+        help="How many GPUs. `submit` takes 0 for a script that leases its own. Default: 1.",
+    )
+    if has_retries:
+        parser.add_argument(
+            "--retries", metavar="N", help="Try a failed job again, up to N times. Default: 0."
+        )
     parser.add_argument(
         "--gpu-mem", metavar="SIZE", help="Book this much of each GPU (like 8GB), and share the rest."
     )
@@ -108,7 +106,6 @@ def _one_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--label", metavar="TEXT", help="What `status` calls the job. Default: its script or program."
     )
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def _run(commands: Any) -> None:
@@ -119,13 +116,8 @@ def _run(commands: Any) -> None:
         "Exits as the command does; with 124 after --timeout or --time-limit; with 2 for a refusal.",
         "gpuslots run [options] -- COMMAND [ARGUMENT ...]",
     )
-    run.add_argument("--gpus", metavar="N|all", help="How many GPUs. Default: 1.")
-    run.add_argument(
-        "--jobs-per-gpu",
-        metavar="N",
-        help="Take 1/N of each GPU, and share the rest. Default: 1, the whole GPU.",
-    )
-    _one_command(run)
+    _job_options(run, has_retries=False)
+    run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def _submit(commands: Any) -> None:
@@ -136,21 +128,27 @@ def _submit(commands: Any) -> None:
         "It runs later with this directory and these variables, also after you have logged out.",
         "gpuslots submit [options] [--] COMMAND [ARGUMENT ...]",
     )
+    _job_options(submit)
+    submit.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     submit.add_argument(
-        "--gpus",
-        metavar="N|all",
-        help="How many GPUs. 0 is for a workflow or batch that leases its own. Default: 1.",
+        "--after",
+        metavar="ID",
+        action="append",
+        default=[],
+        help="Start once these jobs are done, like 3,5-9.",
     )
-    _one_command(submit)
-    submit.add_argument("--retries", metavar="N", help="Try it again if it fails, up to N times. Default: 0.")
     submit.add_argument(
         "--log", metavar="FILE", help="Append its output to this file, which we never delete."
     )
 
 
 def _submitted(commands: Any) -> None:
-    jobs = _command(commands, "jobs", "list your submitted jobs", "It changes and starts nothing.")
+    jobs = _command(commands, "jobs", "list your submitted jobs", "It starts nothing.")
     jobs.add_argument("--all", action="store_true", help="List them all, not just the last and the next few.")
+    jobs.add_argument("--failed", action="store_true", help="List those that failed or were interrupted.")
+    jobs.add_argument(
+        "job", metavar="JOB", nargs="*", help="List only these: ids, a label or words like seed=3."
+    )
     _json(jobs)
     wait = _command(
         commands,
@@ -173,16 +171,14 @@ def _batch(commands: Any) -> None:
         "gpuslots batch FILE [options] [-- COMMAND [ARGUMENT ...]]",
     )
     batch.add_argument("file", metavar="FILE", nargs="?", help=argparse.SUPPRESS)
+    _job_options(batch)
     for flags, metavar, text in (
-        (["--gpus"], "N|all", "GPUs for each job. Default: 1."),
-        (["--gpu-mem"], "SIZE", "Book this much of each GPU (like 8GB), and share the rest."),
         (["--threads"], "N", "Cores for each job, which also sets OMP_NUM_THREADS. Default: 1."),
         (
             ["-j", "--cores"],
             "N",
             "Cores for all jobs together. Default: the machine's with --threads, else at least 64.",
         ),
-        (["--retries"], "N", "Try a failed job again, up to N times. Default: 0."),
         (["--outdir"], "DIR", "Where logs, results and the record of what is done go. Default: in batches/."),
         (["--prologue"], "LINES", "Shell lines to run before each job, like 'source venv/bin/activate'."),
         (["--columns"], "A,B", "The names of a table's columns, if it has no header."),
@@ -230,8 +226,8 @@ def _launch(commands: Any) -> None:
 
 def _steering(commands: Any) -> None:
     def add(name: str, summary: str, details: str = "", takes_job: bool = True) -> argparse.ArgumentParser:
-        which = "It acts on the run of this directory, or else on your only run, or else on your queue."
-        parser = _command(commands, name, summary, f"{details} {which}".lstrip())
+        which = "Words mean the jobs of this directory and below, in all your runs." if takes_job else ""
+        parser = _command(commands, name, summary, f"{details} {which}".strip())
         parser.add_argument(
             "--run", metavar="ID", help="The run's id as `gpuslots status` shows it, its PID, or `queue`."
         )
@@ -239,24 +235,33 @@ def _steering(commands: Any) -> None:
             parser.add_argument(
                 "job",
                 metavar="JOB",
-                nargs="+",
-                help="A submitted job's id; a rule and any wildcards, like `train seed=3`; or a label.",
+                nargs="+" if name in ("logs", "prioritize") else "*",
+                help="Ids, like 3 or 5-9; a rule and any wildcards, like `train seed=3`; or a label.",
             )
         return parser
 
     _json(add("queue", "list what you have running, and what will start next", takes_job=False))
     logs = add("logs", "print a job's output")
     logs.add_argument("-f", "--follow", action="store_true", help="Go on until the job has ended.")
-    add(
+    cancel = add(
         "cancel",
         "end or drop jobs, or a `gpuslots run`",
         "They are not retried, what depends on them is skipped, and all else goes on.",
     )
-    add(
+    cancel.add_argument("--all", action="store_true", help="All jobs of this directory and below.")
+    requeue = add(
         "requeue", "stop a job and start it again, or run an ended submitted job again", "It spends no retry."
     )
+    requeue.add_argument(
+        "--failed", action="store_true", help="The submitted jobs that failed or were interrupted."
+    )
     add("prioritize", "move jobs, and what they need, to the front of their run")
-    limit = add("limit", "change how many GPUs a run may hold", "Running jobs finish.", takes_job=False)
+    limit = add(
+        "limit",
+        "change how many GPUs a run may hold",
+        "Running jobs finish. It means the run of this directory, or else your only run, or else your queue.",
+        takes_job=False,
+    )
     limit.add_argument("gpus", metavar="N|all", help="0 pauses its GPU work, and all lifts the limit.")
 
 

@@ -1,6 +1,7 @@
-"""`gpuslots queue`: what a live run has running, and what it will start next."""
+"""`gpuslots queue`: what the user has running, and what will start next."""
 
 import json
+import os
 import time
 from argparse import Namespace
 
@@ -8,15 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from ..model.errors import Refusal
-from ..model.job import State
+from ..model.lease import Lease
+from ..model.run import Kind, Run
 from ..model.steering import MAX_LISTED, Answer, Listed, Order
 from ..model.stored import fields_of
 from ..model.text import counted, duration, plain, roughly, shortened
-from ..plain_jobs.submission import Submitted
 from ..report.words import progress
 from ..settings.table import Options
-from .steer import Runs, described, own
-from .submitted import OwnQueue, in_state
+from .runs import Runs, described, why_silent
 from .terminal import plain_console, table_of
 
 _SHOWN = 20  # waiting jobs
@@ -25,67 +25,83 @@ _MAX_COMMAND = 200  # characters
 
 def main(arguments: Namespace, options: Options) -> int:
     runs = Runs(options)
-    run_id, heading, answer = _ask(runs, arguments.run, options)
-    if arguments.json:
-        fields = fields_of(answer)
-        keys = ("running", "waiting", "more_running", "more_waiting")
-        print(json.dumps({"version": 1, "run": run_id} | {key: fields[key] for key in keys}, indent=2))
-        return 0
-    plain_console().print(heading)
-    _print(answer)
-    if run_id and arguments.run is None and own(runs.commands()):
-        plain_console().print(f"\n{_OF_COMMANDS}")
-        _print(runs.listing_of_commands())
-    return 0
-
-
-_OF_COMMANDS = "Your `gpuslots run` commands, which `gpuslots cancel PID` ends:"
-
-
-def _ask(runs: Runs, wanted: str | None, options: Options) -> tuple[str | None, str, Answer]:
-    """The run's id, a heading, and its jobs."""
-    queue = runs.queue
-    if not runs.mean_the_queue(wanted):
-        run = runs.choose(wanted)
-    elif runs.runner:
-        run = runs.runner
-    elif wanted or queue.jobs(unfinished_only=True):
-        return queue.store.run, "In your queue:", _from_store(queue)
-    elif own(runs.commands()):
-        return None, _OF_COMMANDS, runs.listing_of_commands()
-    else:
+    sections = _sections(runs, arguments.run, options)
+    if not sections:
         raise Refusal(
             "you have no live run, and no submitted job runs or waits. `gpuslots status` shows what runs "
             "here, and `gpuslots jobs` how your submitted jobs ended."
         )
-    answer = runs.ask(run, Order("queue"))
-    run = Runs(options).by_id(run.id) or run
-    limit = "" if run.limit is None else f" It may hold {counted(run.limit, 'GPU')}."
-    return run.id, f"In {described(run)}: {progress(run)}{limit}", answer
+    if arguments.json:
+        fields = fields_of(_joined([answer for _, answer in sections]))
+        keys = ("running", "waiting", "more_running", "more_waiting")
+        run_id = next((run.id for run, _ in sections if run), None)
+        print(json.dumps({"version": 1, "run": run_id} | {key: fields[key] for key in keys}, indent=2))
+        return 0
+    for number, (run, answer) in enumerate(sections):
+        plain_console().print(("\n" if number else "") + _heading(run))
+        _print(answer)
+    return 0
 
 
-def _from_store(queue: OwnQueue) -> Answer:
-    """Where no runner can be asked."""
-    jobs = queue.jobs(unfinished_only=True)
-    reasons = queue.reasons(jobs)
+def _sections(runs: Runs, wanted: str | None, options: Options) -> list[tuple[Run | None, Answer]]:
+    """Return one for each run, and one with no run for the jobs that are known by their PIDs."""
+    targets = _usual(runs) if wanted is None else [runs.named(wanted)]
+    sections: list[tuple[Run | None, Answer]] = []
+    singles = []
+    answered = {runs.queue.id, *(run.id for run in runs.live)}
+    answers = list(runs.ask(targets, Order("queue")))
+    fresh = {run.id: run for run in Runs(options).live}  # A run brings its figures up to date as it answers.
+    for run, answer in answers:
+        if not isinstance(answer, Answer):
+            if len(targets) == 1 and run.kind is not Kind.COMMAND:
+                raise Refusal(why_silent(run, answer))
+            answered.discard(run.id)
+        elif run.kind is Kind.COMMAND:
+            for job in [*answer.running, *answer.waiting]:
+                job.label += f" (PID {run.pid})"
+            singles.append(answer)
+        else:
+            sections.append((fresh.get(run.id, run), answer))
+    own = (lease for lease in runs.leases if lease.uid == os.geteuid() and wanted is None)
+    if orphans := [_of_lease(lease) for lease in own if lease.left_pid or lease.run not in answered]:
+        singles.append(Answer(running=orphans))
+    return [*sections, (None, _joined(singles))] if singles else sections
 
-    def listed(job: Submitted) -> Listed:
-        asked = job.submission
-        is_running = job.state is State.RUNNING
-        seconds = round(max(0, time.time() - (job.started or 0)), 1) if is_running else None
-        gpus = job.gpus if is_running else []
-        return Listed(
-            job.title, asked.name, asked.options, gpus, seconds, None, reasons.get(job.id), asked.as_typed
-        )
 
-    running = in_state(jobs, State.RUNNING)
-    waiting = sorted(in_state(jobs, State.WAITING), key=lambda job: -job.priority)
-    return Answer(
-        running=list(map(listed, running[:MAX_LISTED])),
-        waiting=list(map(listed, waiting[:MAX_LISTED])),
-        more_running=len(running[MAX_LISTED:]),
-        more_waiting=len(waiting[MAX_LISTED:]),
+def _usual(runs: Runs) -> list[Run]:
+    """Those of this directory, or else all of the user's, come before their queue and their commands."""
+    own = runs.own(Kind.WORKFLOW)
+    has_queue = runs.runner or (runs.has_queue and runs.store.unfinished())
+    here = runs.here() if own or not has_queue else []
+    commands = sorted(runs.own(Kind.COMMAND), key=lambda run: run.pid)
+    return [*(here or own), *([runs.queue] if has_queue else []), *commands]
+
+
+def _of_lease(lease: Lease) -> Listed:
+    name = f"what {lease.label} left running" if lease.left_pid else lease.label
+    gpus = [part.uuid if part.index is None else str(part.index) for part in lease.parts]
+    seconds = round(max(0, time.monotonic() - lease.since), 1)
+    return Listed(
+        f"{name} (PID {lease.left_pid or lease.job_pid})", lease.label, {}, gpus, seconds, None, None
     )
+
+
+def _joined(answers: list[Answer]) -> Answer:
+    running = [job for answer in answers for job in answer.running]
+    waiting = [job for answer in answers for job in answer.waiting]
+    return Answer(
+        running=running[:MAX_LISTED],
+        waiting=waiting[:MAX_LISTED],
+        more_running=len(running[MAX_LISTED:]) + sum(answer.more_running for answer in answers),
+        more_waiting=len(waiting[MAX_LISTED:]) + sum(answer.more_waiting for answer in answers),
+    )
+
+
+def _heading(run: Run | None) -> str:
+    if not run:
+        return "Your `gpuslots run` commands and other single jobs, which `gpuslots cancel PID` ends:"
+    limit = "" if run.limit is None else f" It may hold {counted(run.limit, 'GPU')}."
+    return f"In {described(run)}: {progress(run)}{limit}" if run.pid else "In your queue:"
 
 
 def _print(answer: Answer) -> None:
@@ -114,6 +130,8 @@ def _print_table(table: Table, left_out: int) -> None:
 
 def _name(job: Listed) -> Text:
     name = Text(plain(job.label))
+    if job.gpus and job.reason:
+        name.append(f"\n  {plain(job.reason)}")
     if job.command:
         name.append(f"\n  {shortened(job.command, _MAX_COMMAND)}", "dim")
     return name

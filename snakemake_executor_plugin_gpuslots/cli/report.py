@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..history.file import FOLDER, PastRun, runs_in
+from ..history.file import FOLDER, PastRun
 from ..ledger.directory import Directory
 from ..ledger.runs import live_runs
 from ..model.errors import Refusal
@@ -17,6 +17,7 @@ from ..model.job import Outcome
 from ..model.run import SHORT_ID
 from ..model.terms import Terms
 from ..model.text import duration, plain
+from ..processes.orphan import runs_with_their_ends
 from ..report import slurm, words
 from ..report.summary import RuleSummary, Summary, by_value, summarise, waited_for, waits_of
 from ..report.table import write_csv
@@ -30,7 +31,7 @@ _NAMED_FAILURES = 5  # in the report itself
 
 def main(arguments: Namespace, options: Options) -> int:
     _check_combination(arguments)
-    runs = runs_in(Path.cwd(), messages)
+    runs = runs_with_their_ends(Path.cwd(), messages)
     if not runs:
         raise Refusal(
             f"no run is recorded in {Path.cwd() / FOLDER}. Run `snakemake --executor gpuslots -j 8` first, "

@@ -1,148 +1,84 @@
 """`gpuslots run`: lease GPUs for any command."""
 
 import os
+import shlex
+import traceback
 from argparse import Namespace
-from contextlib import closing
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
 from ..broker.broker import Broker
-from ..broker.line import Line
-from ..engine.attempt import Attempt
-from ..gpus.monitor import Monitor
-from ..ledger.mailbox import Mailbox
-from ..model.arguments import script_of
+from ..model.arguments import options_of, script_of
 from ..model.errors import Refusal, about
-from ..model.gpu import in_words, labels
-from ..model.job import Job, Spec
-from ..model.lease import MAX_LABEL
-from ..model.request import Request
-from ..model.steering import Answer, Order
+from ..model.failure import Failure
+from ..model.gpu import labels
+from ..model.job import Job, Outcome, State
 from ..model.text import duration, plain
-from ..planning.queue import Task
-from ..processes.launcher import Launcher
+from ..plain_jobs.foreground import Foreground
 from ..processes.nesting import inherited_grace
 from ..settings.table import Options
 from . import STARTED, messages
-from .asking import all_of, assignment, cannot_start, command_in, count_of, request_for, seconds_of, wants_all
+from .asking import cannot_start, command_in, read, resolved
 from .children import Children, is_a_kernel
 
-TIMED_OUT = 124  # as timeout(1)
-CANCELLED = 143  # as for TERM
-
-
-class _Orders:
-    """What a single command makes of steering."""
-
-    def __init__(self, broker: Broker, job: Job) -> None:
-        self.cancelled = False
-        self._broker = broker
-        self._job = job
-        self._mailbox = Mailbox(broker.ledger.directory, broker.me.run)
-
-    def have_cancelled(self) -> bool:
-        for order in self._mailbox.orders():
-            self._mailbox.answer(order, self._obey(order))
-        return self.cancelled
-
-    def close(self) -> None:
-        self._mailbox.close()
-
-    def _obey(self, order: Order) -> Answer:
-        label = self._job.label
-        if order.command != "cancel" or plain(" ".join(order.words))[:MAX_LABEL] != label[:MAX_LABEL]:
-            return Answer(error=f"it is one command, and takes only `gpuslots cancel {label}`.")
-        self.cancelled = True
-        if self._job in self._broker.held:
-            return Answer([f"Ending {label}."])
-        return Answer([f"Dropped {label}, which was waiting."])
+TIMED_OUT = 124  # as from timeout(1)
+CANCELLED = 143  # as after TERM
 
 
 def main(arguments: Namespace, options: Options) -> int:
     command = command_in(arguments.command, "run")
-    overrides = dict(map(assignment, arguments.env))
-    broker = Broker(options, messages)
-    # Never an argument: others can read the ledger, and arguments hold tokens.
-    label = arguments.label or script_of(command)
-    request = _request(arguments, broker)
-    seconds = seconds_of(arguments.runtime)
-    if code := cannot_start(command[0], {**os.environ, **overrides}):
+    asked = read(arguments, options, command)
+    if code := cannot_start(command[0], os.environ | asked.assignments):
         return code
+    if arguments.grace is None and (grace := inherited_grace(os.environ)) is not None:
+        asked = replace(asked, grace=grace)
+    broker = Broker(options, messages)
+    _refuse_what_is_unclear(arguments, broker)
+    # The label is never an argument, since others can read the ledger and arguments hold tokens.
+    label = asked.label or script_of(command)
     with about(f"{plain(label)} cannot run"):
-        request = broker.resolve(request)
-    grace = inherited_grace(os.environ) if arguments.grace is None else None
-    spec = Spec(
-        request,
-        time_limit=options.time_limit,
-        grace=options.grace if grace is None else grace,
-        command=" ".join(command),
-    )
-    job = Job(label, spec=spec)
-    with closing(_Orders(broker, job)) as orders:
-        _wait_for(broker, Task([job], seconds=seconds), orders)
-        code = _run(command, overrides, job, broker, orders) if job in broker.held else TIMED_OUT
-    if orders.cancelled:
+        request = resolved(asked, arguments, broker)
+    spec = asked.spec(request, command=" ".join(command), starts_once=True, is_interactive=os.isatty(0))
+    job = Job(label, spec=spec, command=shlex.join(command), aliases=(os.path.basename(command[0]),))
+    job.wildcards = options_of(
+        command, script_of(command)
+    )  # They name it for steering, but are no part of its label.
+    children = Children(is_a_kernel(command))
+
+    def body(start: Callable[..., Any]) -> int:
+        children.start(command, partial(start, overrides=asked.assignments, copied=(), is_only_command=True))
+        try:
+            return children.wait()[0]
+        except Exception:  # An error of ours must not end the command. Its supervisor keeps the lease.
+            traceback.print_exc()
+            os._exit(1)
+
+    outcome = Foreground(job, broker, STARTED).run(body)
+    if job.state is State.CANCELLED:
         messages.error(f"{job.label} was cancelled.")
         return CANCELLED
-    return code
+    return _exit_code(job, outcome, children) if outcome else TIMED_OUT
 
 
-def _wait_for(broker: Broker, task: Task, orders: _Orders) -> None:
-    line = Line(broker, task, STARTED)
-    try:
-        while not orders.have_cancelled() and not line.step():
-            if why := broker.waitlist.timed_out().get(task):
-                messages.error(why)
-                return
-            line.sleep()
-    finally:
-        broker.withdraw()
-
-
-def _run(command: list[str], overrides: dict[str, str], job: Job, broker: Broker, orders: _Orders) -> int:
-    children = Children(is_a_kernel(command))
-    monitor = Monitor(messages)
-    attempt = Attempt(job, broker, Launcher(), monitor)
-    attempt.open()
-    where = in_words(broker.held[job].grant.gpus)
-    messages.say(f"{job.label} starts on {f'pretend {where}' if broker.machine.pretend else where}")
-    try:
-        child = children.start(
-            command, partial(attempt.start, overrides=overrides, copied=(), is_only_command=True)
-        )
-    except Refusal:
-        attempt.finish(failed=True)
-        raise
-    # After an error of ours from here on, the command lives on, and its supervisor keeps the lease.
-    monitor.start(broker.machine)
-
-    def is_cancelled() -> bool:
-        attempt.tell_if_stopping()
-        return orders.have_cancelled()
-
-    code, _ = children.wait(is_cancelled)
-    attempt.finish(failed=code != 0)
-    if child.timed_out:
-        messages.error(f"{job.label} was ended at its time limit of {duration(job.spec.time_limit or 0)}.")
-        return TIMED_OUT
-    if child.lost:
-        messages.error(f"the supervisor of {job.label} was killed, so we ended the job.")
-    return children.exit_like(code)
-
-
-def _request(arguments: Namespace, broker: Broker) -> Request:
-    options = broker.options
-    if options.jobs_per_gpu is None:
+def _refuse_what_is_unclear(arguments: Namespace, broker: Broker) -> None:
+    if broker.options.jobs_per_gpu is None:
         raise Refusal("--jobs-per-gpu auto learns from many jobs. Here, give a number or --gpu-mem.")
-    slots = options.jobs_per_gpu if arguments.jobs_per_gpu else None
-    request = request_for(1, arguments.gpu_mem, slots)
-    pool = broker.pool
-    if arguments.gpus is None and options.devices and len(pool) > 1:
+    if arguments.gpus is None and broker.options.devices and len(broker.pool) > 1:
         raise Refusal(
-            f"--devices {labels(pool)} could mean one of these GPUs or all of them. "
+            f"--devices {labels(broker.pool)} could mean one of these GPUs or all of them. "
             "Add --gpus 1 or --gpus all."
         )
-    if wants_all(arguments.gpus):
-        return replace(request, count=all_of(pool, list(broker.unavailable)))
-    return replace(request, count=count_of("--gpus", arguments.gpus, 1, most=1000))
+
+
+def _exit_code(job: Job, outcome: Outcome, children: Children) -> int:
+    if outcome.cause is Failure.TIME_LIMIT:
+        messages.error(f"{job.label} was ended at its time limit of {duration(job.spec.time_limit or 0)}.")
+        return TIMED_OUT
+    if outcome.cause is Failure.STRAYED:
+        return outcome.exit_code or 1
+    if outcome.cause and outcome.note:
+        messages.error(f"{job.label}: {outcome.note}.")
+    return children.exit_like(children.exit_code)

@@ -16,7 +16,7 @@ from ..ledger.ledger import Ledger, Snapshot
 from ..ledger.other_locks import OtherLocks
 from ..ledger.runs import live_runs, suspects_of
 from ..model.lease import MAX_LABEL, Lease
-from ..model.run import Run
+from ..model.run import Kind, Run
 from ..model.text import megabytes, plain
 from ..model.waiting import WaitCause
 from ..planning.occupancy import GpuState
@@ -50,8 +50,9 @@ def main(arguments: Namespace, options: Options) -> int:
 def _status(machine: Machine, options: Options) -> Json:
     ledger = Ledger(options, inside=None)
     snapshot = ledger.read(machine.gpus, whole_lines=True)
-    runs = live_runs(ledger.directory)
-    suspects = suspects_of(runs)
+    live = live_runs(ledger.directory)
+    suspects = suspects_of(live)
+    runs = [run for run in live if run.kind is not Kind.COMMAND]
     readings = machine.read(depth=Depth.HEALTH)
     now = time.monotonic()
     survey = Survey(machine, options, OtherLocks.of(options))
@@ -165,9 +166,9 @@ def _lease(lease: Lease, state: GpuState, now: float) -> Json:
     return {
         "id": lease.id,
         "user": lease.user,
-        "pid": lease.job_pid or lease.pid or None,
+        "pid": lease.left_pid or lease.job_pid or lease.pid or None,
         "owner_pid": lease.pid or None,
-        "label": lease.label,
+        "label": f"left by {lease.label}" if lease.left_pid else lease.label,
         "seconds": round(max(0, now - lease.since), 1) if lease.since else None,
         "seconds_left": round(lease.ends - now, 1) if lease.ends and lease.ends > now else None,
         "run": plain(lease.run[:MAX_LABEL]) or None,

@@ -1,194 +1,188 @@
-"""What the steering commands share: finding the run that is meant, and getting its answer."""
+"""`gpuslots cancel`, `requeue` and `prioritize`: one order, for the user's jobs in all of their runs."""
 
 import os
-import re
-import shlex
-import time
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property
+from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
-import psutil
-
-from ..history.file import FOLDER
-from ..ledger.ledger import Ledger, Snapshot, user_name
-from ..ledger.mailbox import PATIENCE_SECONDS, Silence, send
-from ..ledger.runs import directory_key, live_runs
+from ..ledger.directory import LedgerError
+from ..ledger.mailbox import Silence
+from ..ledger.records import file_name
 from ..model.errors import Refusal
-from ..model.lease import MAX_LABEL
-from ..model.run import Run
-from ..model.steering import Answer, Listed, Order
-from ..model.text import plain
+from ..model.failure import Failure
+from ..model.lease import Lease
+from ..model.run import Kind, Run
+from ..model.steering import Answer, Order, Selection, ids_in
+from ..model.text import counted, plain, some_of
+from ..plain_jobs.selection import no_such_job
+from ..processes import procfs
+from ..processes.orphan import stop_orphan
 from ..settings.table import Options
-from .parser import command_of_run
-from .submitted import OwnQueue, are_numbers
+from .runs import Runs, choice, described, why_silent
 
-QUEUE = "queue"  # for --run
-
-
-class Runs:
-    """The live runs, as they were when this was made."""
-
-    def __init__(self, options: Options) -> None:
-        self.queue = OwnQueue(options)
-        self._ledger = Ledger(options, inside=None)
-        self._all = live_runs(self._ledger.directory)
-        self.runner = next((run for run in own(self._all) if self._is_our_queue(run)), None)
-        self.workflows = [run for run in self._all if run is not self.runner]  # and batches
-        self.here = [run for run in self.workflows if directory_key(".") in run.directories]
-
-    def by_id(self, run_id: str) -> Run | None:
-        return next((run for run in self._all if run.id == run_id), None)
-
-    def mean_the_queue(self, wanted: str | None, words: Sequence[str] = ()) -> bool:
-        """Whether --run and the words that name jobs mean the queue of submitted jobs."""
-        if wanted is not None:
-            return wanted == QUEUE or bool(self.runner and _named(wanted, self._all) == [self.runner])
-        if words and are_numbers(words) and (self.queue.exists or not self._usual()):
-            return True
-        return not (own(self.workflows) or (self.here and not self.queue.exists))
-
-    def choose(self, wanted: str | None, others: Sequence[Run] = ()) -> Run:
-        """`wanted` is the start of a run's id, or its PID. It may also name one of `others`."""
-        found = self._usual() if wanted is None else _named(wanted, [*self.workflows, *others])
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise Refusal(listing("several runs could be meant", found))
-        problem = "you have no live run" if wanted is None else f"there is no live run '{plain(wanted)}'"
-        if choices := own(self._all) if os.geteuid() else self._all:
-            raise Refusal(listing(problem, choices))
-        raise Refusal(f"{problem} that uses GPUs through gpuslots. `gpuslots status` shows what runs here.")
-
-    def choose_to_change(self, wanted: str | None, others: Sequence[Run] = ()) -> Run:
-        """In a project's directory, the user means that project's run, though it may just have ended."""
-        run = self.choose(wanted, others)
-        if wanted is None and not self.here and self.is_in_a_project(other_than=run):
-            raise Refusal(listing("no run of this directory is live, but you have one elsewhere", [run]))
-        return run
-
-    def is_in_a_project(self, other_than: Run | None = None) -> bool:
-        """We may be in a folder below the one where a run has been."""
-        here = Path.cwd()
-        for folder in [here, *here.parents]:
-            if other_than and directory_key(str(folder)) in other_than.directories:
-                return False
-            if os.path.exists(folder / FOLDER):
-                return True
-        return False
-
-    def ask(self, run: Run, order: Order) -> Answer:
-        if os.geteuid() not in (0, run.uid):
-            raise Refusal(
-                f"{described(run)} belongs to {user_name(run.uid)}. Only they or root can steer it. "
-                "To mean one of your own, add --run ID."
-            )
-        answer = send(self._ledger.directory, run.id, run.uid, order)
-        if answer is Silence.TAKEN:
-            raise Refusal(
-                f"{described(run)} has taken the order, but is slow to say what came of it. "
-                "`gpuslots queue` will show that."
-            )
-        if answer is Silence.NOT_TAKEN:
-            raise Refusal(
-                f"{described(run)} did not answer in {PATIENCE_SECONDS} s, so nothing was done. It may be "
-                f"stopped (as by Ctrl-Z), killed, or of an older gpuslots. Its PID is {run.pid}."
-            )
-        return answer
-
-    # Single commands
-
-    def commands(self) -> list[Run]:
-        """Each `gpuslots run`, with its label for a name."""
-        leases = (lease for lease in self._snapshot.everything if lease.pid and not lease.output_key)
-        found = [Run(lease.pid, lease.label, id=lease.run, uid=lease.uid) for lease in leases]
-        tickets = (ticket for ticket in self._snapshot.tickets if ticket.waiting)
-        found += [
-            Run(ticket.pid, ticket.waiting[0].label, id=ticket.run, uid=ticket.uid) for ticket in tickets
-        ]
-        others = {(run.id, run.uid) for run in self._all}
-        distinct = {(run.id, run.uid): run for run in found if re.fullmatch("[0-9A-Za-z]{1,49}", run.id)}
-        return [run for key, run in distinct.items() if key not in others and not self._is_our_queue(run)]
-
-    def commands_named(self, words: Sequence[str]) -> list[Run]:
-        """By label, by program, or by the PID of the command or of its job."""
-        text = plain(" ".join(words))[:MAX_LABEL]
-        job_pids = {lease.run: lease.job_pid for lease in self._snapshot.everything}
-
-        def names(run: Run) -> list[str]:
-            program = [os.path.basename(word) for word in _words_of(run)[:1]]
-            return [*program, str(run.pid), str(job_pids.get(run.id) or run.pid)]
-
-        commands = self.commands()
-        return [run for run in commands if run.name == text] or [
-            run for run in commands if text in names(run)
-        ]
-
-    def listing_of_commands(self) -> Answer:
-        answer = Answer()
-        now = time.monotonic()
-        leases = {lease.run: lease for lease in self._snapshot.everything}
-        waits = {ticket.run: ticket.waiting[0] for ticket in self._snapshot.tickets if ticket.waiting}
-        for run in sorted(own(self.commands()), key=lambda run: run.pid):
-            job = Listed(f"{run.name} (PID {run.pid})", run.name, {}, [], None, None, None)
-            job.command = shlex.join(_words_of(run)) or None
-            if lease := leases.get(run.id):
-                job.gpus = [part.uuid if part.index is None else str(part.index) for part in lease.parts]
-                job.seconds = round(max(0, now - lease.since), 1)
-                job.seconds_left = round(lease.ends - now, 1) if lease.ends and lease.ends > now else None
-                answer.running.append(job)
-            else:
-                job.seconds = round(max(0, now - waits[run.id].since), 1)
-                job.reason = waits[run.id].reason
-                answer.waiting.append(job)
-        return answer
-
-    @cached_property
-    def _snapshot(self) -> Snapshot:
-        return self._ledger.read((), whole_lines=True)
-
-    def _is_our_queue(self, run: Run) -> bool:
-        with suppress(Refusal):  # a damaged store must not keep anyone from steering a workflow
-            return self.queue.exists and run.id == self.queue.store.run
-        return False
-
-    def _usual(self) -> list[Run]:
-        return own(self.here) or self.here or own(self.workflows)
+Answers = list[tuple[Run, Answer | Silence]]
 
 
-def _words_of(command: Run) -> list[str]:
-    """From its command line, since the ledger has no arguments."""
-    with suppress(psutil.Error, OverflowError):
-        return command_of_run(psutil.Process(command.pid).cmdline())
-    return []
+def main(arguments: Namespace, options: Options) -> int:
+    runs = Runs(options)
+    order = Order(arguments.subcommand, arguments.job, failed=vars(arguments).get("failed", False))
+    if not (order.words or order.failed or vars(arguments).get("all")):
+        raise Refusal("no job is named. Give an id from `gpuslots jobs`, or words such as `train seed=3`.")
+    if arguments.run is not None:
+        targets = [runs.named(arguments.run)]
+    elif ids := ids_in(order.words):
+        targets = _by_numbers(runs, order, ids)
+    else:
+        targets = _by_words(runs, order)
+    answers, unreachable = _ask(runs, targets, order)
+    has_ended_orphans = order.command == "cancel" and _end_orphans(runs, order, unreachable, arguments.run)
+    if not has_ended_orphans and not any(map(_has_matched, answers)) and order.directory:
+        answers += runs.ask([run for run in runs.here() if run.uid != os.geteuid()], order)
+    if any(isinstance(answer, Answer) and answer.requeued for _, answer in answers) and runs.has_queue:
+        runs.ensure_runner()
+    return _report(answers, order, has_ended_orphans)
 
 
-def _named(wanted: str, runs: Sequence[Run]) -> list[Run]:
-    found = [run for run in runs if str(run.pid) == wanted]
-    found = found or [run for run in runs if wanted and run.id.startswith(wanted.lower())]
-    return own(found) or found
+def _by_numbers(runs: Runs, order: Order, ids: list[range]) -> list[Run]:
+    """A number is a submitted job's id, or else a PID of a `gpuslots run` or of an orphan."""
+    text = " ".join(order.words)
+    leases = [lease for lease in runs.leases if text in _pids_of(lease)]
+    started_it = {(lease.run, lease.uid) for lease in leases}
+    commands = [run for run in runs.live if run.kind is Kind.COMMAND]
+    commands = [run for run in commands if str(run.pid) == text or (run.id, run.uid) in started_it]
+    is_id = runs.has_queue and any(runs.store.find(own.start) for own in ids[:1])
+    if commands and is_id:
+        raise Refusal(
+            f"{text} is both a submitted job's id and the PID of a `gpuslots run`. "
+            f"Add --run queue for the first, or --run {commands[0].short_id} for the second."
+        )
+    if commands:
+        order.words = []
+        return commands
+    if not is_id and any(_is_orphan(runs, lease, ()) for lease in leases):
+        return []
+    if not runs.has_queue:
+        raise no_such_job(ids[0])
+    return [runs.queue]
 
 
-def own(runs: Sequence[Run]) -> list[Run]:
-    return [run for run in runs if run.uid == os.geteuid()]
+def _by_words(runs: Runs, order: Order) -> list[Run]:
+    """Runs in other directories are asked too, to name what matches there. A paused one would hold us up."""
+    order.directory = os.getcwd()
+    live = [*runs.own(Kind.WORKFLOW), *runs.own(Kind.COMMAND)]
+    meant = [run for run in live if _is_below(run.pid, order.directory) or not _is_paused(run.pid)]
+    text = " ".join(order.words)
+    alike = [
+        run for run in meant if run.name != text == run.program != "" and _is_below(run.pid, order.directory)
+    ]
+    if alike[1:]:  # A word such as `python` says too little.
+        raise choice(f"{len(alike)} commands run '{plain(text)}'", alike)
+    return [*meant, runs.queue] if runs.has_queue else meant
 
 
-def described(run: Run) -> str:
-    return f"run {run.short_id} ({plain(run.name[:MAX_LABEL])})"
+def _ask(runs: Runs, targets: list[Run], order: Order) -> tuple[Answers, list[str]]:
+    """Also return the ids of the runs that a cancel could not be written to, as on a full disk."""
+    answers: Answers = []
+    try:
+        answers.extend(runs.ask(targets, order))
+    except LedgerError:
+        if order.command != "cancel":
+            raise
+    return answers, list({run.id for run in targets} - {run.id for run, _ in answers})
 
 
-def listing(problem: str, runs: Sequence[Run]) -> str:
-    lines = (
-        f"  --run {run.short_id}  {plain(run.name[:MAX_LABEL])} (PID {run.pid}, user {user_name(run.uid)})"
-        for run in runs[:50]
+def _end_orphans(runs: Runs, order: Order, unreachable: list[str], wanted: str | None) -> bool:
+    """End the jobs that no run will answer for, through their supervisors."""
+    orphans = [lease for lease in runs.leases if _is_orphan(runs, lease, unreachable)]
+    if wanted is not None:
+        orphans = [lease for lease in orphans if lease.run == runs.named(wanted).id]
+    meant = [lease for lease in orphans if _matches(runs, lease, order, lease.run in unreachable)]
+    for lease in meant:
+        supervisor = lease.supervisor_pid if procfs.is_supervisor(lease.supervisor_pid or 0) else None
+        stop_orphan(supervisor, os.path.join(runs.ledger.real_path, file_name(lease)), Failure.CANCELLED)
+    if meant:
+        names = [f"what {lease.label} left running" if lease.left_pid else lease.label for lease in meant]
+        print(f"Ending {counted(len(meant), 'running job')}: {some_of(names)}.")
+    return bool(meant)
+
+
+def _is_orphan(runs: Runs, lease: Lease, unreachable: Iterable[str]) -> bool:
+    answering = {runs.queue.id, *(run.id for run in runs.live)}.difference(unreachable)
+    return os.geteuid() in (0, lease.uid) and bool(lease.left_pid or lease.run not in answering)
+
+
+def _matches(runs: Runs, lease: Lease, order: Order, is_target: bool) -> bool:
+    if ids := ids_in(order.words):
+        has_id = is_target and any(lease.job_id in own for own in ids if lease.job_id)
+        return has_id or " ".join(order.words) in _pids_of(lease)
+    if (
+        order.directory is None and not order.words
+    ):  # A number has named a `gpuslots run`, or --run a whole run.
+        return is_target
+    selection = Selection.of(order.words)
+    own = Selection.of([lease.label])
+    is_named = selection.text == lease.label or selection.matches(
+        min(own.rules, default=""), dict(own.values), False
     )
-    return "\n".join([f"{problem}. Choose one with --run ID:", *lines])
+    is_here = not order.directory or _is_below(lease.left_pid or lease.job_pid or 0, order.directory)
+    return is_named and is_here and lease.uid == os.geteuid()
 
 
-def show(run: Run, answer: Answer) -> int:
-    if answer.done:
-        print(f"In {described(run)}:", *map(plain, answer.done), sep="\n")
-    if answer.error:
-        raise Refusal(f"{described(run)}: {plain(answer.error)}")
+def _pids_of(lease: Lease) -> list[str]:
+    return [str(pid) for pid in (lease.pid, lease.job_pid, lease.left_pid) if pid]
+
+
+def _is_below(pid: int, directory: str) -> bool:
+    return Path(procfs.link(f"{pid}/cwd") or directory).is_relative_to(directory)
+
+
+def _is_paused(pid: int) -> bool:
+    stat = procfs.stat_of(pid)
+    return stat is not None and stat.state == "T"
+
+
+def _has_matched(pair: tuple[Run, Answer | Silence]) -> bool:
+    _, answer = pair
+    return answer is not Silence.GONE and (isinstance(answer, Silence) or bool(answer.done or answer.error))
+
+
+def _report(answers: Answers, order: Order, has_ended_orphans: bool) -> int:
+    errors = []
+    notes = []
+    for run, answer in answers:
+        if isinstance(answer, Silence):
+            errors += [why_silent(run, answer)] if answer is not Silence.GONE else []
+            continue
+        heading = [f"In {described(run)}:"] if run.kind is Kind.WORKFLOW else []
+        if answer.done:
+            print(*heading, *map(plain, answer.done), sep="\n")
+        if answer.error:
+            errors.append(plain(f"{described(run)}: {answer.error}" if heading else answer.error))
+        if answer.elsewhere:
+            how = (
+                "their ids or --run queue"
+                if run.kind is Kind.QUEUE
+                else f"--run {run.short_id} (PID {run.pid})"
+            )
+            notes.append(
+                f"Left alone, in another directory: {plain(answer.elsewhere)}. To mean those, give {how}."
+            )
+    if not has_ended_orphans and not any(map(_has_matched, answers)):
+        hints = [plain(answer.hint) for _, answer in answers if isinstance(answer, Answer) and answer.hint]
+        raise Refusal(" ".join([_no_match(order), *hints[:1], *notes]))
+    for note in notes:
+        print(note)
+    if errors:
+        raise Refusal("\n".join(errors))
     return 0
+
+
+def _no_match(order: Order) -> str:
+    which = "failed job" if order.failed else "job that runs or waits"
+    where = " in this directory or below" if order.directory else ""
+    if not order.words:
+        return f"you have no {which}{where}."
+    return (
+        f"no {which}{where} matches '{plain(' '.join(order.words))}'. "
+        "Write RULE NAME=VALUE or a submitted job's id, or see `gpuslots queue`."
+    )

@@ -7,79 +7,68 @@ from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ..broker.caps import Caps
-from ..gpus.machine import CHOOSING_VARIABLES, GPU_VARIABLES, Machine
+from ..gpus.machine import GPU_VARIABLES, Machine
+from ..ledger.directory import Directory
+from ..ledger.runs import live_runs
 from ..model.errors import Refusal, about
 from ..model.gpu import in_words
 from ..model.lease import Ticket
-from ..model.messages import Messages
+from ..model.messages import SILENT
 from ..model.request import Request, resolve
+from ..model.run import Run
+from ..model.steering import ids_in
 from ..model.text import plain
-from ..plain_jobs import presence
-from ..plain_jobs.store import Store, folder_for
-from ..plain_jobs.submission import Submission
-from ..processes.nesting import SUBMITTED_JOB, outside_the_lease
+from ..plain_jobs import runner_lock
+from ..plain_jobs.selection import by_ids, no_such_job
+from ..plain_jobs.store import Store, exists, folder_for, run_id
+from ..plain_jobs.submission import Asked, Submission
+from ..processes.nesting import outside_the_lease, submitted_job
 from ..settings.table import Options
 from . import messages
-from .asking import all_of, assignment, cannot_start, command_in, count_of, request_for, seconds_of, wants_all
+from .asking import cannot_start, command_in, counted_out, read, wants_all
 
 _DRIVER_SECONDS = 2  # after which we leave the check of the request to the runner
 
 
 def main(arguments: Namespace, options: Options) -> int:
     command = command_in(arguments.command, "submit")
-    assignments = dict(map(assignment, arguments.env))
-    if code := cannot_start(command[0], os.environ | assignments):
+    asked = read(arguments, options, command)
+    if code := cannot_start(command[0], os.environ | asked.assignments):
         return code
-    _refuse_choice_of_gpu(command)
-    count = 1 if wants_all(arguments.gpus) else count_of("--gpus", arguments.gpus, 1, least=0, most=1000)
-    submission = replace(
-        plain_submission(command, assignments, arguments.label),
-        runtime=seconds_of(arguments.runtime),
-        timeout=options.timeout,
-        grace=options.grace,
-        on_fail=options.on_fail,
-        retries=count_of("--retries", arguments.retries, 0, least=0),
-        log=None if arguments.log is None else os.path.abspath(os.path.expanduser(arguments.log)),
-    )
-    if count:
-        submission = _with_gpus(submission, count, arguments, options)
-    else:
-        submission = _without_gpus(submission, arguments, options)
-    return submit(submission, options, wants_all(arguments.gpus))
+    log = None if arguments.log is None else os.path.abspath(os.path.expanduser(arguments.log))
+    submission = replace(submission_of(command, asked), log=log, after=_after(arguments.after, options))
+    if asked.request:
+        submission = _with_gpus(submission, asked.request, arguments, options)
+    return submit(submission, options)
 
 
-def plain_submission(command: list[str], assignments: dict[str, str], label: str | None) -> Submission:
-    """As it would run if it were typed here."""
+def submission_of(command: list[str], asked: Asked) -> Submission:
+    """The job is to run as it would if it were typed here."""
     umask = os.umask(0o077)
     os.umask(umask)
-    parent = os.environ.get(SUBMITTED_JOB, "")
     return Submission(
-        command,
-        program=shutil.which(command[0], path=assignments.get("PATH")) or command[0],
+        command=command,
+        program=shutil.which(command[0], path=asked.assignments.get("PATH")) or command[0],
         directory=os.getcwd(),
         umask=umask,
-        assignments=assignments,
-        label=label,
-        parent=int(parent) if parent.isdecimal() else None,
+        parent=submitted_job(),
+        **asdict(asked),
     )
 
 
-def submit(submission: Submission, options: Options, takes_all: bool = False) -> int:
-    folder = folder_for(options.lock_dir)
-    environment = outside_the_lease(os.environ)
-    runner = presence.of_runner(folder) if folder.is_absolute() else None
-    needs_a_look = submission.request or (runner and runner.gpus)
-    if needs_a_look and (machine := _machine(options, submission, is_needed=takes_all)):
+def submit(submission: Submission, options: Options) -> int:
+    if not submission.request and (runner := _runner(options)) and runner.gpus:
+        machine = None
+        with suppress(Refusal):  # The job needs no GPU.
+            machine = _machine(options)
         _require_same_gpus(machine, runner)
-        if submission.request:
-            submission = _checked(submission, submission.request, machine, options, environment, takes_all)
     if submission.log:
         _prepare_log(submission.log)
-    store = Store(folder)
-    number = store.add(submission, environment)
+    store = Store(folder_for(options.lock_dir))
+    number = store.add(submission, outside_the_lease(os.environ))
     try:
         print(number, flush=True)
     finally:
@@ -91,57 +80,54 @@ def submit(submission: Submission, options: Options, takes_all: bool = False) ->
 
 def _start_runner(store: Store, options: Options) -> None:
     try:
-        presence.ensure_runner(store.folder, options.lock_dir)
+        runner_lock.ensure_runner(store.folder, options.lock_dir)
     except OSError as error:
         messages.warn(
             f"the job is stored, but no runner starts ({error.strerror}). `gpuslots wait` tries again."
         )
 
 
-def _refuse_choice_of_gpu(command: list[str]) -> None:
-    if os.path.basename(command[0]) in ("env", "nohup", "time", "nice"):
-        for word in command[1:]:
-            if word.partition("=")[0] in CHOOSING_VARIABLES:
-                raise Refusal(
-                    f"'{plain(word)}' would send the job to GPUs that it has not leased. Use --devices."
-                )
+def _after(texts: list[str], options: Options) -> list[int]:
+    words = ",".join(texts).replace(",", " ").split()
+    ranges = ids_in(words)
+    if texts and not ranges:
+        raise Refusal(
+            f"--after '{plain(','.join(texts))}': give ids as `submit` printed them, like 3 or 3,5-9."
+        )
+    folder = folder_for(options.lock_dir)
+    if ranges and not exists(folder):
+        raise no_such_job(ranges[0])
+    return [job.id for job in by_ids(Store(folder), ranges)] if ranges else []
 
 
-def _with_gpus(submission: Submission, count: int, arguments: Namespace, options: Options) -> Submission:
-    slots = options.jobs_per_gpu if arguments.jobs_per_gpu else None
-    request = replace(request_for(count, arguments.gpu_mem, slots), devices=options.devices)
+def _with_gpus(
+    submission: Submission, request: Request, arguments: Namespace, options: Options
+) -> Submission:
     environment = outside_the_lease(os.environ)
-    return replace(
-        submission,
-        request=request,
-        visible={name: environment[name] for name in GPU_VARIABLES if name in environment},
-        auto=options.jobs_per_gpu is None and count == 1 and not request.memory_mib,
-        time_limit=options.time_limit,
-        preemptible=options.preemptible,
-        fallback_gpus=options.fallback_gpus,
-    )
+    request = replace(request, devices=options.devices)
+    if machine := Machine(options, messages) if wants_all(arguments) else _machine(options):
+        _require_same_gpus(machine, _runner(options))
+        with about(f"{submission.name} cannot run"):
+            request = _checked(request, arguments, machine, options, environment)
+    visible = {name: environment[name] for name in GPU_VARIABLES if name in environment}
+    return replace(submission, request=request, visible=visible, fallback_gpus=options.fallback_gpus)
 
 
-def _without_gpus(submission: Submission, arguments: Namespace, options: Options) -> Submission:
-    for name in ("gpu_mem", "jobs_per_gpu", "devices", "preemptible"):
-        if getattr(arguments, name):
-            raise Refusal(
-                f"{options.flag(name)} is for a job that holds GPUs. Leave it out, or with --gpus 0 pass it "
-                f"to the workflow or batch that you submit."
-            )
-    # The machine's limit is for GPU jobs.
-    return replace(submission, time_limit=options.time_limit if arguments.time_limit else None)
+def _runner(options: Options) -> Run | None:
+    wanted = run_id(folder_for(options.lock_dir)), os.geteuid()
+    with suppress(Refusal):
+        runs = live_runs(Directory(options.lock_dir, options.flag("lock_dir")))
+        return next((run for run in runs if (run.id, run.uid) == wanted), None)
+    return None
 
 
-def _machine(options: Options, submission: Submission, is_needed: bool) -> Machine | None:
-    """None if the driver is slow, unless we cannot do without it."""
-    if is_needed:
-        return Machine(options, messages)
+def _machine(options: Options) -> Machine | None:
+    """Return None if the driver is slow."""
     found: list[Machine | Exception] = []
 
     def look() -> None:
         try:
-            found.append(Machine(options, Messages(lambda level, line: None)))
+            found.append(Machine(options, SILENT))
         except Exception as error:
             found.append(error)
 
@@ -152,13 +138,13 @@ def _machine(options: Options, submission: Submission, is_needed: bool) -> Machi
         messages.say("the driver is slow to answer, so the job's request will be checked later.")
     elif isinstance(found[0], Machine):
         return found[0]
-    elif submission.request:
+    else:
         raise found[0]
     return None
 
 
-def _require_same_gpus(machine: Machine, runner: presence.Presence | None) -> None:
-    ours = presence.gpus_seen(machine)
+def _require_same_gpus(machine: Machine | None, runner: Run | None) -> None:
+    ours = machine and machine.fingerprint()
     if runner and runner.gpus and ours and runner.gpus != ours:
         raise Refusal(
             f"your queue's runner (PID {runner.pid}) sees other GPUs than this command does, as from another "
@@ -168,25 +154,18 @@ def _require_same_gpus(machine: Machine, runner: presence.Presence | None) -> No
 
 
 def _checked(
-    submission: Submission,
-    request: Request,
-    machine: Machine,
-    options: Options,
-    environment: Mapping[str, str],
-    takes_all: bool,
-) -> Submission:
-    with about(f"{submission.name} cannot run"):
-        pool = machine.pool(environ=environment)
-        if takes_all:
-            request = replace(request, count=all_of(pool, list(machine.out_of_service())))
-        resolve(request, machine.gpus, pool, messages.warn, ordered=False)
-        Caps(options, Ticket("", 0), messages).require(request.count)
+    request: Request, arguments: Namespace, machine: Machine, options: Options, environment: Mapping[str, str]
+) -> Request:
+    pool = machine.pool(environ=environment)
+    request = counted_out(request, arguments, pool, machine.out_of_service())
+    resolve(request, machine.gpus, pool, messages.warn, ordered=False)
+    Caps(options, Ticket("", 0), messages).require(request.count)
     allowed = machine.allowed_by(environment)
     if len(allowed) < len(machine.gpus):
         messages.say(
             f"{machine.inherited(environment)} confines this job to {in_words(allowed)}. Unset it to use any."
         )
-    return replace(submission, request=request, auto=submission.auto and request.count == 1)
+    return request
 
 
 def _prepare_log(path: str) -> None:

@@ -3,15 +3,14 @@
 import math
 import os
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 
 from ..ledger.directory import LedgerError
-from ..ledger.runs import RunFile, directory_key
+from ..ledger.runs import RunFile
 from ..model.job import State
-from ..model.lease import MAX_LABEL
 from ..model.run import Run
 from ..model.steering import Answer, Order
+from ..processes.nesting import submitted_job
 from ..report import words
 from .engine import Engine
 from .journal import Journal
@@ -30,7 +29,7 @@ class Bulletin:
         self._broker = engine.broker
         self._journal = journal
         self._file = RunFile(self._broker.ledger.directory, self._broker.me.run)
-        self._run = Run(os.getpid(), "")
+        self.run = Run(os.getpid(), "", job_id=submitted_job())
         self.tells_of_each_job = False  # the time left, whenever a job is done
         self._done_when_said = -1
         self._troubles: dict[str, str] = {}  # by UUID
@@ -38,14 +37,9 @@ class Bulletin:
         self._last_said = -math.inf
         self._last_end_said = math.inf
 
-    def introduce(self, name: str, directories: Iterable[str]) -> None:
-        """In those directories, steering means this run."""
-        self._run.name = name[:MAX_LABEL]
-        self._run.directories = list(filter(None, map(directory_key, directories)))
-
     def publish(self) -> None:
         engine = self._engine
-        run = self._run
+        run = self.run
         run.suspects = self._symptoms() | engine.reruns.suspects
         run.limit = self._broker.me.max_gpus
         run.jobs_done = engine.counts[State.DONE]
@@ -60,16 +54,17 @@ class Bulletin:
 
     def tell_time_left(self) -> None:
         now = time.monotonic()
-        if self._is_time_to_tell(now):
+        if self._journal.history and self._broker.pool_size and self._is_time_to_tell(now):
             self._last_said = now
-            self._done_when_said = self._run.jobs_done
-            self._last_end_said = self._run.ends or math.inf
-            self._broker.messages.say(words.progress(self._run))
+            self._done_when_said = self.run.jobs_done
+            self._last_end_said = self.run.ends or math.inf
+            self._broker.messages.say(words.progress(self.run))
 
     def tell_of(self, order: Order, answer: Answer) -> None:
         text = f"`gpuslots {order.command}` was used. {' '.join(answer.done)}"
         self._journal.notice(text.rstrip("."))
-        self._broker.messages.say(text)
+        if self._journal.history:
+            self._broker.messages.say(text)
 
     def close(self) -> None:
         self._note_troubles()
@@ -77,10 +72,10 @@ class Bulletin:
 
     def _is_time_to_tell(self, now: float) -> bool:
         """As soon as we know the time left, when it has changed much, and else now and then."""
-        ends = self._run.ends
+        ends = self.run.ends
         if ends is None:
             return self._last_said == -math.inf and now - self._began >= _LEAST_PAUSE
-        if self.tells_of_each_job and self._run.jobs_running and self._run.jobs_done != self._done_when_said:
+        if self.tells_of_each_job and self.run.jobs_running and self.run.jobs_done != self._done_when_said:
             return True
         left = ends - now
         quiet = now - self._last_said

@@ -1,28 +1,37 @@
 """Each job's life. docs/internals.md has the picture of its states."""
 
+import math
 import os
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from enum import Enum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ..broker.broker import Broker
-from ..gpus.monitor import Monitor
+from ..gpus.backend import GpuProcess
+from ..gpus.owners import Outsider
 from ..model.errors import Refusal
-from ..model.job import Failure, Job, Outcome, Spec, State
+from ..model.failure import Failure
+from ..model.gpu import Gpu
+from ..model.job import Job, Outcome, Spec, State
+from ..model.lease import MOST_GRACE
 from ..model.steering import Selection
-from ..planning.queue import Needs, Rank, Task
+from ..planning.queue import Needs, Queue, Rank, Task
+from ..processes.end_file import EndFile
 from ..processes.hook import tell_of_failure
-from ..processes.launcher import Launcher
 from .attempt import Attempt
 from .journal import Journal
 from .progress import Progress
 from .reruns import Reruns
+from .strays import Remark, Strays
+from .watch import Watch
 
 STARTS = "_job_count"  # as Snakemake names the starts that its rate limit leaves
-_GPU_JOBS = "GPU jobs"  # how many may run at once, for the limit on open files
+_JOBS = "jobs"  # The limit on open files bounds how many run at once.
 _CUT_SHORT = (None, Failure.INTERRUPTED, Failure.REQUEUED)  # causes, of a job that is not done
 
 _NEXT_STATES = {
@@ -33,24 +42,32 @@ _NEXT_STATES = {
 }
 
 
-class FrontEnd(Protocol):
+class FrontEnd(ABC):
     """Who knows which jobs exist, and how to start one. The engine's thread makes these calls."""
 
     @property
+    @abstractmethod
     def stopping(self) -> bool:
-        """Whether it will start no more jobs."""
+        """Tell whether it will start no more jobs."""
 
+    @abstractmethod
     def stop(self) -> None:
         """Let running jobs finish, start no others, and end as a failure."""
 
+    @abstractmethod
     def wake(self) -> None:
         """There is something to `admit`."""
 
+    @abstractmethod
     def settled(self, job: Job, outcome: Outcome | None) -> None:
         """A job has reached its final state. It has no outcome if nothing is to be said of it."""
 
     def may_add(self, selection: Selection) -> bool:
-        """Whether such jobs may yet turn up."""
+        """Tell whether such jobs may yet turn up."""
+        return False
+
+    def why_not_to_requeue(self) -> str | None:
+        return None
 
 
 class Offer(NamedTuple):
@@ -83,63 +100,82 @@ class Engine:
     those to start. It runs each attempt in a worker, calls `ended`, and gives its word with `conclude`.
     """
 
-    def __init__(
-        self, front_end: FrontEnd, broker: Broker, journal: Journal, monitor: Monitor, most_gpu_jobs: int
-    ) -> None:
+    def __init__(self, front_end: FrontEnd, broker: Broker, journal: Journal, most_jobs: int) -> None:
         self.front_end = front_end
         self.broker = broker
         self.capacity: Mapping[str, int] = {}  # cores, and whatever else the front end counts
-        self.launcher = Launcher()
+        self.interrupts = 0  # how often the user has pressed Ctrl-C
+        # This is the graph: each job that is still to give results, with the jobs that need them.
+        self.jobs: dict[Job, list[Job]] = {}
+        self.queue = Queue()
         self.tasks: dict[Job, Task] = {}  # of the jobs that wait, run or have ended
-        self.attempts: dict[Job, Attempt] = {}  # of those that run or have ended
-        self.counts: Counter[State] = Counter()  # without the jobs that run nothing
-        self.reruns = Reruns(broker)
-        self.progress = Progress(broker, self.reruns, journal, self.attempts)
+        self.attempts: dict[Job, Attempt] = {}  # of the jobs that run or have ended
+        self.counts: Counter[State] = Counter()  # Jobs that run nothing are not counted.
+        self.reruns = Reruns(broker, self.queue)
+        self.strays = Strays(broker)
+        self.progress = Progress(broker, self.queue, self.reruns, journal, self.attempts)
         self._journal = journal
-        self._monitor = monitor
-        self._most_gpu_jobs = most_gpu_jobs
+        self._most_jobs = most_jobs
+        self._offers: dict[Task, Offer] = {}  # of the tasks that wait
         self._starts_left = sys.maxsize
         self._awaits_admit = False
         self._standing_cancels: list[Selection] = []
-
-    @property
-    def jobs(self) -> Collection[Job]:
-        """Those that have yet to reach a final state, or to be given up."""
-        return self.progress.forecast.jobs.keys()
+        broker.serve(self.queue)
 
     @property
     def stopping(self) -> bool:
-        return bool(self.launcher.interrupts) or self.front_end.stopping
+        return bool(self.interrupts) or self.front_end.stopping
 
     # From the front end
 
     def expect(self, followers: Mapping[Job, Sequence[Job]]) -> None:
-        """All jobs that are left, each with those that need its results. It replaces what was expected."""
+        """Replace the graph by all jobs that are left, each with those that need its results."""
         new = [job for job in followers if job not in self.jobs and job.state is State.EXPECTED]
         self._drop_all_but(followers)
         for job in new:
             self._count(job, 1)
-        self.progress.lay_out({job: () for job in self.tasks if job in self.jobs} | dict(followers))
+        self.jobs = {job: [] for job in self.tasks if job in self.jobs}
+        self.jobs |= {job: list(own) for job, own in followers.items()}
+        self.progress.lay_out(self.jobs)
         lost = [job for job in followers if job.state.is_final or self._is_being_cancelled(job)]
         self._skip_followers(lost)
         for selection in self._standing_cancels:
             self.cancel(selection.among(job for job in new if job in self.jobs and not job.spec.runs_nothing))
 
+    def add(self, job: Job, needed: Iterable[Job] = ()) -> None:
+        """Expect one more job, which needs the results of some that are still to give them."""
+        self.jobs[job] = []
+        self._count(job, 1)
+        self.progress.forecast.add(job, self.jobs[job])
+        for other in needed:
+            self.jobs[other].append(job)
+
+    def adopt(self, job: Job, needs: Needs, end_file: EndFile) -> Attempt:
+        """Take an expected job for running, since an earlier run has started it."""
+        task = self.tasks[job] = Task([job], needs)
+        self.queue.running[task] = None
+        attempt = self.attempts[job] = Attempt(job, self.broker)
+        attempt.adopt(end_file)
+        self._move(job, State.WAITING)
+        self._move(job, State.RUNNING)
+        return attempt
+
     def offer(self, offers: Iterable[Offer]) -> None:
         tasks = []
-        for specs, needs, rank, handle in offers:
-            if any(job.state is not State.EXPECTED for job in specs):
-                continue  # it has been cancelled meanwhile
-            for job, spec in specs.items():
-                if job in self.jobs:
-                    self._count(job, -1)
+        for offer in offers:
+            if any(job.state is not State.EXPECTED for job in offer.specs):
+                continue  # It has been cancelled meanwhile.
+            for job, spec in self.strays.adapt(offer.specs).items():
+                if job not in self.jobs:
+                    self.add(job)
+                self._count(job, -1)
                 job.spec = spec
                 self._count(job, 1)
                 self._move(job, State.WAITING)
-            task = Task(list(specs), needs, rank=rank, handle=handle)
-            if task.gpu_jobs:
-                task.needs += ((_GPU_JOBS, len(task.gpu_jobs)),)
+            needs = (*offer.needs, (_JOBS, len(offer.specs)))
+            task = Task(list(offer.specs), needs, rank=offer.rank, handle=offer.handle)
             self.tasks |= dict.fromkeys(task.jobs, task)
+            self._offers[task] = offer
             tasks.append(task)
         self.progress.enqueue(tasks, self.capacity)
 
@@ -159,6 +195,10 @@ class Engine:
         self._settle_unstarted(outcomes, State.FAILED)
         self._skip_followers(reasons)
 
+    def skip(self, jobs: Iterable[Job]) -> None:
+        """Cancel jobs that need the results of one which has given none."""
+        self._skip_followers(jobs)
+
     def admit(self, starts_left: int = sys.maxsize) -> dict[Task, list[Attempt]]:
         """The tasks that start now. Their GPUs are leased, so the front end must run each attempt at once."""
         self._awaits_admit = False
@@ -172,7 +212,7 @@ class Engine:
             late = self.broker.waitlist.timed_out()
         except Refusal as refusal:
             tasks = []
-            late = {task: str(refusal) for task in self.broker.queue if task.gpu_jobs}
+            late = {task: str(refusal) for task in self.queue if task.gpu_jobs}
         started = {task: [self._begin(job, task) for job in task.jobs] for task in tasks}
         self._starts_left -= len(tasks)
         self.refuse({job: why for task, why in late.items() for job in task.jobs})
@@ -183,15 +223,17 @@ class Engine:
         job = attempt.job
         self._move(job, State.ENDED)
         # A job that saves and exits with 0 when it is told to stop has not done its work.
-        if cause := attempt.stopped_for or (Failure.INTERRUPTED if self.launcher.interrupts else None):
+        if cause := attempt.stopped_for or (Failure.INTERRUPTED if self.interrupts else None):
             attempt.fail(cause)
+        if remark := self.strays.judge(attempt):
+            self._remark(attempt, remark)
         if attempt.outcome.cause:
             verdict = self.reruns.judge(attempt)
             job.setbacks = verdict.setbacks
             self._record(attempt, verdict.text)
         elif attempt.grant and attempt.was_opened:
             self.reruns.clear(attempt.grant)
-        if job.partners:  # they may go on for hours
+        if job.partners:  # They may go on for hours.
             self.broker.forget(job)
         return not (cause or job.setbacks.reruns_for_free)
 
@@ -212,7 +254,7 @@ class Engine:
         """The front end's word on a task whose jobs have all ended. `why` is for one that exited with 0."""
         attempts = [self.attempts[job] for job in jobs]
         state, sequel = self._fate(attempts, succeeded, may_retry)
-        del self.broker.queue.running[self.tasks[jobs[0]]]
+        del self.queue.running[self.tasks[jobs[0]]]
         for attempt in attempts:
             self._close(attempt, state, why)
         if state in (State.FAILED, State.CANCELLED, State.INTERRUPTED):
@@ -235,30 +277,56 @@ class Engine:
         self._journal.cancelled(running + waiting, skipped)
         return Cancelled(running, waiting, skipped)
 
-    def requeue(self, jobs: Iterable[Job], to_give_way: bool = False) -> list[Job]:
+    def requeue(self, jobs: Iterable[Job], most_grace: float = math.inf) -> list[Job]:
         """Stop those that run, with their partners, to start them again later. Returns them all."""
         running = [job for job in _with_partners(jobs) if job.state is State.RUNNING]
         for job in running:
-            self.attempts[job].stop(Failure.REQUEUED, to_give_way)
+            self.attempts[job].stop(Failure.REQUEUED, most_grace)
         return running
 
     def prioritize(self, jobs: Iterable[Job]) -> list[Job]:
         """Before all others, also those of earlier calls. Returns them with all that they need."""
         return self.progress.boost(_with_partners(jobs))
 
+    def interrupt(self) -> None:
+        """A signal handler may call this. The second call kills the jobs at once."""
+        self.interrupts += 1
+        for attempt in self.attempts.copy().values():
+            attempt.interrupt(self.interrupts)
+
+    # From the monitor
+
+    def strayed(self, watch: Watch, seen: Mapping[Gpu, Sequence[GpuProcess]]) -> None:
+        attempt = self._attempt_of(watch)
+        if not attempt or attempt.stopped_for or self.interrupts:
+            return
+        with (
+            suppress(Refusal),
+            self._learning(watch.job.rule),
+        ):  # Without a ledger, we cannot tell whose it is.
+            if remark := self.strays.act(attempt, seen):
+                self._remark(attempt, remark)
+
+    def visited(self, watch: Watch, gpu: Gpu, visitor: Outsider) -> None:
+        with suppress(Refusal):
+            if (attempt := self._attempt_of(watch)) and (
+                remark := self.strays.name_visitor(attempt, gpu, visitor)
+            ):
+                self._remark(attempt, remark)
+
     # From the loop
 
     def give_way(self) -> None:
         """Requeue the preemptible jobs that a waiter has named, and show which jobs are stopping."""
         named = [job for job in self.broker.asked_to_give_way() if not self.attempts[job].stopped_for]
-        for job in self.requeue(named, to_give_way=True):
+        for job in self.requeue(named, MOST_GRACE):
             self.broker.messages.say(f"{job.label} gives way to another job, and will start again.")
         for attempt in self.attempts.values():
             attempt.tell_if_stopping()
 
     def review(self) -> None:
         """Keep our place among the other runs, and wake the front end when a waiting job could start."""
-        if self.stopping or not self.broker.queue.gpu_lanes:
+        if self.stopping or not self.broker.has_waiters:
             self.broker.withdraw()
         # Until the front end answers, our ticket goes stale and so holds nobody up.
         elif not self._awaits_admit and self.broker.is_due():
@@ -292,7 +360,7 @@ class Engine:
             else:
                 state = State.FAILED
             self._close(attempt, state)
-        self.broker.queue.running.clear()
+        self.queue.running.clear()
 
     # The steps of the above
 
@@ -301,6 +369,27 @@ class Engine:
         self._count(job, -1)
         job.state = state
         self._count(job, 1)
+
+    def _attempt_of(self, watch: Watch) -> Attempt | None:
+        attempt = self.attempts.get(watch.job)
+        return attempt if attempt and attempt.watch is watch and attempt.outcome.seconds is None else None
+
+    def _remark(self, attempt: Attempt, remark: Remark) -> None:
+        attempt.outcome.add_note(f"it {remark.text}")
+        self._journal.remark(attempt.job, remark.text, remark.fix)
+
+    @contextmanager
+    def _learning(self, rule: str) -> Iterator[None]:
+        """If we learn what a rule's jobs take, those that wait ask anew."""
+        before = self.strays.lesson(rule)
+        yield
+        if self.strays.lesson(rule) != before:
+            offers = [
+                offer for task, offer in self._offers.items() if any(job.rule == rule for job in task.jobs)
+            ]
+            self.withdraw([job for offer in offers for job in offer.specs])
+            self.offer(offers)
+            self.front_end.wake()
 
     def _drop_all_but(self, still_expected: Collection[Job]) -> None:
         for job in self.jobs:
@@ -321,19 +410,21 @@ class Engine:
             tell_of_failure(hook, job.label, outcome.exit_code, log, os.environ, None, self.broker.messages)
 
     def _free(self) -> dict[str, int]:
-        free = Counter({**self.capacity, _GPU_JOBS: self._most_gpu_jobs})
-        for task in self.broker.queue.running:
+        free = Counter({**self.capacity, _JOBS: self._most_jobs})
+        for task in self.queue.running:
             free.subtract({name: amount for name, amount in task.needs if name in free})
         return {**free, STARTS: self._starts_left}
 
     def _begin(self, job: Job, task: Task) -> Attempt:
-        attempt = Attempt(job, self.broker, self.launcher, self._monitor)
+        attempt = Attempt(job, self.broker)
         attempt.outcome.waits = task.waits
         attempt.outcome.waited_for = task.waited_for
         self.attempts[job] = attempt
         self._move(job, State.RUNNING)
         job.grant = attempt.grant
         job.starts += 1
+        self._offers.pop(task, None)
+        attempt.interrupt(self.interrupts)  # A Ctrl-C may have come during this round.
         return attempt
 
     def _fate(self, attempts: list[Attempt], succeeded: bool, may_retry: bool) -> tuple[State, Sequel]:
@@ -341,11 +432,12 @@ class Engine:
             return State.DONE, Sequel.NOTHING
         if any(attempt.stopped_for is Failure.CANCELLED for attempt in attempts):
             return State.CANCELLED, Sequel.NOTHING
-        if self.launcher.interrupts and any(own.outcome.cause in _CUT_SHORT for own in attempts):
+        is_interrupted = self.interrupts or any(own.stopped_for is Failure.INTERRUPTED for own in attempts)
+        if is_interrupted and any(own.outcome.cause in _CUT_SHORT for own in attempts):
             return State.INTERRUPTED, Sequel.NOTHING
         if any(own.job.setbacks.reruns_for_free or own.stopped_for is Failure.REQUEUED for own in attempts):
             return State.EXPECTED, Sequel.FREE_RERUN
-        if may_retry:
+        if may_retry and not any(own.stopped_for is Failure.STRAYED for own in attempts):
             return State.EXPECTED, Sequel.RETRY
         return State.FAILED, Sequel.NOTHING
 
@@ -367,24 +459,27 @@ class Engine:
             return
         self._settle(job, state, attempt.outcome)
         if state is State.DONE:
-            self.progress.remove(job)
+            self._remove(job)
 
     def _record(self, attempt: Attempt, verdict: str | None = None) -> None:
         if attempt.was_opened and not attempt.job.spec.runs_nothing:
             self.progress.learn(attempt.outcome)
+            with self._learning(attempt.job.rule):
+                self.strays.learn(attempt.outcome)
             self._journal.ended(attempt.job, attempt.outcome, verdict)
 
     def _is_being_cancelled(self, job: Job) -> bool:
         return job in self.attempts and self.attempts[job].stopped_for is Failure.CANCELLED
 
     def _leave_queue(self, task: Task) -> None:
-        self.broker.queue.remove(task, time.monotonic())
+        self.queue.remove(task, time.monotonic())
+        del self._offers[task]
         for job in task.jobs:
             del self.tasks[job]
             self._move(job, State.EXPECTED)
 
     def _take_out(self, jobs: Collection[Job], cause: Failure | None = None) -> dict[Job, Outcome]:
-        """Of the queue, for those that are in it. Returns what the history should say of each."""
+        """Remove these jobs from the queue, if they are in it. Return what the history should say of each."""
         tasks = {job: self.tasks.get(job) for job in jobs}
         self.withdraw(jobs)
         return {job: self._journal.outcome_of_unstarted(job, task, cause) for job, task in tasks.items()}
@@ -394,10 +489,18 @@ class Engine:
         for job, outcome in outcomes.items():
             self._settle(job, state, outcome)
 
+    def _remove(self, job: Job) -> list[Job]:
+        """Take a job out of the graph, and return its followers."""
+        self.progress.remove(job)
+        return self.jobs.pop(job, [])
+
     def _skip_followers(self, jobs: Iterable[Job]) -> list[Job]:
-        """These jobs will give no results. Returns those that cannot run for that."""
-        gone = self.progress.remove_with_followers(jobs)
-        skipped = [job for job in gone if job.state in (State.EXPECTED, State.WAITING)]
+        """These jobs will give no results. Return those that cannot run for that."""
+        gone = list(jobs)
+        for job in gone:
+            if job in self.jobs:
+                gone += [*self._remove(job), *job.partners]
+        skipped = [job for job in dict.fromkeys(gone) if job.state in (State.EXPECTED, State.WAITING)]
         self.withdraw(skipped)
         for job in skipped:
             self._settle(job, State.CANCELLED, None)

@@ -7,7 +7,8 @@ import psutil
 
 from ..broker.broker import Broker
 from ..history.file import Entry, History, PastRun, wall_time
-from ..model.job import STOPPED_BY_US, Failure, GpuInfo, Job, Notice, Outcome, RunStart
+from ..model.failure import STOPPED_BY_US, Failure
+from ..model.job import GpuInfo, Job, Notice, Outcome, RunStart
 from ..model.run import SHORT_ID
 from ..model.terms import Terms
 from ..model.text import counted, duration, some_of
@@ -22,8 +23,10 @@ _MAX_NAMED = 20  # cancelled jobs, at the run's end
 class Journal:
     """A part of the engine, on its thread."""
 
-    def __init__(self, broker: Broker, history: History) -> None:
+    def __init__(self, broker: Broker, history: History | None) -> None:
+        """With no `history`, as for a single command, it records nothing and tells only what is unusual."""
         self.history = history
+        self.end_files: str | None = None
         self.run = RunStart(0, os.getpid())  # until it begins
         self.rules: tuple[str, ...] = ()  # of a Snakefile
         self._broker = broker
@@ -34,6 +37,7 @@ class Journal:
         self._cancelled: list[Job] = []
         self._skipped: list[Job] = []
         self._has_failures = False
+        self._remarks: set[tuple[str, str]] = set()
 
     def begin(self) -> None:
         """Says nothing new unless GPUs have come into play since the last call."""
@@ -53,34 +57,48 @@ class Journal:
             host=os.uname().nodename,
             terms=broker.options.terms,
             rules=self.rules,
+            end_files=self.end_files,
         )
-        self.history.append(Entry(broker.me.run, begin=self.run))
-        if pool:
+        self._append(Entry(broker.me.run, begin=self.run))
+        if pool and self.history:
             self._messages.say(f"{broker.machine.describe(pool)}, {self._slots_in_words()}")
 
     def started(self, outcome: Outcome) -> None:
         """The entry for its end will replace this one."""
-        self.history.append(Entry(self._broker.me.run, job=outcome))
+        self._append(Entry(self._broker.me.run, job=outcome))
 
     def ended(self, job: Job, outcome: Outcome, verdict: str | None) -> None:
-        self.history.append(Entry(self._broker.me.run, job=outcome))
+        self._append(Entry(self._broker.me.run, job=outcome))
         self._has_failures |= outcome.cause not in (None, *STOPPED_BY_US)
+        if not self.history:
+            return
         if not outcome.gpus:
+            if outcome.note:  # Snakemake tells of an ordinary failure.
+                self._messages.say(f"{job.title} {what_happened(outcome)}")
             return
         self._gpu_attempts.append(outcome)
         self._messages.say(
             f"{job.label} {what_happened(outcome, f'{where(outcome)} after {outcome.seconds:.1f} s')}"
         )
         if job.setbacks.reruns_for_free:
-            self._messages.say(f"{job.label} {verdict}")
+            self._messages.say(f"{job.label} {verdict or 'will run again.'}")
             return
         if verdict:
             self._messages.error(f"{job.label} {verdict}")
         if outcome.log and outcome.cause not in (None, Failure.REQUEUED):
             self._messages.error(f"the output of {job.label} is in {outcome.log}")
 
+    def remark(self, job: Job, text: str, fix: str) -> None:
+        """Tell of something that we have done about a job. The fix is named once for each rule."""
+        is_new = (job.rule, fix) not in self._remarks
+        self._remarks.add((job.rule, fix))
+        whole = f"{job.title} {text}" + (f". {fix}" if fix and is_new else "")
+        self._messages.say(f"{whole}.")
+        if is_new:
+            self.notice(whole)
+
     def notice(self, text: str) -> None:
-        self.history.append(Entry(self._broker.me.run, notice=Notice(wall_time(), text)))
+        self._append(Entry(self._broker.me.run, notice=Notice(wall_time(), text)))
 
     def tell_of_refusals(self, reasons: Iterable[str]) -> None:
         distinct = list(dict.fromkeys(reasons))
@@ -102,7 +120,7 @@ class Journal:
         if not outcomes:
             return
         self.begin()
-        self.history.append(*(Entry(self._broker.me.run, unstarted=outcome) for outcome in outcomes.values()))
+        self._append(*(Entry(self._broker.me.run, unstarted=outcome) for outcome in outcomes.values()))
         for job, outcome in outcomes.items():
             if job.spec.request or outcome.cause is Failure.ERROR:  # one that was refused may have no request
                 self._unstarted.append(outcome)
@@ -113,16 +131,20 @@ class Journal:
         self._skipped += skipped
 
     def end(self) -> None:
-        if not self._is_open:
+        if not self._is_open or not self.history:
             return
         self._is_open = False
         now = wall_time()
-        self.history.append(Entry(self._broker.me.run, end=now))
+        self._append(Entry(self._broker.me.run, end=now))
         if self._gpu_attempts or self._unstarted:
             self._sum_up(PastRun(self.run, self._gpu_attempts, self._unstarted, now, "ended"))
         for what, jobs in (("cancelled", self._cancelled), ("skipped for that", self._skipped)):
             if jobs:
                 self._messages.error(f"{what}: {some_of([job.label for job in jobs], _MAX_NAMED)}.")
+
+    def _append(self, *entries: Entry) -> None:
+        if self.history:
+            self.history.append(*entries)
 
     def _slots_in_words(self) -> str:
         slots = self._broker.options.jobs_per_gpu

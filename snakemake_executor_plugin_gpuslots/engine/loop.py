@@ -1,34 +1,41 @@
 """The engine's thread: it handles what other threads hand it, and does the chores in between."""
 
+import math
 import os
 import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from ..broker.broker import POLL_SECONDS, Broker
-from ..gpus.monitor import Monitor
 from ..history.file import History
 from ..ledger.mailbox import Mailbox
+from ..ledger.runs import directory_key
 from ..model.gpu import in_words
-from ..model.job import Job, State
+from ..model.job import Grant, Job, State
+from ..model.lease import MAX_LABEL
+from ..model.run import Kind
 from ..model.text import shortened, size
+from ..processes.end_file import EndFile
 from ..processes.supervised import room_for_jobs
 from .attempt import Attempt, Logs
 from .bulletin import Bulletin
 from .engine import Engine, FrontEnd
 from .inbox import Inbox
 from .journal import Journal
+from .monitor import Events, Monitor
 from .steering import Steering
 
 PATIENCE_FOR_A_GPU = 60  # seconds, if one hangs when a run starts: it would be left out for the whole run
 
 _BULLETIN_SECONDS = 0.2
 _START_SECONDS = 1  # for which the forecast gives way to a job that is about to start
+_SIGNAL_SECONDS = 2  # Ctrl-C reaches the jobs too, so one may die of it this long before we hear of it.
 _DIED_OF_TERMINAL = (128 + signal.SIGINT, 128 + signal.SIGHUP)
 
 Body = Callable[[Callable[..., object]], object]  # does a job, and starts its processes by the given function
@@ -41,60 +48,84 @@ class NotItsFault(Exception):
 class Loop:
     """Puts one run's parts together. The public methods are for the front end's threads."""
 
-    def __init__(self, front_end: FrontEnd, broker: Broker, history: History, most_jobs: int) -> None:
+    def __init__(self, front_end: FrontEnd, broker: Broker, history: History | None, most_jobs: int) -> None:
         self.inbox = Inbox()
         self.has_failed = False  # by an error of ours
         self._broker = broker
         self.journal = Journal(broker, history)
-        self._monitor = Monitor(broker.messages, on_error=lambda error: self.inbox.post(self._fail, error))
-        self.engine = Engine(front_end, broker, self.journal, self._monitor, room_for_jobs(most_jobs))
+        self.engine = Engine(front_end, broker, self.journal, room_for_jobs(most_jobs))
         self.bulletin = Bulletin(self.engine, self.journal)
-        self._steering = Steering(self.engine)
+        self.steering = Steering(self.engine)
+        events = Events(
+            strayed=lambda watch, seen: self.inbox.post(self.engine.strayed, watch, seen),
+            visited=lambda watch, gpu, visitor: self.inbox.post(self.engine.visited, watch, gpu, visitor),
+            failed=lambda error: self.inbox.post(self._fail, error),
+        )
+        self._monitor = Monitor(broker, events)
         self._mailbox = Mailbox(broker.ledger.directory, broker.me.run)
         self._thread = threading.Thread(target=self._serve, name="gpuslots engine", daemon=True)
         self._is_closed = False
+        self._ignores_hangup = False  # Our jobs do, since we send them INT when the terminal closes.
+        self._first_hangup = threading.Lock()
         self._has_sent_int = False  # to our process group, and so to ourselves
+        self._next_chores = 0.0
         self._next_bulletin = 0.0
 
-    def start(self, own_chore: Callable[[], None] = lambda: None) -> None:
-        """The front end's `own_chore` is done in the engine's thread, many times a second."""
+    def start(
+        self,
+        name: str,
+        directories: Sequence[str],
+        kind: Kind = Kind.WORKFLOW,
+        own_chore: Callable[[], None] = lambda: None,
+    ) -> None:
+        """In those `directories`, steering means this run. The engine's thread often does `own_chore`."""
+        self.bulletin.run.name = name[:MAX_LABEL]
+        self.bulletin.run.kind = kind
+        self.bulletin.run.directories = list(filter(None, map(directory_key, directories)))
+        self.steering.directories = list(map(os.path.realpath, directories))
         self._own_chore = own_chore
         self.inbox.post(self._learn_history)
         self._thread.start()
 
     def take_over_hangups(self) -> None:
         """A terminal that closes sends HUP to our jobs too. They must outlive that to get our INT."""
-        self.engine.launcher.ignores_hangup = _has_terminal()
+        self._ignores_hangup = _has_terminal()
 
     def interrupt(self, number: int) -> bool:
-        """For the handler of INT and HUP. True for the first of them."""
-        launcher = self.engine.launcher
-        # Both the shell and the kernel may send a hangup, which must not cut the jobs' grace short.
-        if number == signal.SIGHUP and launcher.interrupts:
-            return False
+        """The handler of INT and HUP calls this. It returns True for the first of them."""
         if number == signal.SIGINT and self._has_sent_int:
             self._has_sent_int = False
             return False
-        launcher.interrupt()
-        if number == signal.SIGHUP and launcher.ignores_hangup:
+        # Both the shell and the kernel may send a hangup, and one handler may interrupt the other.
+        if number == signal.SIGHUP and (
+            self.engine.interrupts or not self._first_hangup.acquire(blocking=False)
+        ):
+            return False
+        self.engine.interrupt()
+        if number == signal.SIGHUP and self._ignores_hangup:
             self._has_sent_int = True
             os.killpg(0, signal.SIGINT)
-        return launcher.interrupts == 1
+        return self.engine.interrupts == 1
 
-    def run(self, attempt: Attempt, body: Body, logs: Logs) -> None:
-        """In a worker thread. Raises what the body raises, or NotItsFault."""
+    def run(self, attempt: Attempt, body: Body, logs: Logs, end_file: EndFile | None) -> None:
+        """A worker thread calls this. It raises what the body raises, or NotItsFault."""
         if not attempt.claim():
             raise NotItsFault
         error = None
         try:
-            self._open(attempt, logs)
-            body(attempt.start)
+            self._open(attempt, logs, end_file)
+            body(partial(attempt.start, ignores_hangup=self._ignores_hangup))
         except BaseException as raised:
             error = raised
         attempt.finish(failed=error is not None, error=error)
-        if attempt.outcome.exit_code in _DIED_OF_TERMINAL and not attempt.stopped_for:
-            # Perhaps a moment before we hear of it.
-            self.engine.launcher.await_interrupt()
+        if attempt.watch:
+            self.inbox.post(self._monitor.remove, attempt.watch)
+        if (
+            attempt.outcome.exit_code in _DIED_OF_TERMINAL
+            and not attempt.stopped_for
+            and self.journal.history
+        ):
+            _await(lambda: self.engine.interrupts, _SIGNAL_SECONDS)
         if not self.inbox.call(self.engine.ended, attempt):
             raise NotItsFault
         if error:
@@ -104,7 +135,7 @@ class Loop:
         """Returns once they have all ended."""
         if _any_runs(jobs):
             self.inbox.call(self.engine.dismiss, jobs, succeeded)
-            _await(jobs)
+            _await(lambda: not _any_runs(jobs))
 
     def close(self, unstarted: Callable[[Attempt], bool]) -> None:
         """Wait for the running jobs, and end the run. It may be called again after a KeyboardInterrupt.
@@ -115,9 +146,7 @@ class Loop:
             return
         attempts = self.inbox.call(self._stop_waiting)
         self.inbox.call(self.engine.dismiss, [attempt.job for attempt in attempts if unstarted(attempt)])
-        if self.engine.launcher.interrupts:
-            self.engine.launcher.end_the_rest()
-        _await([attempt.job for attempt in attempts])
+        _await(lambda: not _any_runs([attempt.job for attempt in attempts]))
         self.inbox.post(self._close)
         self._thread.join()
 
@@ -128,25 +157,42 @@ class Loop:
         except Exception as error:
             self.inbox.post(self._fail, error)
 
-    def _open(self, attempt: Attempt, logs: Logs) -> None:
-        attempt.open(logs, self.journal.history.folder)
-        if grant := attempt.grant:
-            share = f", with {grant.lease.declared or size(grant.share_mib)} of it" if grant.share_mib else ""
-            command = f": {shortened(attempt.job.command, 200)}" if attempt.job.command else ""
-            self._broker.messages.say(f"{attempt.job.label} starts on {in_words(grant.gpus)}{share}{command}")
+    def _open(self, attempt: Attempt, logs: Logs, end_file: EndFile | None) -> None:
+        attempt.open(logs, end_file)
+        if attempt.watch:
+            self.inbox.post(
+                self._monitor.add, attempt.watch
+            )  # Its thread is to have the signal mask of ours.
+        if attempt.grant:
+            self._broker.messages.say(
+                f"{attempt.job.label} starts on {self._where(attempt.job, attempt.grant)}"
+            )
         if attempt.grant or attempt.outcome.log:
             self.inbox.post(self.journal.started, replace(attempt.outcome))
+
+    def _where(self, job: Job, grant: Grant) -> str:
+        if job.spec.starts_once:  # The user has just typed the rest.
+            return f"{'pretend ' if self._broker.machine.pretend else ''}{in_words(grant.gpus)}"
+        share = f", with {grant.lease.declared or size(grant.share_mib)} of it" if grant.share_mib else ""
+        command = f": {shortened(job.command, 200)}" if job.command else ""
+        return f"{in_words(grant.gpus)}{share}{command}"
 
     # The rest runs in the engine's thread.
 
     def _serve(self) -> None:
         while not self._is_closed:
-            for event in self.inbox.take(POLL_SECONDS):
+            for event in self.inbox.take(self._broker.pause):
                 self.guarded(event)
-            self.guarded(self._own_chore)
-            # A run with no GPU job leaves the ledger alone.
-            if self._broker.pool_size and not self._is_closed:
-                for chore in (self._obey_orders, self.engine.give_way, self.engine.review, self._publish):
+            if not self._is_closed and time.monotonic() >= self._next_chores:
+                self._next_chores = time.monotonic() + POLL_SECONDS / 2
+                engine = self.engine
+                for chore in (
+                    self._own_chore,
+                    self._obey_orders,
+                    engine.give_way,
+                    engine.review,
+                    self._publish,
+                ):
                     self.guarded(chore)
 
     def _fail(self, error: BaseException) -> None:
@@ -161,12 +207,14 @@ class Loop:
         )
 
     def _learn_history(self) -> None:
-        for run in self.journal.history.runs(time.time()):
+        for run in self.journal.history.runs(time.time()) if self.journal.history else ():
             self.engine.progress.forecast.estimates.learn_run(run.jobs, run.begin)
+            for outcome in run.jobs:
+                self.engine.strays.learn(outcome)
 
     def _obey_orders(self) -> None:
         for order in self._mailbox.orders():
-            answer = self._steering.obey(order)
+            answer = self.steering.obey(order)
             self.bulletin.publish()  # first, so that `status` agrees with the answer
             self._mailbox.answer(order, answer)
             if answer.done:
@@ -175,11 +223,11 @@ class Loop:
                 self._next_bulletin = 0
 
     def _publish(self) -> None:
-        self._monitor.start(self._broker.machine)
         if time.monotonic() < self._next_bulletin:
             return
         self._broker.caps.follow()
-        if not any(attempt.is_starting(_START_SECONDS) for attempt in self.engine.attempts.values()):
+        starting = (own for own in self.engine.attempts.values() if own.is_starting)
+        if self._broker.pool_size and not any(attempt.seconds < _START_SECONDS for attempt in starting):
             self.engine.progress.catch_up()
         self.bulletin.publish()
         if not self.engine.stopping:
@@ -210,7 +258,8 @@ def _any_runs(jobs: Collection[Job]) -> bool:
     return any(job.state is State.RUNNING for job in jobs)
 
 
-def _await(jobs: Collection[Job]) -> None:
-    """In short sleeps. Linux may hand Ctrl-C to another thread, and Python handles it only when we wake."""
-    while _any_runs(jobs):
+def _await(condition: Callable[[], object], seconds: float = math.inf) -> None:
+    """We wake often, since only then does Python handle a Ctrl-C that Linux gave to another thread."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -9,7 +9,7 @@ from ..estimates.estimator import Estimates
 from ..estimates.forecast import Forecast
 from ..estimates.observations import Observation
 from ..model.job import Job, Outcome
-from ..planning.queue import Task
+from ..planning.queue import Queue, Task
 from ..planning.ranking import appraise
 from .allowance import Allowance
 from .attempt import Attempt
@@ -25,12 +25,13 @@ class Progress:
     """A part of the engine, on its thread."""
 
     def __init__(
-        self, broker: Broker, reruns: Reruns, journal: Journal, attempts: Mapping[Job, Attempt]
+        self, broker: Broker, queue: Queue, reruns: Reruns, journal: Journal, attempts: Mapping[Job, Attempt]
     ) -> None:
         self.forecast = Forecast(Estimates())
         self.ends: float | None = None
         self.untimed: list[str] = []  # the rules that `ends` leaves out, or for which it is unknown
         self._broker = broker
+        self._queue = queue
         self._reruns = reruns
         self._journal = journal
         self._attempts = attempts
@@ -50,19 +51,7 @@ class Progress:
 
     def remove(self, job: Job) -> None:
         self.forecast.remove(job)
-
-    def remove_with_followers(self, jobs: Iterable[Job]) -> list[Job]:
-        """And with their partners. Returns all that it has removed."""
-        graph = self.forecast.graph
-        removed = []
-        todo = list(jobs)
-        for job in todo:
-            if job in graph:
-                todo += [*graph[job].followers, *job.partners]
-                self.forecast.remove(job)
-                removed.append(job)
-        self._has_news |= bool(removed)
-        return removed
+        self._has_news = True
 
     def learn(self, outcome: Outcome) -> None:
         self.forecast.estimates.learn(outcome, self._journal.run)
@@ -81,7 +70,7 @@ class Progress:
         now = time.monotonic()  # one for all, or they would count as passing each other
         for task in tasks:
             self._appraise(task)
-            self._broker.queue.add(task, now)
+            self._queue.add(task, now)
 
     def prepare_round(self) -> None:
         self._refresh_if_quick()
@@ -140,11 +129,11 @@ class Progress:
         self._has_news = False
         self._is_urgent = False
         self._reconsider()
-        for task in broker.queue.running:
+        for task in self._queue.running:
             self._update_end(task, [running[job] for job in task.jobs if job in running])
 
     def _reconsider(self) -> None:
-        self._broker.queue.update(self._appraise, time.monotonic())
+        self._queue.update(self._appraise, time.monotonic())
 
     def _appraise(self, task: Task) -> None:
         if boost := max(job.boost for job in task.jobs):
@@ -162,6 +151,6 @@ class Progress:
         if not seconds or abs(seconds - (task.seconds or 0)) <= _NOTABLE_CHANGE * seconds:
             return
         task.seconds = seconds
-        for holding in filter(None, map(self._broker.held.get, task.jobs)):
+        for holding in filter(None, map(self._broker.held.get, task.gpu_jobs)):
             holding.grant.lease.ends = holding.grant.lease.since + seconds
             holding.file.save()

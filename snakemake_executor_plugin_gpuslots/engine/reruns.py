@@ -10,15 +10,16 @@ from msgspec.structs import replace
 from ..broker.broker import Broker
 from ..gpus.backend import Depth
 from ..gpus.machine import DOUBT_SECONDS
-from ..gpus.monitor import Watch
 from ..model.errors import Refusal
+from ..model.failure import Failure
 from ..model.gpu import Gpu
-from ..model.job import Failure, Grant, Job, Outcome, Setbacks
+from ..model.job import Grant, Job, Outcome, Setbacks
 from ..model.request import WHOLE, Request
-from ..model.text import roughly
+from ..model.text import roughly, some_of
 from ..model.waiting import WaitCause
-from ..planning.queue import Lane, Task
+from ..planning.queue import Lane, Queue, Task
 from .attempt import Attempt
+from .watch import Watch
 
 _OWN_FAULTS = (Failure.ERROR, Failure.SIGNAL, Failure.OUT_OF_MEMORY, Failure.TIME_LIMIT)
 
@@ -37,7 +38,8 @@ class _Accusation(NamedTuple):
 class Reruns:
     """A job whose failure was not its own runs again for free. A part of the engine, on its thread."""
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, queue: Queue) -> None:
+        self._queue = queue
         self._broker = broker
         self._accusations: dict[Job, _Accusation] = {}
         self._failed_on: dict[Job, set[str]] = {}  # the GPUs that a retry would rather not have
@@ -63,7 +65,8 @@ class Reruns:
         """It may correct the outcome's cause."""
         job = attempt.job
         outcome = attempt.outcome
-        if outcome.cause not in _OWN_FAULTS or not attempt.grant or not attempt.watch:
+        is_settled = job.setbacks.reruns_for_free or job.spec.starts_once
+        if is_settled or outcome.cause not in _OWN_FAULTS or not attempt.grant or not attempt.watch:
             return Verdict(job.setbacks)
         verdict = self._of_hardware(job, attempt.grant, outcome)
         if not verdict and outcome.out_of_memory:
@@ -75,7 +78,10 @@ class Reruns:
                 "so it will run again alone",
             )
         verdict = verdict or Verdict(job.setbacks)
-        if not verdict.setbacks.reruns_for_free:
+        points_to_the_gpu = (
+            outcome.out_of_memory or outcome.hardware_error or outcome.cause is Failure.BROKEN_GPU
+        )
+        if points_to_the_gpu and not verdict.setbacks.reruns_for_free:
             self._failed_on.setdefault(job, set()).update(gpu.uuid for gpu in attempt.grant.gpus)
         return verdict
 
@@ -92,7 +98,7 @@ class Reruns:
 
     def have_news(self, now: float) -> bool:
         """Whether `adapt` would answer differently for a task that waits."""
-        impatient = [lane for lane in self._broker.queue.gpu_lanes if self._has_waited_enough(lane, now)]
+        impatient = [lane for lane in self._queue.gpu_lanes if self._has_waited_enough(lane, now)]
         forgiven = [self._failed_on.pop(job, None) for lane in impatient for job in lane.first.jobs]
         before = self._avoided
         self._avoided = frozenset(self.suspects), frozenset(self._broker.unavailable)
@@ -187,19 +193,23 @@ class Reruns:
                 "ran out of memory on a GPU that auto had shared, and will run again alone",
             )
         greedy = set(watch.greedy)
-        strays: set[str] = set()
+        company = set(watch.company.values())
         with suppress(Refusal):
-            greedy |= self._broker.greedy_neighbours(grant)
-            strays = self._broker.strays(grant, watch.visitors)
-        if strays:
-            fix = "Stop that job from choosing its GPU itself"
-            return _squeezed(job, outcome, strays, "had strayed onto its GPU", fix)
+            neighbours = self._broker.neighbours(grant)
+            company = company - {watch.company.get(pid) for pid in neighbours.names} | {
+                *neighbours.names.values()
+            }
+            greedy |= neighbours.greedy
         if greedy and kept_to_its_share:
             fix = f"Raise that job's {terms.spell('gpu_mem')}"
             return _squeezed(job, outcome, greedy, "exceeded its share of the GPU", fix)
+        fix = f"Raise its {terms.spell('gpu_mem')}, or write {terms.asking('jobs_per_gpu', 1)}"
+        if company:
+            verdict = _squeezed(job, outcome, company, "was on its GPU", fix if grant.share_mib else "")
+            outcome.squeezed_by = outcome.squeezed_by if kept_to_its_share or not grant.share_mib else []
+            return verdict
         if watch.shared:
-            fix = f"Raise its {terms.spell('gpu_mem')}, or write {terms.asking('jobs_per_gpu', 1)}."
-            return Verdict(setbacks, f"ran out of GPU memory on a shared GPU. {fix}")
+            return Verdict(setbacks, f"ran out of GPU memory on a shared GPU. {fix}.")
         return Verdict(
             setbacks,
             "ran out of GPU memory while alone on its GPU. It needs a smaller batch or a larger GPU.",
@@ -208,9 +218,10 @@ class Reruns:
 
 def _squeezed(job: Job, outcome: Outcome, culprits: set[str], deed: str, fix: str) -> Verdict:
     outcome.squeezed_by = sorted(culprits)
-    outcome.note = f"{', '.join(outcome.squeezed_by)} {deed}"
-    text = f"ran out of GPU memory while {outcome.note}"
+    cause = f"{some_of(outcome.squeezed_by)} {deed}"
+    outcome.add_note(cause)
+    advice = f" {fix}." if fix else ""
     if job.setbacks.was_squeezed:
-        return Verdict(job.setbacks, f"{text}. {fix}.")
+        return Verdict(job.setbacks, f"ran out of GPU memory while {cause}.{advice}")
     setbacks = job.setbacks._replace(was_squeezed=True, reruns_for_free=True)
-    return Verdict(setbacks, f"{text}, and will run again. {fix}.")
+    return Verdict(setbacks, f"ran out of GPU memory while {cause}, and will run again.{advice}")

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..model.job import Failure, Job, Outcome, RunStart
+from ..model.failure import Failure
+from ..model.job import Job, Outcome, RunStart
 from ..model.request import Request
 from .observations import Described, Observation
 from .peaks import Peaks, since_last_change, with_headroom

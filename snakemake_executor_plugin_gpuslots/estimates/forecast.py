@@ -45,6 +45,10 @@ class Forecast:
         self.jobs = dict.fromkeys(followers)
         self.graph = {job: Node(followers[job]) for job in TopologicalSorter(followers).static_order()}
 
+    def add(self, job: Job, followers: Sequence[Job]) -> None:
+        self.jobs[job] = None
+        self.graph[job] = Node(followers)
+
     def remove(self, job: Job) -> None:
         self.jobs.pop(job, None)
         self.graph.pop(job, None)

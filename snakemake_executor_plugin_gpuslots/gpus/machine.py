@@ -4,13 +4,14 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..model.errors import Refusal, about
 from ..model.gpu import Gpu, find, labels, named
-from ..model.messages import Messages
+from ..model.messages import SILENT, Messages
 from ..model.text import MIB, counted, plain
 from ..settings.table import Options
 from . import amd, cuda
@@ -176,6 +177,10 @@ class Machine:
         by_variable = any(f"{tool}_{flag[2:].upper()}" in os.environ for tool in ("APPTAINER", "SINGULARITY"))
         return None if by_variable or re.search(rf"{flag}(ccli)?\b", arguments) else flag
 
+    def fingerprint(self) -> list[str] | None:
+        """Two processes that see the same GPUs have the same. It is None while a GPU does not answer."""
+        return None if self.unusable else sorted(f"{gpu.uuid} {gpu.memory_mib}" for gpu in self.gpus)
+
     def describe(self, gpus: list[Gpu]) -> str:
         kinds: dict[str, list[Gpu]] = {}
         for gpu in gpus:
@@ -205,6 +210,15 @@ class Machine:
         names = [backend.variable for backend in self.backends] + [amd.AMONG_THOSE, cuda.VISIBLE]
         name = next((name for name in names if name in environ), names[0])
         return f"{name}='{plain(environ.get(name, ''))}'"
+
+
+def computing_pids() -> Iterator[set[int]]:
+    """Yield the processes that compute on any GPU, again and again. With no GPU, yield nothing."""
+    with suppress(Refusal):
+        machine = Machine(Options(), SILENT)
+        while True:
+            readings = machine.read(depth=Depth.GLANCE).values()
+            yield {process.pid for reading in readings for process in reading.processes if process.computes}
 
 
 def _backends(options: Options, messages: Messages, patience: float) -> list[Backend]:

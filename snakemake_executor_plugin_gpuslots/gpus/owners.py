@@ -1,13 +1,15 @@
 """Whose the processes and the memory on a GPU are."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 import psutil
 
 from ..model.lease import Lease
+from ..model.names import LABEL_VARIABLE, RUNNER
 from ..model.text import plain
 from .backend import GpuProcess, Reading, Unlisted
 
@@ -30,8 +32,7 @@ _DESKTOP_PROGRAMS = (
     *("nxnode", "anydesk", "teamviewer", "rustdesk"),
 )
 ANY_PID = 1  # under gVisor, the driver lists every process as this one
-SUPERVISOR = "gpu-supervisor"  # what `ps` calls one
-RUNNER = "gpuslots-runner"
+_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _DESKTOP_MIB = 512
 _MAX_ANCESTORS = 100
 _UNREADABLE = (psutil.Error, OverflowError)
@@ -45,8 +46,43 @@ class Outsider:
     mib: int | None
     name: str = "unknown"
     user: str = "unknown"
-    lease: str | None = None  # of the job that started it, which may have ended
-    job: str | None = None
+    job: str | None = None  # the label of the job that started it, which may have ended
+
+    @property
+    def in_words(self) -> str:
+        return f"{self.name} (PID {self.pid}, user {self.user})"
+
+
+class Proof:
+    """Tells whether a PID in the driver's list surely means the process that has this number here.
+
+    Inside a container, older drivers list the host's PIDs, and one of those may match ours by chance.
+    """
+
+    def __init__(self) -> None:
+        self._were_here: set[int] = set()
+        self._has_foreign_pids = False
+
+    def note(self, listed: Iterable[int]) -> None:
+        """A driver lists a process for a moment after its end, so only one that was never here is foreign."""
+        pids = set(listed)
+        self._were_here = {pid for pid in pids if pid in self._were_here or _exists(pid)}
+        self._has_foreign_pids = pids != self._were_here
+
+    def is_sure_of(self, pid: int) -> bool:
+        """Where we can see the driver's device files, a process that computes has one of them open."""
+        devices = [path for path in _DEVICE_FILES if os.path.exists(path)]
+        if not devices:
+            return not self._has_foreign_pids
+        with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+            return any(os.path.realpath(entry.path) in devices for entry in entries)
+        return False
+
+
+def _exists(pid: int) -> bool:
+    with suppress(OverflowError):
+        return psutil.pid_exists(pid)
+    return False
 
 
 class Attribution:
@@ -63,7 +99,7 @@ class Attribution:
         self.guessed = False  # whether a lease has been given a process that we cannot see
         self.display_mib = 0
         self.unlisted_mib = 0  # of no process that we can put down to anybody
-        others = self._take_our_own(reading, {lease.id: lease.job_pid for lease in leases})
+        others = self._take_our_own(reading, list(leases))
         unaccounted = [lease.id for lease in here if lease.job_pid and lease.id not in self.processes]
         for process in others:
             self._sort_out(process, unaccounted)
@@ -72,12 +108,16 @@ class Attribution:
         }
         self._share_out_the_rest(reading)
 
-    def _take_our_own(self, reading: Reading, job_pids: Mapping[str, int | None]) -> list[GpuProcess]:
+    def computes(self, process: GpuProcess) -> bool:
+        """Tell whether one of a job's processes does more than draw."""
+        return not _only_draws(process, name="")
+
+    def _take_our_own(self, reading: Reading, leases: Sequence[Lease]) -> list[GpuProcess]:
         """Returns the others."""
         others = []
         for process in reading.processes:
-            if lease := owner_among(process.pid, job_pids):
-                self.processes.setdefault(lease, []).append(process)
+            if lease := owner_among(process.pid, leases):
+                self.processes.setdefault(lease.id, []).append(process)
             else:
                 others.append(process)
         return others
@@ -128,40 +168,29 @@ def stderr_file(pid: int) -> str | None:
     return None
 
 
-def owner_among(pid: int, job_pids: Mapping[str, int | None]) -> str | None:
-    """The lease whose job started a process. `job_pids` has each lease's first process."""
-    if not job_pids or pid == ANY_PID:
+def owner_among(pid: int, leases: Sequence[Lease]) -> Lease | None:
+    """Return the lease whose job has started a process. Of nested ones, that is the innermost."""
+    if not leases or pid == ANY_PID:
         return None
-    by_pid = {job_pid: lease for lease, job_pid in job_pids.items()}
-    for ancestor, supervised in _lineage(pid):
-        if supervised and supervised[0] in job_pids:
-            return supervised[0]
-        if ancestor in by_pid:
-            return by_pid[ancestor]
-    with suppress(*_UNREADABLE):  # its supervisor may have been killed
-        inherited = psutil.Process(pid).environ().get("GPUSLOTS_LEASE")
-        return inherited if inherited in job_pids else None
+    by_root = {root: lease for lease in leases for root in (lease.job_pid, lease.supervisor_pid)}
+    with suppress(*_UNREADABLE):
+        process = psutil.Process(pid)
+        if lease := next(filter(None, map(by_root.get, _lineage(process))), None):
+            return lease
+        inherited = process.environ().get("GPUSLOTS_LEASE")  # Its supervisor may have been killed.
+        return next((lease for lease in leases if lease.id == inherited), None)
     return None
 
 
-def _lineage(pid: int) -> Iterator[tuple[int, tuple[str, str] | None]]:
-    """A process and its ancestors. A supervisor comes with its lease's id and its job's label."""
+@lru_cache(1024)  # A process stays below its supervisor for life.
+def _lineage(process: psutil.Process) -> list[int]:
+    """Return it and its ancestors, up to any runner: a queue's jobs are not those of whoever started it."""
+    pids: list[int] = []
     with suppress(*_UNREADABLE):
-        for _depth in range(_MAX_ANCESTORS):
-            process = psutil.Process(pid)
-            supervised = None
-            with process.oneshot():
-                parent = process.ppid()
-                name = process.name()
-            if name == RUNNER:  # its jobs are not those of whoever started it
-                return
-            if name == SUPERVISOR:
-                with suppress(ValueError):
-                    *_, lease, label = process.cmdline()
-                    supervised = lease, plain(bytes.fromhex(label).decode(errors="replace"))
-            yield pid, supervised
-            if (pid := parent) <= 1:
-                return
+        while process.pid > 1 and process.name() != RUNNER and len(pids) < _MAX_ANCESTORS:
+            pids.append(process.pid)
+            process = psutil.Process(process.ppid())
+    return pids
 
 
 def state_of(pid: int) -> str:
@@ -177,6 +206,11 @@ def _outsider(found: GpuProcess) -> Outsider | None:
         return None
     with suppress(*_UNREADABLE):
         process = psutil.Process(found.pid)
-        origin = next((job for _, job in _lineage(found.pid) if job and job[1]), (None, None))
-        return Outsider(found.pid, found.mib, plain(process.name()), process.username(), *origin)
+        return Outsider(found.pid, found.mib, plain(process.name()), process.username(), _job_of(process))
+    return None
+
+
+def _job_of(process: psutil.Process) -> str | None:
+    with suppress(*_UNREADABLE):
+        return plain(process.environ().get(LABEL_VARIABLE, "")) or None
     return None

@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from ..model.job import Failure, Notice, Outcome, RunStart
+from ..model.failure import Failure
+from ..model.job import Notice, Outcome, RunStart
 from ..model.messages import Messages
 from ..model.run import Run
 from ..model.stored import Real, fields_of, from_json, to_json

@@ -9,25 +9,25 @@ from contextlib import suppress
 
 from ..model.gpu import Gpu
 from ..model.lease import Lease
-from . import root_locks
+from . import root_locks, usage
 from .directory import new_id
 from .ledger import STALE_SECONDS, Ledger
 from .other_locks import OtherLocks
-from .records import dump
+from .records import MAX_BYTES, dump, file_name, load_lease
 
 
 class LeaseFile:
     """Starts as a claim, and counts for good once confirmed. Any thread may save or release it."""
 
-    def __init__(self, ledger: Ledger, lease: Lease) -> None:
+    def __init__(self, ledger: Ledger, lease: Lease, is_claim: bool = True) -> None:
         lease.id = new_id()
         lease.claimed = time.monotonic()
-        lease.confirmed = False
+        lease.confirmed = not is_claim
         self._lease = lease
         self._directory = ledger.directory
         self._lock = threading.Lock()
-        self._released = False
-        self._file = ledger.directory.publish(f"{lease.id}.lease", dump(lease))
+        self._is_closed = False
+        self._file = ledger.directory.publish(file_name(lease), dump(lease))
         self.path = self._file.path
         # A job inherits these. Else a killed Snakemake would free a GPU that is still in use.
         self.fds = [self._file.fd]
@@ -53,21 +53,32 @@ class LeaseFile:
 
     def save(self) -> None:
         with self._lock, suppress(OSError):  # such details are not worth a job's life
-            if not self._released:
+            if not self._is_closed:
                 self._file.write(dump(self._lease))
 
-    def release(self) -> None:
+    def close(self, releases: bool = True) -> None:
+        """Unless it `releases` the lease, that lasts for as long as its job's supervisor keeps it."""
         with self._lock:
-            if self._released:
+            if self._is_closed:
                 return
-            self._released = True
-            release(self.path, self.fds)
+            self._is_closed = True
+            if releases:
+                _release(self.path, self.fds)
             for fd in self.fds:
                 os.close(fd)
 
 
-def release(path: str, fds: Sequence[int]) -> None:
-    """Frees the GPUs even if a stray child of the job still has the descriptors."""
+def end_for_owner(path: str, fds: Sequence[int], usage_dir: str | None, weight: float) -> None:
+    """A supervisor ends a lease whose owner has gone, or has left the lease to it."""
+    is_live = os.fstat(fds[0]).st_nlink > 0
+    if usage_dir and is_live and (lease := load_lease(os.pread(fds[0], MAX_BYTES, 0))):
+        with suppress(OSError):
+            usage.record(usage_dir, lease, weight)
+    _release(path, fds)
+
+
+def _release(path: str, fds: Sequence[int]) -> None:
+    """This frees the GPUs even if a stray child of the job still has the descriptors."""
     record, root, *others = fds
     for fd in others:
         fcntl.flock(fd, fcntl.LOCK_UN)

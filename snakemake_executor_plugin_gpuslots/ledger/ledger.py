@@ -21,7 +21,7 @@ from ..model.text import plain
 from ..settings.table import Options
 from .directory import Directory, LiveFile, OwnFile, new_id
 from .locks import is_at
-from .records import Record, dump, load_lease, load_ticket, unknown_holder
+from .records import WITH_GPUS, WITHOUT_GPUS, Record, dump, load_lease, load_ticket, unknown_holder
 from .root_locks import ID_DIGITS, locked_by_leases, of_our_user
 
 # A ticket that is not refreshed, or a claim that is not confirmed, counts for this long.
@@ -129,12 +129,14 @@ class Ledger:
         """Also tells whether every lease could be read."""
         now = time.monotonic()  # before the files: a claim that has lapsed by now was not confirmed in time
         names = self.directory.names()
-        files = self.directory.live(names, (".lease",))
+        files = self.directory.live(names, (WITH_GPUS, WITHOUT_GPUS))
         leases = []
         unknown = self._without_record(files, gpus)
         for file in files:
             lease = load_lease(file.data)
-            if not lease:
+            if file.name.endswith(WITHOUT_GPUS):
+                leases += [_of_file(lease, file)] if lease and not lease.parts else []
+            elif not lease or not lease.parts:
                 label = plain(f"the unreadable record {os.path.join(self.directory.path, file.name)}")
                 unknown.append(_of_file(unknown_holder(label, [gpu.uuid for gpu in gpus]), file))
             elif lease.confirmed or now - lease.claimed < STALE_SECONDS:
@@ -144,10 +146,10 @@ class Ledger:
         return self._scoped(leases + unknown, self._tickets(names, whole_lines)), not unknown
 
     def _mark_orphans(self, leases: list[Lease], names: list[str]) -> None:
-        if preemptible := [lease for lease in leases if lease.preemptible]:
-            live = {file.name for file in self.directory.live(names, (".run",), most=0)}
-            for lease in preemptible:
-                lease.is_orphan = f"{lease.run}.run" not in live
+        for lease in leases:
+            if lease.preemptible:
+                own = (name for name in names if name.startswith(f"{lease.run}."))
+                lease.is_orphan = not self.directory.live(own, (".run",), most=0)
 
     def _without_record(self, files: list[LiveFile], gpus: Collection[Gpu]) -> list[Lease]:
         recorded = {file.name[:ID_DIGITS] for file in files}

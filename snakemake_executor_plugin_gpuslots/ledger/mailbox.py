@@ -8,13 +8,17 @@ no receipt after that time knows that nothing was done.
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from enum import Enum
 
+from msgspec.structs import replace
+
+from ..model.run import Run
 from ..model.steering import Answer, Order
-from ..model.stored import fields_of, from_json, to_json
+from ..model.stored import from_json
 from .directory import Directory, LedgerError, LiveFile, OwnFile, new_id
+from .records import VERSION, dump
 
 PATIENCE_SECONDS = 5  # for a receipt
 _ANSWER_SECONDS = 60  # after one
@@ -24,6 +28,7 @@ _MAX_ANSWER_BYTES = 4 * 2**20
 
 class Silence(Enum):
     NOT_TAKEN = "the run has not taken the order, and never will"
+    GONE = "the run has ended without taking the order"
     TAKEN = "the run has taken the order, and is slow to say what came of it"
 
 
@@ -51,7 +56,7 @@ class Mailbox:
                 self._remove_replies(order.name)
 
     def answer(self, order: Order, answer: Answer) -> None:
-        self._reply(order, "answer", to_json(fields_of(answer)))
+        self._reply(order, "answer", dump(answer))
 
     def close(self) -> None:
         """An order may be what ends the run, so its sender gets a moment to read the answer."""
@@ -76,7 +81,7 @@ class Mailbox:
         self._taken = {name: expires for name, expires in self._taken.items() if expires > now}
         if not file.private or file.uid not in (0, os.geteuid()) or file.name in self._taken:
             return None
-        order = from_json(file.data, Order)
+        order = from_json(file.data, Order, VERSION)
         if not order or order.name != file.name or not 0 < order.expires - now <= PATIENCE_SECONDS:
             return None
         self._taken[file.name] = order.expires
@@ -95,28 +100,40 @@ class Mailbox:
             file.remove()
 
 
-def send(directory: Directory, run_id: str, uid: int, order: Order) -> Answer | Silence:
-    """To a run that belongs to `uid`."""
-    order.name = f"{run_id}.{new_id()}.order"
-    order.expires = time.monotonic() + PATIENCE_SECONDS
-    file = directory.publish(order.name, to_json(fields_of(order)), only_for=uid)
-    try:
-        while True:
+def send(directory: Directory, runs: Sequence[Run], order: Order) -> list[Answer | Silence]:
+    """Send an order to all these runs at once, and return what each says."""
+    expires = time.monotonic() + PATIENCE_SECONDS
+    orders = [replace(order, name=f"{run.id}.{new_id()}.order", expires=expires) for run in runs]
+    answers: dict[str, Answer | Silence] = {}
+    with ExitStack() as published:
+        for run, own in zip(runs, orders, strict=True):
+            published.callback(directory.publish(own.name, dump(own), only_for=run.uid).remove)
+        while len(answers) < len(runs):
             time.sleep(_POLL_SECONDS)
-            overdue = time.monotonic() - order.expires  # before we look
-            replies = _replies_to(order, directory, uid)
-            if answer := next(filter(None, (from_json(reply.data, Answer) for reply in replies)), None):
-                return answer
-            if not replies and overdue > 0:
-                return Silence.NOT_TAKEN
-            if overdue > _ANSWER_SECONDS:
-                return Silence.TAKEN
-            directory.touch()  # its time stamp is coarse, and the run looks only when that changes
-    finally:
-        file.remove()
+            late = time.monotonic() - expires  # We must read the clock before we look.
+            names = directory.names()
+            for run, own in zip(runs, orders, strict=True):
+                if own.name not in answers and (answer := _answer_to(own, run, directory, names, late)):
+                    answers[own.name] = answer
+            directory.touch()  # Its time stamp is coarse, and a run looks only when that changes.
+    return [answers[own.name] for own in orders]
 
 
-def _replies_to(order: Order, directory: Directory, uid: int) -> list[LiveFile]:
-    names = [name for name in directory.names() if name.startswith(f"{order.name}.")]
-    files = directory.live(names, (".receipt", ".answer"), _MAX_ANSWER_BYTES)
-    return [file for file in files if file.private and file.uid == uid]
+def _answer_to(
+    order: Order, run: Run, directory: Directory, names: list[str], late: float
+) -> Answer | Silence | None:
+    """Return None while one may still come. The order expired `late` seconds ago."""
+    own = (name for name in names if name.startswith(f"{order.name}."))
+    files = directory.live(own, (".receipt", ".answer"), _MAX_ANSWER_BYTES)
+    replies = [
+        from_json(file.data, Answer, VERSION) for file in files if file.private and file.uid == run.uid
+    ]
+    if answer := next(filter(None, replies), None):
+        return answer
+    if not replies and not directory.live(
+        (name for name in names if name.startswith(f"{run.id}.")), (".run",), 0
+    ):
+        return Silence.GONE
+    if not replies and late > 0:
+        return Silence.NOT_TAKEN
+    return Silence.TAKEN if late > _ANSWER_SECONDS else None

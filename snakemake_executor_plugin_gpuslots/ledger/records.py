@@ -9,6 +9,9 @@ from ..model.stored import fields_of, from_json, to_json
 from ..model.text import plain
 
 VERSION = 2
+# Every version takes a `.lease` that lists no GPU for a broken one, which holds them all.
+WITH_GPUS = ".lease"
+WITHOUT_GPUS = ".job"
 MAX_BYTES = 128 * 1024
 # Beyond these, a ticket could keep its readers busy.
 _MAX_GPUS = 1000
@@ -30,6 +33,10 @@ class _AnyLease(Struct):
     cards: list[_AnyGpu]
 
 
+def file_name(lease: Lease) -> str:
+    return lease.id + (WITH_GPUS if lease.parts else WITHOUT_GPUS)
+
+
 def dump(record: Struct) -> bytes:
     stored = {key: value for key, value in fields_of(record).items() if key not in _NOT_STORED}
     return to_json(stored, VERSION)
@@ -42,10 +49,10 @@ def load(data: bytes, kind: type[T]) -> T | None:
 def load_lease(data: bytes) -> Lease | None:
     """Return None for what we cannot understand. A lease of another version holds its GPUs whole."""
     lease = load(data, Lease) or _of_another_version(data)
-    if not lease or not lease.parts:
+    if not lease:
         return None
     lease.label = plain(lease.label[:MAX_LABEL])
-    lease.stuck = not lease.pid
+    lease.stuck = not lease.pid or bool(lease.left_pid)
     lease.is_orphan = False
     lease.declared = lease.declared and plain(lease.declared[:MAX_LABEL])
     return lease
@@ -60,7 +67,7 @@ def load_ticket(data: bytes) -> Ticket | None:
 
 def _of_another_version(data: bytes) -> Lease | None:
     other = from_json(data, _AnyLease, version=None) if len(data) <= MAX_BYTES else None
-    if not other or other.version == VERSION:
+    if not other or other.version == VERSION or not other.cards:
         return None
     return unknown_holder("a job of another version of gpuslots", [gpu.uuid for gpu in other.cards])
 

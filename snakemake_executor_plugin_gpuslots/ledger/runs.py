@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ..model.lease import MAX_LABEL
 from ..model.run import Run
 from ..model.text import plain
-from .directory import Directory, OwnFile
+from .directory import Directory, OwnFile, new_id
 from .ledger import user_name
 from .locks import is_at
 from .records import dump, load
@@ -18,7 +18,7 @@ class RunFile:
 
     def __init__(self, directory: Directory, run_id: str) -> None:
         self._directory = directory
-        self._name = f"{run_id}.run"
+        self._run_id = run_id
         self._file: OwnFile | None = None
         self._written = b""
 
@@ -29,7 +29,7 @@ class RunFile:
         if self._file is None:
             # This removes what our killed runs and commands have left.
             self._directory.live(self._directory.names(), (".run", ".order", ".receipt", ".answer"))
-            self._file = self._directory.publish(self._name, data)
+            self._file = self._directory.publish(f"{self._run_id}.{new_id()}.run", data)
         elif data != self._written:
             with self._directory.explaining():
                 self._file.write(data)
@@ -56,7 +56,7 @@ def live_runs(directory: Directory) -> list[Run]:
         # It may be caught while it changes.
         again = (again.data for _ in range(2) for again in directory.live([file.name], (".run",)))
         if run := load(file.data, Run) or next(filter(None, (load(data, Run) for data in again)), None):
-            run.id = file.name.removesuffix(".run")
+            run.id = file.name.partition(".")[0]
             run.user = user_name(file.uid)
             run.uid = file.uid
             runs.append(run)

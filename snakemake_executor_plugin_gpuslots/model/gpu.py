@@ -13,6 +13,7 @@ LINKED = -10
 FAR = 60
 
 BY_INDEX = "GPU-index-"  # stands for the UUID of a GPU that no driver has told us of
+ANY_OUTSIDER = 2**30  # A job that tolerates so many MiB of outside processes tolerates any.
 _MUCH_SMALLER = 0.8
 
 

@@ -6,29 +6,13 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from .failure import Failure
 from .gpu import Gpu
 from .lease import Lease
 from .request import Request
 from .stored import Bytes, Real, Whole
 from .terms import Terms
 from .text import job_label
-
-
-class Failure(StrEnum):
-    """Why a job did not succeed. The values are stored in the history."""
-
-    ERROR = "error"
-    SIGNAL = "signal"
-    OUT_OF_MEMORY = "out_of_memory"
-    TIME_LIMIT = "time_limit"
-    BROKEN_GPU = "broken_gpu"
-    CANCELLED = "cancelled"
-    INTERRUPTED = "interrupted"
-    REQUEUED = "requeued"
-
-
-# These are no fault of the job's, and no failure.
-STOPPED_BY_US = (Failure.CANCELLED, Failure.INTERRUPTED, Failure.REQUEUED)
 
 
 class Outcome(Struct, rename={"gpus": "cards"}):
@@ -60,6 +44,11 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     command: str | None = None  # of a batch's job or a submitted one, whose history is private
     time_limit: Real | None = None  # seconds
     asked: dict[str, str] = {}  # a rule's resources that speak of GPUs, as it wrote them
+    undeclared: bool | None = None  # whether it showed that its rule uses one GPU, though it declares none
+
+    def add_note(self, text: str) -> None:
+        if text not in (self.note or ""):
+            self.note = f"{self.note}; {text}" if self.note else text
 
     @property
     def failure(self) -> str | None:
@@ -102,6 +91,7 @@ class RunStart(Struct, frozen=True, rename={"gpus": "cards", "max_gpus": "max_ca
     host: str | None = None  # on which `pid` means something
     terms: Terms = Terms.RULE
     rules: tuple[str, ...] = ()  # all of its Snakefile's that run something
+    end_files: str | None = None  # the folder in which its jobs leave word of their ends
 
 
 class State(StrEnum):
@@ -121,6 +111,9 @@ class State(StrEnum):
         return self in (State.DONE, State.FAILED, State.CANCELLED, State.INTERRUPTED)
 
 
+GpuVariables = tuple[tuple[str, str | None], ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Spec:
     """What a job asks for, and what its front end knows of it."""
@@ -133,6 +126,7 @@ class Spec:
     timeout: float | None = None  # seconds of waiting, if it has its own
     grace: float | None = None  # seconds from TERM to KILL, if its user has said
     preemptible: bool = False
+    retries: int = 0  # for a plain command. Snakemake counts a rule's.
     asked: tuple[tuple[str, str], ...] = ()  # as in `Outcome`
     output_key: str | None = None  # a digest of the files that it writes
     command: str = ""  # enough of it to tell what kind of container it starts
@@ -143,6 +137,10 @@ class Spec:
     adds_jobs: bool = False  # as a checkpoint does
     is_service: bool = False  # it runs until it is told to stop
     has_no_process: bool = False  # it runs inside the front end, so it cannot be stopped
+    is_learnt: bool = False  # It declares no GPU, and asks for what jobs like it were seen to take.
+    variables: GpuVariables | None = None  # These replace the ones that would confine it to its GPUs.
+    is_interactive: bool = False  # It is a `gpuslots run` on a terminal.
+    starts_once: bool = False  # as a `gpuslots run`, which has used up its input by then
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +163,9 @@ class Setbacks(NamedTuple):
     must_run_alone: bool = False  # since a share that `auto` guessed was too small
     was_squeezed: bool = False  # by a neighbour that took more than its share
     was_moved: bool = False  # off a broken GPU
+    stops_for_straying: int = 0
+    gpu_variables: GpuVariables = ()  # those that it had when it chose other GPUs
+    runs_as_declared: bool = False  # What its rule's other jobs use does not suit it.
 
 
 _ASKS_NOTHING = Spec()
@@ -182,18 +183,21 @@ class Job:
     partners: tuple["Job", ...] = field(default=(), repr=False)  # that pipes join to it
     command: str | None = None  # as its user would type it, if it is a plain command
     public_label: str = ""  # what colleagues see. Default: `label`.
-    title: str = ""  # what `gpuslots queue` calls it. Default: `label`.
+    title: str = ""  # what messages and `gpuslots queue` call it. Default: `label`.
+    id: int | None = None  # of a submitted job
+    aliases: tuple[str, ...] = ()  # further words by which its user may name it
     label: str = field(init=False)
     state: State = State.EXPECTED
     grant: Grant | None = None  # from its start until the front end's word
     starts: int = 0
+    retries_spent: int = 0
     boost: int = 0  # the priority that `gpuslots prioritize` gave it
     setbacks: Setbacks = _NO_SETBACKS
 
     def __post_init__(self) -> None:
         self.label = job_label(self.rule, self.wildcards)
-        self.public_label = self.public_label or self.label
         self.title = self.title or self.label
+        self.public_label = self.public_label or self.label
 
     @property
     def runtime(self) -> float | None:

@@ -39,12 +39,17 @@ class Lease(Struct, rename={"parts": "cards"}):
     declared: str | None = None  # the memory, as its user wrote it
     company: str | None = None  # it shares only with leases that have the same
     asked: Real = 0  # since when jobs of its kind had been waiting for a turn
+    is_undeclared: bool = False  # Its rule declares no GPU.
+    is_grown: bool = False  # It covers a GPU that a running job has taken by itself.
+    job_id: Whole | None = None  # of a submitted job
     preemptible: bool = False
     group: str | None = None  # the same for a run's leases whose jobs a pipe joins, which stop together
     # These are rewritten in place. They come last so that a torn read cannot change the above.
     claimed: Real = 0
     confirmed: bool = True
     job_pid: Whole | None = None
+    supervisor_pid: Whole | None = None
+    left_pid: Whole | None = None  # The job is over, and has left this process and perhaps others running.
     ends: Real | None = None  # an estimate
     sampled: Real | None = None  # when its owner last looked at what it does
     idle_since: dict[str, Real] = {}  # by UUID, for the GPUs on which it does nothing
@@ -60,7 +65,7 @@ class Lease(Struct, rename={"parts": "cards"}):
     def idle_seconds(self, now: float) -> float:
         """For how long its GPUs have been idle in all, on average."""
         unsaved = len(self.idle_since) * max(0, now - (self.sampled or now))
-        return (self.idle_gpu_seconds + unsaved) / len(self.parts)
+        return (self.idle_gpu_seconds + unsaved) / (len(self.parts) or 1)
 
     def on(self, uuid: str) -> Part:
         return next(part for part in self.parts if part.uuid == uuid)

@@ -26,3 +26,6 @@ class Messages:
 
     def error(self, text: str) -> None:
         self._write("error", f"gpuslots: {text}")
+
+
+SILENT = Messages(lambda level, line: None)

@@ -26,11 +26,16 @@ class Request(Struct, frozen=True, omit_defaults=True, rename={"gpus": "cards"})
     guessed: bool = False  # by `auto`
     declared: str | None = None  # the memory, as the user wrote it
     company: str | None = None  # it shares only with those that have the same
+    busy_mib: Whole = 0  # It may start beside outside processes that hold up to this much.
     largest_first: bool = False  # since its need is unknown, and the user gave the GPUs no order
     # As the user wrote them. `resolve` turns these into `gpus`.
     models: tuple[str, ...] = ()
     devices: str | None = None
     least_gpu_mib: Whole | None = None
+
+    def on(self, uuids: tuple[str, ...]) -> "Request":
+        """Return the same request for just these GPUs."""
+        return replace(self, count=len(uuids), gpus=uuids)
 
 
 def resolve(

@@ -1,5 +1,7 @@
 """What a live run tells other commands of itself."""
 
+from enum import StrEnum
+
 from msgspec import Struct
 
 from .stored import Real, Whole
@@ -8,9 +10,16 @@ from .text import plain
 SHORT_ID = 6
 
 
+class Kind(StrEnum):
+    WORKFLOW = "workflow"  # or a batch
+    QUEUE = "queue"
+    COMMAND = "command"  # a `gpuslots run`
+
+
 class Run(Struct):
     pid: Whole
     name: str  # the last part of its directory
+    kind: Kind = Kind.WORKFLOW
     suspects: dict[str, str] = {}  # why it avoids each GPU, by UUID
     jobs_done: Whole = 0
     jobs_running: Whole = 0
@@ -19,6 +28,11 @@ class Run(Struct):
     untimed: list[str] = []  # the rules that `ends` leaves out, or for which it is unknown
     limit: Whole | None = None  # on the GPUs that it holds
     directories: list[str] = []  # digests of the one that it works in and the one where it was started
+    program: str = ""  # of a `gpuslots run`
+    job_id: Whole | None = None  # the submitted job that it runs in
+    # Only a queue has these.
+    gpus: list[str] | None = None  # those that its runner sees, once that has looked
+    reasons: dict[str, str] = {}  # why its jobs wait, by their kind
     # These are not stored.
     id: str = ""
     user: str = ""

@@ -12,14 +12,18 @@ from .stored import Real, Whole
 
 MAX_LISTED = 100  # running jobs in an answer, and as many waiting ones
 
+_IDS = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15}))?")
+
 Named = TypeVar("Named", Job, Outcome)
 
 
 class Order(Struct):
     command: str  # queue, cancel, requeue, prioritize or limit
-    words: list[str] = []  # that name the jobs
+    words: list[str] = []  # They name the jobs. With none, all jobs are meant.
+    failed: bool = False  # Only jobs that have failed or were interrupted are meant.
+    directory: str | None = None  # Only the jobs of this directory and below are meant.
     limit: Whole | None = None
-    # So that a copy of the file under another name, or at a later time, is no order.
+    # With these, a copy of the file under another name, or at a later time, is no order.
     name: str = ""
     expires: Real = 0
 
@@ -40,7 +44,9 @@ class Listed(Struct):
 class Answer(Struct):
     done: list[str] = []  # sentences
     error: str | None = None
-    matched: bool = True
+    hint: str = ""  # It helps to name a job, if none has matched.
+    elsewhere: str = ""  # the jobs that match, but are in another directory
+    requeued: list[Whole] = []  # the ids of submitted jobs
     running: list[Listed] = []
     waiting: list[Listed] = []
     more_running: Whole = 0
@@ -48,7 +54,10 @@ class Answer(Struct):
 
 
 class Selection(NamedTuple):
-    """`train seed=3`, `seed=3`, or a label as printed, perhaps without some of its wildcards."""
+    """`train seed=3`, `seed=3`, or a label as printed, perhaps without some of its wildcards.
+
+    No words at all match every job.
+    """
 
     text: str
     rules: frozenset[str]
@@ -68,14 +77,25 @@ class Selection(NamedTuple):
     def among(self, jobs: Iterable[Named]) -> list[Named]:
         jobs = list(jobs)
         exact = [job for job in jobs if job.label == self.text]
-        return exact or [job for job in jobs if self.matches(job.rule, job.wildcards, bool(job.command))]
+        return exact or list(filter(self._matches, jobs))
+
+    def _matches(self, job: Named) -> bool:
+        aliases = job.aliases if isinstance(job, Job) else ()
+        return self.text in aliases or self.matches(job.rule, job.wildcards, bool(job.command))
 
     def could_match(self, rule: str, wildcards: Collection[str]) -> bool:
-        return bool(self.text) and self.rules <= {rule} and all(name in wildcards for name, _ in self.values)
+        return self.rules <= {rule} and all(name in wildcards for name, _ in self.values)
 
     def matches(self, rule: str, wildcards: Mapping[str, str], is_command: bool) -> bool:
         """A command is also known by each of its arguments."""
         names = {rule, *wildcards.values()} if is_command else {rule}
         has_names = all(name in names or abbreviated(name) in names for name in self.rules)
         has_values = all(wildcards.get(name) in (value, abbreviated(value)) for name, value in self.values)
-        return bool(self.text) and has_names and has_values
+        return has_names and has_values
+
+
+def ids_in(words: Sequence[str]) -> list[range] | None:
+    """Read words such as `2` and `5-9`. Return None unless there are some, and all are such."""
+    found = [_IDS.fullmatch(word) for word in words]
+    ranges = [range(int(own[1]), int(own[2] or own[1]) + 1) for own in found if own]
+    return ranges if words and len(ranges) == len(words) else None

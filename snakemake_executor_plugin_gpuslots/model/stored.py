@@ -32,10 +32,15 @@ def from_json(data: bytes, kind: type[T], version: int | None = VERSION) -> T | 
     try:
         fields = json.loads(data)
         if isinstance(fields, dict) and version in (None, fields.get("version")):
-            return msgspec.convert(fields, kind, dec_hook=lambda _, text: _share(text))
+            return converted(fields, kind)
     except (ValueError, RecursionError, msgspec.ValidationError):
         pass
     return None
+
+
+def converted(value: object, kind: type[T]) -> T:
+    """Raise ValueError unless the value has this shape."""
+    return msgspec.convert(value, kind, dec_hook=lambda _, text: _share(text))
 
 
 @lru_cache  # records repeat a few shares, and Fraction parses slowly

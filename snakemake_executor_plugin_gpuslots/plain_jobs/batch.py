@@ -5,25 +5,24 @@ import os
 import signal
 import tempfile
 import threading
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt
-from ..engine.engine import Offer, Sequel
-from ..history.file import of_batch
+from ..engine.engine import Offer
 from ..model.errors import Refusal
 from ..model.job import Job, Outcome, Spec, State
 from ..model.text import job_label, plain
 from ..planning.queue import CORES, Rank
+from ..processes.end_file import EndFile
 from ..processes.output import output_key
 from ..processes.ranks import THREAD_VARIABLES
-from ..processes.trace import Trace
 from ..recipes import Recipe
 from .batch_folder import BatchFolder
 from .front_end import Command, CommandFrontEnd
+from .submission import Asked
 
 _TEMPORARY_FOLDER_VARIABLES = ("TMPDIR", "TMP", "TEMPDIR", "TEMP")  # Snakemake sets these too
 
@@ -31,14 +30,15 @@ _TEMPORARY_FOLDER_VARIABLES = ("TMPDIR", "TMP", "TEMPDIR", "TEMP")  # Snakemake 
 class Pace(NamedTuple):
     cores: int
     threads: int  # of each job
-    retries: int
 
 
 class Batch(CommandFrontEnd):
     """A job's `handle` is its name in the recipe."""
 
-    def __init__(self, recipe: Recipe, folder: BatchFolder, broker: Broker, pace: Pace) -> None:
-        super().__init__(broker, of_batch(recipe.outdir, broker.messages), most_jobs=pace.cores)
+    def __init__(self, recipe: Recipe, folder: BatchFolder, broker: Broker, pace: Pace, asked: Asked) -> None:
+        super().__init__(broker, folder.history, most_jobs=pace.cores)
+        self.loop.journal.end_files = folder.end_files
+        self._asked = asked
         self.engine.capacity = {CORES: pace.cores}
         self.failures: dict[Job, Outcome] = {}  # with the jobs that were cancelled
         self._recipe = recipe
@@ -46,8 +46,7 @@ class Batch(CommandFrontEnd):
         self._pace = pace
         self._needs = ((CORES, pace.threads),)
         self._serials: dict[Job, int] = {}
-        self._retries_spent: Counter[Job] = Counter()
-        self._traces: dict[Job, Trace] = {}
+        self._end_files: dict[Job, EndFile] = {}
         self._done_by_others: set[Job] = set()
         self._is_over = threading.Event()
         self._environment = {
@@ -59,10 +58,9 @@ class Batch(CommandFrontEnd):
     def run(self, names: list[str], rule: str, spec: Spec) -> bool:
         """In the main thread. True if all are done."""
         self._serials = {self._job(name, rule, spec): -number for number, name in enumerate(names)}
-        self.loop.bulletin.introduce(Path.cwd().name, ["."])
         self.loop.bulletin.tells_of_each_job = True
         self._take_over_signals()
-        self.loop.start()
+        self.loop.start(self._asked.label or Path.cwd().name, ["."])
         self.loop.inbox.post(self._begin)
         while not self._is_over.wait(0.05):  # Python handles a signal only when this thread wakes
             pass
@@ -80,35 +78,39 @@ class Batch(CommandFrontEnd):
         job = attempt.job
         log = f"{self._recipe.logdir}/{self._recipe.jobs[job.handle].log_name}.log"
         try:
-            self._folder.await_earlier_start(job.handle)
+            if not self._folder.await_earlier_start(job.handle):
+                return None
             if self._folder.is_done(job.handle):
                 self._done_by_others.add(job)
                 return None
             os.makedirs(os.path.dirname(log), exist_ok=True)
-            self._traces[job] = self._folder.begin(job.handle)
+            self._end_files[job] = self._folder.begin(job.handle)
         except OSError as error:
             raise self._cannot_write(error) from None
         script = f"set -eo pipefail\n{self._recipe.jobs[job.handle].script(self._recipe.prologue)}"
-        return Command(["bash", "-c", script], self._environment, log, self._traces[job], {})
+        return Command(
+            ["bash", "-c", script],
+            self._environment,
+            log,
+            self._end_files[job],
+            {"overrides": self._asked.assignments},
+        )
 
     def judge(self, attempt: Attempt, exited_well: bool) -> bool:
         job = attempt.job
         if job in self._done_by_others:
             return True
+        if job not in self._end_files:
+            return False
         try:
             self._folder.end(job.handle, exited_well)
         except OSError as error:
             raise self._cannot_write(error) from None
         finally:
-            self._traces.pop(job).remove()
+            self._end_files.pop(job).remove()
         return exited_well
 
-    def may_retry(self, attempt: Attempt) -> bool:
-        return self._retries_spent[attempt.job] < self._pace.retries
-
-    def returned(self, attempt: Attempt, sequel: Sequel) -> None:
-        if sequel is Sequel.RETRY:
-            self._retries_spent[attempt.job] += 1
+    def returned(self, attempt: Attempt) -> None:
         self.engine.offer([self._offer(attempt.job)])
 
     def settled(self, job: Job, outcome: Outcome | None) -> None:

@@ -13,13 +13,17 @@ import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..history.file import History
 from ..ledger.locks import try_lock
 from ..model.errors import Refusal
 from ..model.stored import fields_of, from_json, to_json
 from ..model.text import plain
-from ..processes.trace import Trace
+from ..processes.end_file import EndFile
+from ..processes.orphan import fold_in
 from ..recipes import Recipe
 from .snakemake_records import SnakemakeRecords
+
+_EARLIER_START_SECONDS = 2
 
 
 class _Entry(Struct, omit_defaults=True):
@@ -34,8 +38,13 @@ class _Entry(Struct, omit_defaults=True):
 class BatchFolder:
     """A job is done if its output is there, and nothing speaks against it. Threads may each work on a job."""
 
-    def __init__(self, recipe: Recipe, has_results: bool, follows_command: bool) -> None:
-        """Jobs write results, or else we write markers. If it `follows_command`, another one reruns all."""
+    def __init__(self, recipe: Recipe, history: History, has_results: bool, follows_command: bool) -> None:
+        """With `has_results` the jobs write their outputs, and otherwise we write a marker for each.
+
+        With `follows_command`, a change of the command makes every job run again.
+        """
+        self.history = history
+        self.end_files = os.path.abspath(f"{recipe.outdir}/.gpuslots/running")
         self.path = recipe.outdir
         self._recipe = recipe
         self._has_results = has_results
@@ -92,36 +101,42 @@ class BatchFolder:
         if self._has_results:
             self._append(_Entry(name, is_open=True) for name in names)
         for name in names:
-            self._trace(name).remove()
+            self._end_file(name).remove()
             if not self._has_results:
                 Path(self.output(name)).unlink(missing_ok=True)
 
     def settle_earlier_starts(self, names: Iterable[str]) -> None:
         """Those that a killed call has left, and that have ended since."""
-        for name in filter(self._has_trace, names):
-            trace = self._trace(name)
-            if trace.is_live():
-                continue
+        if not fold_in(self.end_files, self.history):
+            return
+        for name in filter(self._has_ended_alone, names):
             if self._has_ended_well_alone(name):
                 self._close(replace(self._entries[name], is_open=False), is_done=True)
-            trace.remove()
+            self._end_file(name).remove()
 
-    def await_earlier_start(self, name: str) -> None:
-        """It has given its GPUs back, so this takes a moment at most."""
-        while self._trace(name).is_live():
+    def await_earlier_start(self, name: str) -> bool:
+        """Return False if it is still alive. As a rule its lease holds ours back, so this is quick."""
+        end_file = self._end_file(name)
+        deadline = time.monotonic() + _EARLIER_START_SECONDS
+        while end_file.is_alive():
+            if time.monotonic() > deadline:
+                return False
             time.sleep(0.05)
         self.refresh()
-        self.settle_earlier_starts([name])
+        if os.path.exists(end_file.path):
+            self.settle_earlier_starts([name])
+            end_file.remove()
+        return True
 
-    def begin(self, name: str) -> Trace:
+    def begin(self, name: str) -> EndFile:
         output = Path(self.output(name))
         self._append([_Entry(name, self._has_results, self._command, self._prologue)])
         output.parent.mkdir(parents=True, exist_ok=True)
         output.unlink(missing_ok=True)
         self._snakemake.forget(str(output))
-        trace = self._trace(name)
-        trace.begin()
-        return trace
+        end_file = self._end_file(name)
+        end_file.create()
+        return end_file
 
     def end(self, name: str, exited_well: bool) -> None:
         lacks_result = self._has_results and not self._has_output(name)
@@ -154,7 +169,7 @@ class BatchFolder:
         finally:
             os.close(lock)
             # While a killed call's jobs may run, other hosts must go on seeing that it was here.
-            has_orphans = any(Trace(str(path)).is_live() for path in self._private.glob("running/*"))
+            has_orphans = any(EndFile(str(path)).is_alive() for path in self._private.glob("running/*"))
             for path in [visit] if has_orphans else [visit, *dead]:
                 path.unlink(missing_ok=True)
 
@@ -197,17 +212,18 @@ class BatchFolder:
         return False
 
     def _has_ended_well_alone(self, name: str) -> bool:
-        """After the call that started it was killed."""
-        if not self._has_trace(name) or self._trace(name).is_live():
-            return False
-        ending = self._trace(name).ending()
+        ending = self._end_file(name).ending() if self._has_ended_alone(name) else None
         return bool(ending and ending.succeeded) and (not self._has_results or self._has_output(name))
 
-    def _has_trace(self, name: str) -> bool:
-        return name in self._entries and os.path.exists(self._trace(name).path)
+    def _has_ended_alone(self, name: str) -> bool:
+        """Tell whether it has ended after the call that started it was killed."""
+        if name not in self._entries:
+            return False
+        end_file = self._end_file(name)
+        return os.path.exists(end_file.path) and not end_file.is_alive()
 
-    def _trace(self, name: str) -> Trace:
-        return Trace(f"{self._private}/running/{_digest(name)}")
+    def _end_file(self, name: str) -> EndFile:
+        return EndFile(f"{self.end_files}/{_digest(name)}")
 
     def _append(self, entries: Iterable[_Entry]) -> None:
         new = list(entries)

@@ -3,22 +3,19 @@
 import os
 import subprocess
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..broker.broker import Broker
-from ..engine.attempt import Attempt, Logs
-from ..engine.engine import Sequel
+from ..engine.attempt import Attempt, Logs, Stopped
+from ..engine.engine import FrontEnd, Sequel
 from ..engine.loop import Loop, NotItsFault
 from ..history.file import History
 from ..model.errors import Refusal
-from ..model.job import Job, Outcome
-from ..model.steering import Selection
 from ..model.text import plain
-from ..processes.launcher import Stopped
-from ..processes.trace import Trace
+from ..processes.end_file import EndFile
 
 
 class Command(NamedTuple):
@@ -27,55 +24,60 @@ class Command(NamedTuple):
     words: list[str]
     environment: Mapping[str, str]
     log: str
-    trace: Trace
+    end_file: EndFile
     options: Mapping[str, Any]  # for `Supervised`
 
 
-class _CommandFailed(Exception):
+class CommandFailed(Exception):
     """Its exit code tells the rest."""
 
 
-class CommandFrontEnd(ABC):
-    """Each attempt has a thread. The rest is for the engine's thread, unless it says otherwise."""
+class CommandFrontEnd(FrontEnd):
+    """Each attempt has a thread. The methods are for the engine's thread, unless they say otherwise."""
 
     def __init__(self, broker: Broker, history: History, most_jobs: int) -> None:
         self.loop = Loop(self, broker, history, most_jobs)
         self.engine = self.loop.engine
-        self.stopping = False
+        self._is_stopping = False
 
     @abstractmethod
     def prepare(self, attempt: Attempt) -> Command | None:
-        """In the attempt's thread. None if it should not start after all. A Refusal fails the job."""
+        """The attempt's thread calls this. None means "not now", and a Refusal fails the job."""
 
-    @abstractmethod
     def judge(self, attempt: Attempt, exited_well: bool) -> bool:
-        """In the attempt's thread, after its end: whether the job is done. A Refusal says why not."""
+        """The attempt's thread asks, after its end, whether the job is done. A Refusal says why not."""
+        return exited_well
 
     @abstractmethod
-    def may_retry(self, attempt: Attempt) -> bool: ...
-
-    @abstractmethod
-    def returned(self, attempt: Attempt, sequel: Sequel) -> None:
+    def returned(self, attempt: Attempt) -> None:
         """Its job is to run again, and must be offered anew."""
 
-    @abstractmethod
-    def settled(self, job: Job, outcome: Outcome | None) -> None: ...
+    @property
+    def stopping(self) -> bool:
+        return self._is_stopping
 
     def stop(self) -> None:
         """Even a signal handler may call it."""
-        self.stopping = True
+        self._is_stopping = True
         self.wake()
 
     def wake(self) -> None:
         self.loop.inbox.post(self.next_round)
 
-    def may_add(self, selection: Selection) -> bool:
-        return False
-
     def next_round(self) -> None:
         for attempts in self.engine.admit().values():
             for attempt in attempts:
                 threading.Thread(target=self.loop.guarded, args=(self._work, attempt), daemon=True).start()
+
+    def conclude(self, attempt: Attempt, is_done: bool, why: str = "") -> None:
+        job = attempt.job
+        was_tried = attempt.was_opened or bool(why)
+        may_retry = not was_tried or job.retries_spent < job.spec.retries
+        sequel = self.engine.conclude([job], is_done, may_retry, why)
+        if sequel is Sequel.RETRY and was_tried:
+            job.retries_spent += 1
+        if sequel is not Sequel.NOTHING:
+            self.returned(attempt)
 
     def _work(self, attempt: Attempt) -> None:
         is_done = False
@@ -85,7 +87,7 @@ class CommandFrontEnd(ABC):
         except Refusal as refusal:
             why = str(refusal)
         finally:
-            self.loop.inbox.post(self._conclude, attempt, is_done, why)
+            self.loop.inbox.post(self._go_on, attempt, is_done, why)
 
     def _run(self, attempt: Attempt) -> bool:
         command = self.prepare(attempt)
@@ -94,20 +96,23 @@ class CommandFrontEnd(ABC):
             return False
 
         def body(start: Callable[..., Any]) -> None:
-            if _start(command, start).wait():
-                raise _CommandFailed
+            started = _start(command, start)
+            started.wait()
+            if not started.ending.succeeded:
+                raise CommandFailed
 
-        with suppress(_CommandFailed, NotItsFault, Refusal, Stopped):
-            self.loop.run(attempt, body, Logs(command.log, attempt.job.command or "", is_private=True))
+        with suppress(CommandFailed, NotItsFault, Refusal, Stopped):
+            self.loop.run(
+                attempt, body, Logs(command.log, attempt.job.command or "", is_private=True), command.end_file
+            )
             return True
         return False
 
-    def _conclude(self, attempt: Attempt, is_done: bool, why: str) -> None:
-        job = attempt.job
-        self.engine.dismiss([job], succeeded=True)  # if it could not be prepared
-        sequel = self.engine.conclude([job], is_done, self.may_retry(attempt), why)
-        if sequel is not Sequel.NOTHING:
-            self.returned(attempt, sequel)
+    def _go_on(self, attempt: Attempt, is_done: bool, why: str) -> None:
+        self.engine.dismiss(
+            [attempt.job], succeeded=True
+        )  # It still counts as running if it was not prepared.
+        self.conclude(attempt, is_done, why)
         self.next_round()
 
 
@@ -120,7 +125,7 @@ def _start(command: Command, start: Callable[..., Any]) -> Any:
             command.words,
             env=command.environment,
             stdin=subprocess.DEVNULL,
-            trace=command.trace.fd,
+            awaits_leftovers=True,
             is_only_command=True,
             **command.options,
         )

@@ -27,6 +27,8 @@ class GpuState(Struct, frozen=True, dict=True):
     standing_mib: int = 0  # displays and tolerated processes: shares are cut from the rest
     outside_mib: int = 0  # outside processes, which a share must fit beside
     has_outsider: bool = False  # an outside process computes here, tolerated or not
+    busy_mib: int = 0  # A job must tolerate outside processes that hold this much.
+    busy: Wait | None = None  # This names them, for a job that does not.
     used_mib: Mapping[str, int] = {}  # by lease
     obstacle: Wait | None = None  # why we may not use the GPU at all
     is_doubtful: bool = False  # it works as far as we know, but others go first
@@ -89,6 +91,8 @@ class GpuState(Struct, frozen=True, dict=True):
 
     def room_for(self, request: Request, run: str) -> float:
         """The most memory that a request like this one could have here now, or -1 if it finds no slot."""
+        if request.busy_mib < self.busy_mib:
+            return -1
         if not self.leases:
             return self._room_alone(request)
         if not self._has_slot_for(request, run):

@@ -107,6 +107,8 @@ class _WantedGpus:
     def _obstacle(self, state: GpuState) -> Wait | None:
         if state.obstacle or self.has_room_on(state.only(())):
             return state.obstacle
+        if any(request.busy_mib < state.busy_mib for request in self.requests):
+            return state.busy
         # Rounded, so that a display's small changes do not read as a new reason.
         held = size(round((state.standing_mib + state.outside_mib) / 100) * 100)
         text = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt
-from ..engine.engine import STARTS, Offer
+from ..engine.engine import STARTS, FrontEnd, Offer
 from ..engine.loop import Loop
 from ..model.errors import Refusal
 from ..model.job import Job, Outcome, Spec, State
@@ -17,7 +17,7 @@ from .internals import Handle, Scheduler, members
 from .rules import Rules, wildcards_of
 
 
-class Dag:
+class Dag(FrontEnd):
     """It belongs to Snakemake's scheduler thread, but for the methods of `FrontEnd`."""
 
     scheduler: Scheduler  # from the first round on

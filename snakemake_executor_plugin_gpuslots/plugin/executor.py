@@ -16,8 +16,11 @@ from ..engine.attempt import Attempt, Logs
 from ..engine.engine import Sequel
 from ..engine.loop import PATIENCE_FOR_A_GPU, Loop, NotItsFault
 from ..history.file import FOLDER, History
+from ..ledger.directory import new_id
 from ..model.job import Job
 from ..model.messages import Messages
+from ..processes.end_file import EndFile
+from ..processes.orphan import fold_in
 from ..processes.output import log_name, prepare_log_dir
 from ..processes.printer import Printer
 from ..settings.machine_file import with_machine_settings
@@ -52,8 +55,8 @@ class GpuExecutor(HookedExecutor):
             self._dag.preflight()
             if self._options.log_dir:
                 prepare_log_dir(self._options.log_dir, self._options.flag("log_dir"))
-        history = History(Path.cwd() / FOLDER, self._messages)
-        self._loop = Loop(self._dag, broker, history, most_jobs=self.workers // 2)
+        self._history = History(Path.cwd() / FOLDER, self._messages)
+        self._loop = Loop(self._dag, broker, self._history, most_jobs=self.workers // 2)
 
     def select_jobs(self, scheduler: Scheduler) -> list[Handle]:
         if not self._has_begun:  # not before, so that a run with nothing to do reads nothing
@@ -73,10 +76,16 @@ class GpuExecutor(HookedExecutor):
             return
         if not (attempt := self._attempts.get(job)):  # its group has ended already
             raise QuietFailure
+        end_file = EndFile(f"{self._loop.journal.end_files}/{new_id()}")
+        with suppress(OSError):  # The job is worth more than a record of its end.
+            if not attempt.job.spec.runs_nothing:
+                end_file.create()
         try:
-            self._loop.run(attempt, body, self._logs_of(attempt))
+            self._loop.run(attempt, body, self._logs_of(attempt), end_file)
         except NotItsFault:
             raise QuietFailure from None
+        finally:
+            end_file.remove()
 
     def envvars(self) -> dict[str, str]:
         # A spawned job inherits these anyway, and exporting them again would undo its lease's.
@@ -116,8 +125,8 @@ class GpuExecutor(HookedExecutor):
     def cancel(self) -> None:
         # Snakemake also cancels after an error of its own. Running jobs then finish, as they do locally.
         is_by_user = isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
-        if self._has_begun and is_by_user and not self._loop.engine.launcher.interrupts:
-            self._loop.engine.launcher.interrupt()
+        if self._has_begun and is_by_user and not self._loop.engine.interrupts:
+            self._loop.engine.interrupt()
         with suppress(KeyboardInterrupt):  # raised once at most, while we wait after such an error
             return self.shutdown()
         return self.shutdown()
@@ -133,8 +142,8 @@ class GpuExecutor(HookedExecutor):
         self._dag.scheduler = scheduler
         self._loop.engine.capacity = scheduler.limits
         self._loop.journal.rules = internals.rules_that_run(self.dag)
-        self._loop.bulletin.introduce(Path.cwd().name, [".", internals.launch_directory(self.dag)])
-        self._loop.start()
+        self._fold_in_ends()
+        self._loop.start(Path.cwd().name, [".", internals.launch_directory(self.dag)])
         self._has_begun = True
         self._take_over_signals()
         self._print_without_waiting()
@@ -143,6 +152,12 @@ class GpuExecutor(HookedExecutor):
                 "--resources gpu=N is Snakemake's own count: it cuts larger requests down to N and "
                 "misses the other spellings. Use --gpuslots-max-gpus N instead."
             )
+
+    def _fold_in_ends(self) -> None:
+        """A run that was killed may have left jobs, which have ended since."""
+        folder = self._loop.journal.end_files = str(self._history.folder / "running")
+        for end_file in fold_in(folder, self._history):
+            end_file.remove()
 
     def _jobs_of(self, handle: Handle) -> list[Job]:
         return [attempt.job for attempt in map(self._attempts.get, members(handle)) if attempt]

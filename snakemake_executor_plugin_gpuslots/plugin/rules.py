@@ -69,7 +69,7 @@ class Rules:
             replace(
                 spec,
                 input_bytes=None if spec.runs_nothing else internals.input_bytes(handle),
-                output_key=_output_key(handle) if spec.request else None,
+                output_key=None if spec.runs_nothing else _output_key(handle),
             )
             for handle, spec in specs.items()
         ]

@@ -5,8 +5,11 @@ import signal
 from collections.abc import Sequence
 
 from ..gpus.errors import BROKEN_HARDWARE, OUT_OF_MEMORY
-from ..model.job import Failure, Outcome
+from ..model.failure import Failure
+from ..model.job import Outcome
+from ..model.text import duration
 from .output import tail_of
+from .protocol import Ending
 
 # What the history keeps of a failed job's output.
 MAX_LINES = 60
@@ -18,6 +21,25 @@ TERMINATED = 128 + signal.SIGTERM
 
 def shell_code(returncode: int) -> int:
     return 128 - returncode if returncode < 0 else returncode
+
+
+def note_ending(outcome: Outcome, ending: Ending, logs: Sequence[str]) -> None:
+    """Fill in the exit code and, unless the job succeeded, why not. `logs` are the rule's own."""
+    cause = Failure(ending.stopped_for) if ending.stopped_for else None
+    outcome.exit_code = shell_code(ending.returncode) or (TERMINATED if cause else 0)
+    if cause is Failure.TIME_LIMIT:
+        outcome.add_note(f"its limit was {duration(outcome.time_limit or 0)}")
+    if ending.grace_ran_out and cause:
+        outcome.add_note("its grace ran out, so it was killed")
+    if ending.leftover_failed:
+        outcome.add_note("a process that it had left running failed")
+    if ending.output_error:
+        outcome.add_note(f"some of its output could not be written ({ending.output_error})")
+    if ending.is_lost:
+        cause = cause or Failure.SIGNAL
+        outcome.add_note("its supervisor was killed, so we ended it")
+    if outcome.exit_code:
+        explain(outcome, ending.tails, logs, cause)
 
 
 def explain(outcome: Outcome, tails: Sequence[bytes], logs: Sequence[str], known: Failure | None) -> None:

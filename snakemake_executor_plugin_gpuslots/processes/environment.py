@@ -1,33 +1,60 @@
 """What a job sees of its lease."""
 
+import math
 import random
 import socket
-from collections import ChainMap
 from collections.abc import Collection, Mapping
 
 from ..gpus.backend import CONTAINER_PREFIXES, Variables
 from ..gpus.machine import NO_GPU, Machine
 from ..model.errors import Refusal
 from ..model.job import Grant, Job
+from ..model.names import LABEL_VARIABLE
 from ..model.text import MIB
 from ..settings.table import LOCK_DIR_VARIABLE, Options
-from .nesting import ATTEMPT, JAX_PREALLOCATION, TENSORFLOW_GROWTH
+from .nesting import ATTEMPT, JAX_PREALLOCATION, TENSORFLOW_GROWTH, TORCHRUN_GRACE, for_nested_commands
 
+_TORCHRUN_SECONDS = 30
 _JAX = (JAX_PREALLOCATION, "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 # Below the kernel's ephemeral range, where any outgoing connection could take the port first.
 _PORTS = range(20000, 29400)
 
 
-def variables_of(
+def environment_of(
+    job: Job,
+    machine: Machine | None,
+    options: Options,
+    inherited: Mapping[str, str],
+    overrides: Mapping[str, str],
+) -> dict[str, str]:
+    """The `overrides` beat even the lease's variables. Only a job that has GPUs needs the `machine`."""
+    if not (job.grant and machine):
+        return merged(inherited, for_containers_too(NO_GPU) if job.spec.hidden else {}, overrides)
+    wished = {**machine.backend(job.grant.gpus[0]).defaults(), **_for_torchrun(job.spec.grace)}
+    defaults = for_containers_too({name: inherited.get(name, value) for name, value in wished.items()})
+    ours = _variables_of(job, job.grant, machine, options, inherited)
+    in_containers = for_containers_too({name: value for name, value in overrides.items() if name in ours})
+    nesting = for_nested_commands(inherited, job.spec.grace)
+    return merged(defaults, inherited, ours, nesting, overrides, in_containers)
+
+
+def _for_torchrun(grace: float | None) -> dict[str, str]:
+    """It would kill its ranks 30 s after their TERM."""
+    return {TORCHRUN_GRACE: str(math.ceil(grace))} if grace and grace > _TORCHRUN_SECONDS else {}
+
+
+def _variables_of(
     job: Job, grant: Grant, machine: Machine, options: Options, inherited: Mapping[str, str]
 ) -> Variables:
+    kept = job.spec.variables
     lease = grant.lease
     variables = {
-        **machine.variables(grant.gpus, job.spec.command),
+        **(machine.variables(grant.gpus, job.spec.command) if kept is None else dict(kept)),
         "GPUSLOTS_COUNT": str(len(grant.gpus)),
         "GPUSLOTS_UUIDS": ",".join(gpu.uuid for gpu in grant.gpus),
         "GPUSLOTS_SLOT": str(lease.parts[0].slot),
         "GPUSLOTS_LEASE": lease.id,
+        LABEL_VARIABLE: job.public_label,
         ATTEMPT: str(job.starts or 1),
         "MASTER_PORT": str(lease.port),
         "PET_MASTER_PORT": str(lease.port),
@@ -55,10 +82,6 @@ def _growing_memory(inherited: Mapping[str, str]) -> dict[str, str]:
     return variables
 
 
-def without_gpus() -> Variables:
-    return for_containers_too(NO_GPU)
-
-
 def for_containers_too(variables: Variables) -> Variables:
     """Apptainer's --cleanenv drops all but these copies, and inside a container they beat the plain ones."""
     plain = {name: value for name, value in variables.items() if not name.startswith(CONTAINER_PREFIXES)}
@@ -66,9 +89,9 @@ def for_containers_too(variables: Variables) -> Variables:
 
 
 def merged(*layers: Variables) -> dict[str, str]:
-    return {
-        name: value for name, value in ChainMap(*map(dict, reversed(layers))).items() if value is not None
-    }
+    """Later layers win, and None takes a variable out."""
+    variables = {name: value for layer in layers for name, value in layer.items()}
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def free_port(taken: Collection[int | None] = ()) -> int:

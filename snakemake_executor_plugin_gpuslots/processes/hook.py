@@ -1,12 +1,14 @@
 """The command of `on-fail`."""
 
+import signal
 import subprocess
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from ..model.messages import Messages
 
-_starter = ThreadPoolExecutor(1)  # Python waits for it at the exit, so every hook gets started
+# Python waits for this thread at its exit, so every hook gets started. The command inherits its mask.
+_starter = ThreadPoolExecutor(1, initializer=signal.pthread_sigmask, initargs=(signal.SIG_SETMASK, []))
 
 
 def tell_of_failure(

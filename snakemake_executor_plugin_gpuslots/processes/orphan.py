@@ -1,60 +1,61 @@
-"""What a supervisor does in its owner's place, when the owner has been killed or is stopped."""
+"""A job whose run is gone: how to stop it, and how to record its end."""
 
 import os
-import time
+import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from ..history.file import Entry, History
-from ..ledger import usage
-from ..ledger.lease import release
-from ..ledger.records import MAX_BYTES, load_lease
-from ..model.job import Failure, Outcome
+from ..history.file import Entry, History, PastRun, runs_in
+from ..model.failure import Failure
+from ..model.job import Outcome
 from ..model.messages import Messages
-from ..model.stored import from_json
-from .causes import TERMINATED, explain, shell_code
+from . import procfs
+from .causes import note_ending
+from .end_file import EndFile, Opening
+from .fallback import end_without_supervisor
 from .output import Log
+from .protocol import STOP_SIGNALS, Ending
 
 
-class Will(NamedTuple):
-    """What an owner leaves with its supervisor. It travels through `marshal`, so it has plain types only."""
+def stop_orphan(supervisor: int | None, lock_path: str, cause: Failure) -> None:
+    """Stop it through its supervisor, or else by the lock that it holds. This does not wait."""
+    if supervisor:
+        procfs.send([supervisor], STOP_SIGNALS[cause])
+        return
 
-    lease_path: str
-    usage_dir: str | None
-    weight: float
-    began: float
-    history_dir: str | None
-    opening: bytes | None  # the job's first entry in the history
-    own_logs: list[str]
+    def end() -> None:
+        with suppress(OSError), open(lock_path, "rb") as lock:
+            end_without_supervisor([], lock.fileno())
 
-    def for_supervisor(self) -> tuple[str, object]:
-        return __name__, tuple(self)
+    threading.Thread(target=end).start()  # Python waits for it at its exit.
 
 
-def give_back(details: Any, locks: list[int]) -> None:
-    """The owner will do the rest when it wakes."""
-    release(Will(*details).lease_path, locks)
+def fold_in(folder: str, history: History) -> list[EndFile]:
+    """Record the ends of the attempts in this folder that a killed run has left. Return their end files."""
+    ended = [own for path in Path(folder).glob("*") if not (own := EndFile(str(path))).is_alive()]
+    for end_file in ended:
+        if (opening := end_file.opening()) and (ending := end_file.ending()):
+            end_file.forget_opening()  # The next to look must not record it again.
+            history.append(Entry(opening.run, job=_completed(opening, ending)))
+    return ended
 
 
-def finish(details: Any, locks: list[int], returncode: int, timed_out: bool, tails: list[bytes]) -> None:
-    will = Will(*details)
-    try:
-        if will.usage_dir and (lease := load_lease(os.pread(locks[0], MAX_BYTES, 0))):
-            with suppress(OSError):
-                usage.record(will.usage_dir, lease, will.weight)
-        entry = from_json(will.opening, Entry) if will.opening else None
-        if will.history_dir and entry and entry.job:
-            _complete(entry.job, will, shell_code(returncode), timed_out, tails)
-            History(Path(will.history_dir), Messages(lambda *_: None)).append(entry)
-    finally:
-        release(will.lease_path, locks)
+def runs_with_their_ends(directory: Path, messages: Messages) -> list[PastRun]:
+    """Return a directory's runs, with the ends of the jobs that went on after their run was killed."""
+    runs = runs_in(directory, messages)
+    folders = {(run.begin.end_files, run.folder) for run in runs if run.state == "killed"}
+    folded = [
+        fold_in(end_files, History(folder, messages)) for end_files, folder in folders if end_files and folder
+    ]
+    return runs_in(directory, messages) if any(folded) else runs
 
 
-def _complete(job: Outcome, will: Will, code: int, timed_out: bool, tails: list[bytes]) -> None:
-    job.exit_code = TERMINATED if timed_out and not code else code
-    job.seconds = round(time.monotonic() - will.began, 3)
-    if job.log and job.log not in will.own_logs:
-        Log(job.log).close(job)
-    if job.exit_code:
-        explain(job, tails, will.own_logs, Failure.TIME_LIMIT if timed_out else None)
+def _completed(opening: Opening, ending: Ending) -> Outcome:
+    outcome = opening.outcome
+    our_log = outcome.log if outcome.log not in opening.own_logs else None
+    outcome.seconds = round(max(0, ending.time - outcome.started), 3)
+    note_ending(outcome, ending, [os.path.join(opening.directory, log) for log in opening.own_logs])
+    if our_log:
+        with suppress(OSError):
+            Log(os.path.join(opening.directory, our_log)).close(outcome)
+    return outcome

@@ -9,9 +9,10 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from ..model.errors import Refusal
+from ..model.failure import Failure
 from ..model.job import Outcome
 from ..model.text import plain
-from .supervisor import TAIL_BYTES
+from .protocol import TAIL_BYTES
 
 _MAX_NAME = 200
 
@@ -41,6 +42,8 @@ class Log:
     """A job's output, between a header and a footer. Later attempts are appended."""
 
     def __init__(self, path: str, is_private: bool = False) -> None:
+        with suppress(FileExistsError):
+            os.makedirs(os.path.dirname(path) or ".")
         self.fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600 if is_private else 0o666)
 
     def begin(self, job: Outcome, command: str) -> None:
@@ -56,6 +59,8 @@ class Log:
         with suppress(OSError):
             if os.pread(self.fd, 1, max(0, os.fstat(self.fd).st_size - 1)) != b"\n":
                 os.write(self.fd, b"\n")
+        if job.cause not in (None, Failure.ERROR):
+            self._note(cause=str(job.cause).replace("_", " "))
         if job.note:
             self._note(note=job.note)
         self._note(**{"exit code": str(job.exit_code), "seconds": f"{job.seconds or 0:.1f}"})

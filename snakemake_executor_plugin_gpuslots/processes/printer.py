@@ -3,10 +3,10 @@
 import os
 import signal
 import threading
-from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
-_PATIENCE_SECONDS = 0.05  # for a line to go out, which keeps it in order with our jobs' output
+_PATIENCE_SECONDS = 0.05  # We wait this long for a line to go out, to keep it in order with our jobs' output.
 
 
 class Printer:
@@ -15,52 +15,32 @@ class Printer:
     def __init__(self, fd: int, encoding: str = "utf-8") -> None:
         self._fd = fd
         self._encoding = encoding
+        self._lock = threading.RLock()
+        # The thread leaves all signals to the main one.
+        self._writer = ThreadPoolExecutor(
+            1, initializer=signal.pthread_sigmask, initargs=(signal.SIG_BLOCK, signal.valid_signals())
+        )
         self._unflushed = ""
-        self._backlog: deque[bytes] = deque()
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self._last: Future[None] | None = None
 
     def write(self, text: str) -> None:
-        with self._changed:
+        with self._lock:
             self._unflushed += text
 
     def flush(self) -> None:
-        """What was written goes out in one piece, or lines of several processes would mix."""
-        with self._changed:
-            if not self._unflushed:
-                return
-            is_stalled = bool(self._backlog)
-            self._backlog.append(self._unflushed.encode(self._encoding, errors="backslashreplace"))
+        """What was written goes out in one piece, or the lines of several processes would mix."""
+        with self._lock:
+            is_stalled = self._last and not self._last.done()
+            self._last = written = self._writer.submit(self._write, self._unflushed)
             self._unflushed = ""
-            self._start()
-            self._changed.notify_all()
-            if not is_stalled:
-                self._changed.wait_for(lambda: not self._backlog, _PATIENCE_SECONDS)
+        wait([written], 0 if is_stalled else _PATIENCE_SECONDS)
 
     def drain(self) -> None:
         """Wait for the reader, however long that takes."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._backlog)
+        wait([self._last] if self._last else [])
 
-    def _start(self) -> None:
-        if self._thread:
-            return
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        # The thread inherits this mask, and so leaves all signals to the main thread.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self._thread.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._backlog)
-                data = self._backlog[0]
-            with suppress(OSError):  # the terminal may be gone
-                while data:
-                    data = data[os.write(self._fd, data) :]
-            with self._changed:
-                self._backlog.popleft()
-                self._changed.notify_all()
+    def _write(self, text: str) -> None:
+        data = text.encode(self._encoding, errors="backslashreplace")
+        with suppress(OSError):  # The terminal may be gone.
+            while data:
+                data = data[os.write(self._fd, data) :]

@@ -1,500 +1,398 @@
-"""The small process that one command runs under. processes/supervised.py starts it, and is its owner.
+"""The process that one command runs under.
 
 It adopts every orphan of the command, so all that a job starts stays its descendant. It holds the lease,
-copies the output, enforces the time limit and ends the tree, and it goes on doing so if its owner is killed.
-
-One starts for every GPU job, so it imports only what is built into Python: `os` and `signal` together
-would take a third of its start.
+copies the output, enforces the time limit, stops the job and records its end. It goes on with all that if its
+owner is killed.
 """
 
-import _ctypes
-import _signal  # type: ignore[import-not-found]
-import _thread
 import fcntl
-import marshal
-import posix
+import math
+import os
 import resource
 import select
-import sys
+import signal
 import time
+from collections.abc import Callable
+from contextlib import suppress
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from ..model.failure import Failure
+from . import procfs
+from .copier import Copier
+from .leftovers import LOOK_SECONDS, GpuPids, Leftovers
+from .protocol import (
+    GRACE_SECONDS,
+    STOP_SIGNALS,
+    Channel,
+    Ending,
+    Launch,
+    LeaseLocks,
+    Signal,
+    Started,
+    Stop,
+    write_head,
+)
+from .stopping import STEP_SECONDS, Stopper
 
-# What the owner may say.
-INTERRUPT = b"i"
-END = b"e"
-GIVE_WAY = b"g"  # as END, but with a grace that is bounded
-KILL = b"k"
-HEARD = b"h"  # of the command's exit code
-# What others may say: a supervisor above us, or a command once the owner is gone.
-END_SIGNAL = _signal.SIGRTMIN
-KILL_SIGNAL = _signal.SIGRTMIN + 1
-
-GRACE_SECONDS = 10.0  # between TERM and KILL, unless the user says otherwise
-DYING_SECONDS = 10.0  # after KILL: a process in the driver may take its time to die, or never do
-RUNNER_MODULE = b"snakemake_executor_plugin_gpuslots.plain_jobs.runner"
-TAIL_BYTES = 64 * 1024
-_CATCH_UP_SECONDS = 0.5  # for a slow reader, before we report without it
-# For what a command has left to end by itself, as the `tee` of `2> >(tee log)` does. And for our owner to
-# tell us of a Ctrl-C that the command has answered already.
+# What a command has left gets this long to end by itself, as the `tee` of `2> >(tee log)` does. In that time
+# our owner also tells us of a Ctrl-C that the command has answered already.
 _LAST_WORDS_SECONDS = 0.2
-_ANSWER_SECONDS = 1.0
-_FIRST_LOCK_FD = 300  # scripts close low descriptors without a thought, as in `exec 3>log`
-_PR_SET_NAME = 15
-_PR_SET_CHILD_SUBREAPER = 36
-_NEVER = float("inf")
+_ANSWER_SECONDS = 1.0  # An owner that takes longer to answer is probably paused.
+_ROOM_SECONDS = 60  # After a job's end, its output waits this long for room on a full disk.
+_FIRST_HIGH_FD = 300  # Scripts close low descriptors without a thought, as in `exec 3>log`.
+_CAUSES = {number: cause for cause, number in STOP_SIGNALS.items()}
+_SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
-class Copier:
-    """Passes a stream on and keeps its end. It has a thread, so that a paused reader stalls nothing else."""
-
-    def __init__(self, target: int) -> None:
-        self.target = target
-        self.tail = b""
-        self.finished = False
-        self._terminal = posix.isatty(target)
-        try:
-            self._source, self.inlet = _terminal_like(target) if self._terminal else posix.pipe()
-        except OSError:  # the machine is out of terminals
-            self._terminal = False
-            (self._source, self.inlet) = posix.pipe()
-        posix.set_blocking(self._source, False)
-        self._backlog: list[bytes] = []  # read, and not yet written
-        self._at_end = False
-        self._lock = _thread.allocate_lock()
-
-    def run(self) -> None:
-        while not self._at_end:
-            _wait_for(self._source, select.POLLIN)
-            with self._lock:
-                self._take()
-            while self._backlog:
-                self._write(self._backlog[0])
-                with self._lock:
-                    del self._backlog[0]
-        posix.close(self.target)
-        self.finished = True
-
-    def catch_up(self) -> bytes:
-        """The tail, with all that the job has written so far."""
-        deadline = time.monotonic() + _CATCH_UP_SECONDS
-        while True:
-            with self._lock:
-                if not self._backlog and (self._at_end or not _wait_for(self._source, select.POLLIN, 0)):
-                    return self.tail
-                if self._backlog and time.monotonic() > deadline:
-                    for _ in range(32):  # more than a pipe holds, but a leftover could write for ever
-                        self._take()
-                    return self.tail
-            time.sleep(0.0005)
-
-    def _take(self) -> None:
-        try:
-            data = posix.read(self._source, TAIL_BYTES)
-        except BlockingIOError:
-            return
-        except OSError:  # how a terminal says that its last writer has gone
-            data = b""
-        self._at_end = not data
-        if data:
-            self.tail = (self.tail + data)[-TAIL_BYTES:]
-            self._backlog.append(data)
-
-    def _write(self, data: bytes) -> None:
-        while data:
-            try:
-                if self._terminal:
-                    _copy_size(self.target, self._source)
-                data = data[posix.write(self.target, data) :]
-            except BlockingIOError:
-                _wait_for(self.target, select.POLLOUT)
-            except OSError:  # a full disk or a closed reader must not cost the job its life
-                return
+def supervise(owner: Channel) -> None:
+    launch, fds = owner.receive()
+    if not launch:
+        return
+    try:
+        supervisor = Supervisor(owner, launch, fds)
+    except OSError as error:
+        owner.send(error)
+        return
+    supervisor.run()
 
 
 class Supervisor:
-    """Its main thread does all but the copying. `spec` is as `Supervised` made it."""
+    """Making one starts the command. Its main thread does everything but copy output and ask the driver."""
 
-    def __init__(self, owner: int, spec: "dict[str, Any]") -> None:
-        self._owner: int | None = owner  # a socket
-        self._spec = spec
-        self._pid = 0
-        self._code: int | None = None
-        self._limit = spec["deadline"] or _NEVER
-        self._term_at = _NEVER
-        self._kill_at = _NEVER
-        self._grace = GRACE_SECONDS if spec["grace"] is None else spec["grace"]
-        self._nested: set[int] = set()  # supervisors below us, whose jobs have a grace of their own
-        self._timed_out = False
-        self._interrupted = False
-        self._ending = False  # TERM has gone out
-        self._answered = False  # the owner has heard of the command's end
-        self._wakeups, writer = posix.pipe2(posix.O_NONBLOCK | posix.O_CLOEXEC)
-        _signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        for number in (_signal.SIGCHLD, END_SIGNAL, KILL_SIGNAL):
-            _signal.signal(number, lambda *_: None)
-            _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [number])
-        posix.set_inheritable(owner, False)
+    def __init__(self, owner: Channel, launch: Launch, fds: list[int]) -> None:
+        self._owner: Channel | None = owner
+        self._launch = launch
+        self._returncode: int | None = None
+        self._stopped_for: Failure | None = None
+        self._grace = GRACE_SECONDS if launch.grace is None else launch.grace
+        self._patience = launch.patience if launch.grace is None else launch.grace
+        self._deadline = launch.deadline or math.inf
+        self._stop_at = math.inf  # when our patience with an interrupted command ends
+        self._stopper: Stopper | None = None
+        self._leftovers: Leftovers | None = None
+        self._pids_on_gpus = GpuPids()
+        self._is_dismissed = False
+        self._fds = dict(zip(launch.descriptors, self._moved_up(fds), strict=True))
+        self._end_file = None if launch.end_file is None else self._fds[launch.end_file]
+        self._leases = [self._with_our_fds(launch.lease)] if launch.lease else []
+        self._copiers: list[Copier] = []
+        self._kills_for_ram = procfs.kills_for_ram() if launch.awaits_leftovers else 0
+        self._record(None)
+        self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self._listen_for([signal.SIGCHLD])
+        self._pid = self._spawn()
+        # Only now, since the command would not inherit an ignored HUP from a process that handles it.
+        self._listen_for([*_CAUSES, *_SHUTDOWN_SIGNALS])
 
     def run(self) -> None:
-        try:
-            self._start()
-        except OSError as error:
-            self._tell(-(error.errno or 1))
-            return
-        self._tell(self._pid)
-        self._await_command()
-        self._leave_trace(self._code, self._timed_out, self._ending or self._interrupted)
-        self._tell((self._code, self._timed_out, self._tails()))
-        self._await_answer()
-        posix.waitpid(self._pid, 0)  # not sooner, since `benchmark:` looks the PID up
-        self._pid = 0
-        self._settle()
+        self._tell(Started(self._pid, os.getpid()))
+        self._wait_until(lambda: self._returncode is not None)
+        ending = self._conclude()
+        self._record(ending)
+        self._tell(ending)
+        self._await_owner(is_job_over=self._launch.is_only_command or bool(ending.stopped_for))
+        self._close_end_file()
+        if self._leases and not self._is_dismissed:
+            self._await_work()
+            self._end_leases(records_usage=True)
         self._outlast_leftovers()
 
-    def _await_command(self) -> None:
-        while self._code is None:
-            self._step()
-        if self._code == 0:
-            self._limit = _NEVER
-        last_words = time.monotonic() + _LAST_WORDS_SECONDS
-        while self._others() and (seconds := last_words - time.monotonic()) > 0:
-            self._step(seconds)
-        may_still_save = self._spec["grace"] is not None or self._nested
-        while self._interrupted and may_still_save and not self._ending and self._others():
-            self._step()
-        if self._interrupted or self._ending:
-            self._end_tree()
+    # Starting the command
 
-    def _await_answer(self) -> None:
-        """An owner that is stopped, as by Ctrl-Z, must not keep the GPUs of a job that is over."""
-        is_over = self._timed_out or self._spec["is_only_command"]
-        give_back_at = time.monotonic() + _ANSWER_SECONDS if is_over else _NEVER
-        while self._owner is not None and not self._answered:
-            self._step(give_back_at - time.monotonic())
-            if time.monotonic() >= give_back_at:
-                give_back_at = _NEVER
-                if self._code:
-                    self._end_tree()
-                self._act_for_owner("give_back")
+    def _moved_up(self, fds: list[int]) -> list[int]:
+        """Put descriptors above those that the command expects, and those that it may close."""
+        floor = max(min(_FIRST_HIGH_FD, self._launch.open_files[0] - 100), *self._launch.streams, 9) + 1
+        moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for fd in fds]
+        for fd in fds:
+            os.close(fd)
+        return moved
 
-    def _outlast_leftovers(self) -> None:
-        """What a job leaves behind would die of SIGPIPE without us, and nobody could tell whose it is."""
-        for fd in self._locks:
-            posix.close(fd)
-        if self._spec["trace"] is not None:
-            posix.close(self._spec["trace"])
-        self._limit = _NEVER
-        self._term_at = _NEVER
-        self._kill_at = _NEVER
-        self._tell(self._others() or not self._copied(_CATCH_UP_SECONDS / 10))
-        while self._others():
-            self._step()
-        self._copied(_NEVER)
+    def _with_our_fds(self, lease: LeaseLocks) -> LeaseLocks:
+        return lease._replace(fds=[self._fds[fd] for fd in lease.fds])
 
-    def _start(self) -> None:
-        spec = self._spec
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        _prctl(_PR_SET_NAME, spec["name"])
-        inlets = self._make_copiers()
-        # The job has the locks too, in case we are killed as well.
-        resource.setrlimit(resource.RLIMIT_NOFILE, spec["open_files"])
-        floor = max(10, min(_FIRST_LOCK_FD, spec["open_files"][0] - 100))
-        self._locks = [fcntl.fcntl(fd, fcntl.F_DUPFD, floor) for fd in spec["locks"]]
-        for fd in spec["locks"]:
-            posix.close(fd)
-        if spec["trace"] is not None:
-            posix.set_inheritable(spec["trace"], False)
-        self._leave_trace(posix.getpid())
-        if spec["ignores_hangup"]:  # and so does the command
-            _signal.signal(_signal.SIGHUP, _signal.SIG_IGN)
-        spare_group = _new_process_group()
-        self._pid = posix.posix_spawn(
-            spec["program"],
-            spec["command"],
-            spec["environment"],
-            file_actions=[(posix.POSIX_SPAWN_DUP2, inlet, fd) for fd, inlet in inlets.items()],
-            setsigmask=spec["blocked_signals"],
-            setsigdef=(_signal.SIGPIPE, _signal.SIGXFSZ),  # Python ignores these
-            setsid=spec["own_session"],
+    def _spawn(self) -> int:
+        launch = self._launch
+        streams = {number: self._fds[fd] for number, fd in launch.streams.items()}
+        inlets = self._make_copiers(streams)
+        # The command gets the locks too, in case we are killed.
+        for fd in [self._end_file, *(fd for lease in self._leases for fd in lease.fds)]:
+            if fd is not None:
+                os.set_inheritable(fd, True)
+        self._become_like_the_command()
+        actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_CLOSE, fd) for fd in (0, 1, 2) if fd not in streams]
+        actions += [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (streams | inlets).items()]
+        # Most commands join their owner's process group, where the terminal's keys reach them.
+        group = {"setpgroup": launch.group} if launch.group and not launch.own_session else {}
+        pid = os.posix_spawn(
+            launch.program,
+            list(launch.command),
+            launch.environment,
+            file_actions=actions,
+            setsigmask=launch.blocked_signals,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
+            setsid=launch.own_session,
+            **group,  # type: ignore[arg-type]
         )
-        # Most jobs stay in their owner's process group, where the terminal reaches them. We must not.
-        _leave_session(by_way_of=spare_group)
-        for fd in {*spec["inherited"], *inlets.values()} - {copier.target for copier in self._copiers}:
-            posix.close(fd)
+        if group or launch.own_session:  # gVisor can hang if we do this while our child is in our group.
+            os.setsid()
+        os.chdir("/")
+        unused = {self._fds[launch.directory], *streams.values(), *inlets.values()}
+        for fd in unused - {copier.target for copier in self._copiers}:
+            os.close(fd)
         for copier in self._copiers:
-            _thread.start_new_thread(copier.run, ())
+            copier.thread.start()
+        return pid
 
-    def _leave_trace(self, *numbers: int | None) -> None:
-        """See processes/trace.py."""
-        if self._spec["trace"] is None:
-            return
-        try:  # noqa: SIM105 (contextlib is slow to import)
-            posix.write(self._spec["trace"], b" ".join(b"%d" % (number or 0) for number in numbers) + b"\n")
-        except OSError:
-            pass
+    def _become_like_the_command(self) -> None:
+        """The command inherits all of this from us."""
+        launch = self._launch
+        os.fchdir(self._fds[launch.directory])
+        resource.setrlimit(resource.RLIMIT_NOFILE, launch.open_files)
+        if launch.umask is not None:
+            os.umask(launch.umask)
+        if launch.ignores_hangup:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
-    def _make_copiers(self) -> dict[int, int]:
-        """Streams that go to one place share a copier, which keeps their order."""
-        log = self._spec["log"]
-        by_place = dict[object, Copier]()
+    def _make_copiers(self, streams: dict[int, int]) -> dict[int, int]:
+        """Streams that go to one place share a copier, which keeps their order. Return each one's inlet."""
+        log = self._launch.log
+        by_place: dict[object, Copier] = {}
         inlets = {}
-        if log is not None:
-            posix.set_inheritable(log, False)
-        for fd in self._spec["copied"]:
-            target = fd if log is None else log
-            place = posix.fstat(target)[1:3]  # inode and device
+        for number in filter(streams.__contains__, self._launch.copied):
+            target = streams[number] if log is None else self._fds[log]
+            info = os.fstat(target)
+            place = info.st_dev, info.st_ino
             by_place[place] = by_place.get(place) or Copier(target)
-            inlets[fd] = by_place[place].inlet
+            inlets[number] = by_place[place].inlet
         self._copiers = list(by_place.values())
         return inlets
 
-    def _settle(self) -> None:
-        """Only a command that succeeded undisturbed may leave a process behind."""
-        is_orphan = self._owner is None and not self._answered
-        if is_orphan and self._code in (-_signal.SIGKILL, 128 + _signal.SIGKILL):
-            # Probably killed along with the owner, as a `run:` block is. What it started is the job.
-            while not self._ending and self._others():
-                self._step()
-        if self._code or self._ending or self._interrupted:
-            self._end_tree()
-        if is_orphan or (self._owner is None and self._code):
-            self._act_for_owner("finish", self._code, self._timed_out, self._tails())
+    def _listen_for(self, numbers: list[int]) -> None:
+        """All other signals stay blocked, as the fork server has them, so only KILL parts us from the job."""
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
-    def _act_for_owner(self, function: str, *arguments: object) -> None:
-        """See processes/orphan.py."""
-        if not self._spec["orphan"]:
+    # After the command's end
+
+    def _conclude(self) -> Ending:
+        if not self._launch.awaits_leftovers:
+            self._deadline = math.inf
+        self._wait_until(self._is_alone, _LAST_WORDS_SECONDS)
+        if self._returncode == 0 and self._launch.awaits_leftovers:
+            self._await_work()
+        if self._owner is None and self._returncode in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            # It was probably killed along with its owner, as a `run:` block is. What it started is the job.
+            self._wait_until(lambda: self._is_alone() or self._stopper is not None)
+        leftover_failure = (
+            self._leftovers.failure if self._leftovers and self._launch.awaits_leftovers else None
+        )
+        returncode = self._returncode or leftover_failure or 0
+        if returncode or self._stopped_for:
+            self._end_the_rest()
+        self._deadline = math.inf
+        tails = [copier.catch_up() for copier in self._copiers]
+        self._wait_until(self._has_written_all, _ROOM_SECONDS, LOOK_SECONDS)
+        return Ending(
+            returncode,
+            time.time(),
+            self._stopped_for,
+            grace_ran_out=bool(self._stopper and self._stopper.has_killed and self._stopper.grace),
+            leftover_failed=returncode != self._returncode,
+            output_error=next((copier.error for copier in self._copiers if copier.error), None),
+            leftover_pid=None if self._launch.awaits_leftovers else next(iter(self._adopted()), None),
+            tails=tails,
+        )
+
+    def _await_work(self) -> None:
+        """Wait while what the command has left is working. It may be stopped meanwhile."""
+        while not self._is_alone() and self._leftovers and not self._stopped_for:
+            self._leftovers.look(self._adopted())
+            if self._leftovers.have_gone_idle:
+                return
+            self._wait_until(self._is_alone, LOOK_SECONDS)
+        self._end_the_rest()
+
+    def _end_the_rest(self) -> None:
+        if (
+            self._stop_at < math.inf
+        ):  # After Ctrl-C, a program may still be saving behind a shell that has gone.
+            self._wait_until(lambda: self._is_alone() or self._stopper is not None)
+        if not self._is_alone():
+            stopper = self._begin_to_stop()
+            self._wait_until(lambda: self._is_alone() or stopper.has_given_up)
+
+    def _has_written_all(self) -> bool:
+        return bool(self._stopped_for) or not any(copier.awaits_room for copier in self._copiers)
+
+    def _await_owner(self, is_job_over: bool) -> None:
+        """An owner that is paused, as by Ctrl-Z, must not keep the GPUs of a job that is over."""
+
+        def has_answered() -> bool:
+            return self._owner is None or self._is_dismissed
+
+        self._wait_until(has_answered, _ANSWER_SECONDS)
+        if not has_answered() and is_job_over and self._is_alone():
+            self._end_leases(records_usage=False)
+        self._wait_until(has_answered)
+
+    def _end_leases(self, records_usage: bool) -> None:
+        with suppress(ImportError):  # Our environment may have been deleted. Then closing frees the leases.
+            from ..ledger.lease import end_for_owner
+
+            for lease in self._leases:
+                end_for_owner(lease.path, lease.fds, lease.usage_dir if records_usage else None, lease.weight)
+
+    def _outlast_leftovers(self) -> None:
+        """What a job leaves behind would die of SIGPIPE if we no longer copied its output."""
+        for lease in self._leases:
+            for fd in lease.fds:
+                os.close(fd)
+        self._wait_until(self._is_alone)
+        for copier in self._copiers:
+            while copier.thread.is_alive() and not copier.error:
+                copier.thread.join(LOOK_SECONDS)
+
+    def _close_end_file(self) -> None:
+        if self._end_file is None:
             return
-        sys.path[:], module, details = self._spec["orphan"]
-        try:
-            getattr(__import__(module, fromlist=[function]), function)(details, self._locks, *arguments)
-        except Exception:  # such as after an upgrade; closing our descriptors frees the lease too
+        if not self._is_dismissed:  # Closing alone would leave the lock to what the job has left running.
+            with suppress(OSError):
+                fcntl.flock(self._end_file, fcntl.LOCK_UN)
+        os.close(self._end_file)
+
+    def _record(self, ending: Ending | None) -> None:
+        if self._end_file is None:
             return
+        write_head(self._end_file, os.getpid(), ending)
+        if ending and ending.returncode:
+            with suppress(OSError):
+                os.pwrite(self._end_file, b"".join(ending.tails), os.fstat(self._end_file).st_size)
 
-    def _tails(self) -> list[bytes]:
-        return [copier.catch_up() for copier in self._copiers]
+    # Events
 
-    def _step(self, most: float = _NEVER) -> None:
-        """Sleep until something happens, and deal with it."""
-        self._listen(most)
-        self._keep_deadlines()
-        self._reap()
+    def _wait_until(
+        self, condition: Callable[[], bool], seconds: float = math.inf, pause: float = 86400
+    ) -> None:
+        """Deal with whatever happens meanwhile. We test the condition after each event and `pause`."""
+        end = time.monotonic() + seconds
+        while not condition() and (now := time.monotonic()) < end:
+            wake_at = min(
+                end, self._deadline, self._stop_at, now + (STEP_SECONDS if self._stopper else pause)
+            )
+            self._listen(max(0, wake_at - now))
+            self._reap()
+            self._keep_deadlines()
 
-    def _listen(self, most: float) -> None:
+    def _listen(self, seconds: float) -> None:
         poller = select.poll()
-        poller.register(self._wakeups, select.POLLIN)
-        if self._owner is not None:
+        poller.register(self._signals, select.POLLIN)
+        if self._owner:
             poller.register(self._owner, select.POLLIN)
-        now = time.monotonic()
-        until_next_kill = max(self._kill_at - now, 0.02)
-        seconds = min(self._limit - now, self._term_at - now, until_next_kill, most, 86400)
-        for fd, _ in poller.poll(max(0, seconds * 1000)):
-            try:
-                data = posix.read(fd, 4096)
-            except OSError:
-                data = b""
-            if fd == self._owner:
-                self._hear(data)
-            elif KILL_SIGNAL in data:
-                self._hear(KILL)
-            elif END_SIGNAL in data:
-                self._hear(END)
+        for fd, _ in poller.poll(seconds * 1000):
+            if fd == self._signals:
+                for number in os.read(fd, 4096):
+                    self._on_signal(number)
+            elif self._owner:
+                self._on_message(*self._owner.receive())
+
+    def _on_signal(self, number: int) -> None:
+        if number in _CAUSES:
+            self._stop(_CAUSES[number])
+        elif number in _SHUTDOWN_SIGNALS:  # The job has probably had this signal too, and may be saving.
+            self._interrupt(max(self._patience, self._grace))
+
+    def _on_message(self, message: object, fds: list[int]) -> None:
+        match message:
+            case None:
+                self._owner = None
+            case Stop(cause, most_grace):
+                self._grace = min(self._grace, most_grace)
+                self._stop(cause)
+            case LeaseLocks():
+                self._leases.append(message._replace(fds=fds))
+            case Signal.INTERRUPT:
+                self._interrupt(self._patience)
+            case Signal.KILL:
+                self._kill()
+            case Signal.DISMISS:
+                self._is_dismissed = True
+
+    def _reap(self) -> None:
+        """The command stays a zombie, since Snakemake's `benchmark:` looks its PID up after its end."""
+        if self._returncode is None:
+            self._returncode = _returncode_of(self._pid)
+            if self._returncode == 0:
+                self._leftovers = Leftovers(self._pids_on_gpus, self._kills_for_ram)
+        for pid in self._adopted():
+            if (returncode := _returncode_of(pid)) is not None:
+                if self._leftovers:
+                    self._leftovers.note_end(pid, returncode)
+                os.waitpid(pid, 0)
 
     def _keep_deadlines(self) -> None:
         now = time.monotonic()
-        if now >= self._limit:
-            self._timed_out = True
-            self._limit = _NEVER
-            self._stop(now)
-        if now >= self._term_at and self._nested:
-            self._nested &= set(_descendants())
-            self._term_at = now + self._spec["patience"]
-        if now >= self._term_at:
-            self._terminate()
-        if now >= self._kill_at:
-            for pid in _descendants():
-                _kill(pid, _signal.SIGKILL)
+        if now >= self._deadline:
+            self._deadline = math.inf
+            self._stop(Failure.TIME_LIMIT)
+        if now >= self._stop_at:
+            self._stop_at = now + self._patience
+            if not self._is_waiting_for_nested_jobs():
+                self._begin_to_stop()
+        if self._stopper:
+            self._stopper.step(procfs.children(os.getpid()))
 
-    def _reap(self) -> None:
-        """Adopted orphans go at once. The command itself stays a zombie for now."""
-        for child in _children(posix.getpid()):
-            if child != self._pid:
-                posix.waitpid(child, posix.WNOHANG)
-            elif ended := posix.waitid(posix.P_PID, child, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT):
-                self._code = ended.si_status if ended.si_code == posix.CLD_EXITED else -ended.si_status
+    # Stopping the job
 
-    def _hear(self, data: bytes) -> None:
-        now = time.monotonic()
-        if not data:
-            self._owner = None
-        if INTERRUPT in data:
-            self._interrupted = True
-            self._term_at = min(self._term_at, now + self._spec["patience"])
-        if GIVE_WAY in data:
-            self._grace = min(self._grace, self._spec["most_grace"])
-        if END in data or GIVE_WAY in data:
-            self._stop(now)
-        if KILL in data:
-            self._ending = True
-            self._kill_at = now
-        self._answered |= HEARD in data
+    def _stop(self, cause: Failure) -> None:
+        is_second_cancel = cause is self._stopped_for is Failure.CANCELLED
+        was_running = self._stopped_for is None
+        if was_running or cause is Failure.CANCELLED:
+            self._stopped_for = cause
+        if not self._launch.stops_as_by_ctrl_c:
+            self._begin_to_stop()
+        elif is_second_cancel:
+            self._kill()
+        elif was_running:
+            self._interrupt(self._patience)
+            procfs.send([-self._pid], signal.SIGINT)
 
-    def _stop(self, now: float) -> None:
-        if not self._spec["stops_as_by_ctrl_c"]:
-            self._term_at = now
-        elif self._pid and not self._interrupted:
-            self._nested = set(filter(self._is_supervisor, _descendants()))
-            self._hear(INTERRUPT)
-            _kill(-self._pid, _signal.SIGINT)
+    def _interrupt(self, patience: float) -> None:
+        self._stopped_for = self._stopped_for or Failure.INTERRUPTED
+        if not self._stopper:
+            self._stop_at = min(self._stop_at, time.monotonic() + patience)
 
-    def _terminate(self) -> None:
-        self._term_at = _NEVER
-        if not self._ending:
-            self._ending = True
-            self._kill_at = time.monotonic() + self._grace
-            self._send_term()
+    def _kill(self) -> None:
+        self._stopped_for = self._stopped_for or Failure.INTERRUPTED
+        self._grace = 0
+        self._begin_to_stop()
 
-    def _send_term(self) -> None:
-        """Once for each process, or it might break off its saving. So a supervisor sees to its own."""
-        tree = _children(posix.getpid())
-        nested = []
-        for pid in tree:
-            if self._is_supervisor(pid):
-                nested.append(pid)
-            else:
-                tree += _children(pid)
-        for number in (_signal.SIGTERM, _signal.SIGCONT):  # a stopped process runs no trap
-            for pid in tree:
-                _kill(pid, number)
-        for pid in nested:
-            _kill(pid, END_SIGNAL)
+    def _begin_to_stop(self) -> Stopper:
+        self._stop_at = math.inf
+        self._stopper = self._stopper or Stopper(self._grace, self._pids_on_gpus)
+        self._stopper.grace = self._grace
+        return self._stopper
 
-    def _is_supervisor(self, pid: int) -> bool:
-        return bool(_text(f"/proc/{pid}/comm") == self._spec["name"] + b"\n")
+    def _is_waiting_for_nested_jobs(self) -> bool:
+        """A workflow that we have sent a Ctrl-C gives each of its jobs their own grace."""
+        tree = procfs.with_descendants([self._pid])
+        return self._launch.stops_as_by_ctrl_c and any(map(procfs.is_supervisor, tree))
 
-    def _end_tree(self) -> None:
-        self._terminate()
-        while self._others() and time.monotonic() < self._kill_at + DYING_SECONDS:
-            self._step()
+    def _adopted(self) -> list[int]:
+        return [child for child in procfs.children(os.getpid()) if child != self._pid]
 
-    def _others(self) -> bool:
-        """Whether anything is left besides the command itself."""
-        return any(child != self._pid for child in _children(posix.getpid()))
+    def _is_alone(self) -> bool:
+        """Tell whether the command has left nothing running. Ask only after its end."""
+        return not self._adopted()
 
-    def _copied(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        pause = 0.0002
-        while not all(copier.finished for copier in self._copiers):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause := min(2 * pause, 1))
-        return True
-
-    def _tell(self, message: "Any") -> None:
-        data = marshal.dumps(message)
-        data = len(data).to_bytes(4) + data
-        try:
-            while data and self._owner is not None:
-                data = data[posix.write(self._owner, data) :]
-        except OSError:
-            self._owner = None
+    def _tell(self, message: object) -> None:
+        if self._owner:
+            self._owner.send(message)
 
 
-def _new_process_group() -> int:
-    """Its leader is a child that ends at once. The group lasts until we have waited for that."""
-    if not (leader := posix.fork()):
-        posix.setpgid(0, 0)
-        posix._exit(0)
-    return leader
-
-
-def _leave_session(by_way_of: int) -> None:
-    """All of gVisor can hang if a process calls setsid while it is in the same group as its child."""
-    posix.waitid(posix.P_PID, by_way_of, posix.WEXITED | posix.WNOWAIT)
-    try:  # noqa: SIM105 (contextlib is slow to import)
-        posix.setpgid(0, by_way_of)
-    except OSError:  # a signal has ended its leader too soon
-        pass
-    posix.waitpid(by_way_of, 0)
-    posix.setsid()
-
-
-def _children(pid: int) -> list[int]:
-    """Without a queue's runner, which outlives whoever happened to start it."""
-    return [child for child in _all_children(pid) if not _is_runner(child)]
-
-
-def _is_runner(pid: int) -> bool:
-    return RUNNER_MODULE in _text(f"/proc/{pid}/cmdline").split(b"\0")[1:5]
-
-
-def _all_children(pid: int) -> list[int]:
-    try:
-        threads = posix.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    if not posix.access(f"/proc/{pid}/task/{pid}/children", posix.F_OK):  # some kernels are built without it
-        return [
-            int(name) for name in posix.listdir("/proc") if name.isdigit() and _status(name, b"PPid") == pid
-        ]
-    listed = (int(child) for own in threads for child in _text(f"/proc/{pid}/task/{own}/children").split())
-    return [child for child in listed if _status(child, b"Tgid") == child]  # gVisor lists their threads too
-
-
-def _status(pid: int | str, field: bytes) -> int | None:
-    _, found, rest = _text(f"/proc/{pid}/status").partition(b"\n" + field + b":")
-    return int(rest.split()[0]) if found else None
-
-
-def _text(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
-    except OSError:
-        return b""
-
-
-def _descendants() -> list[int]:
-    """Parents first: a shell whose child died first would run its next command."""
-    tree = _children(posix.getpid())
-    for pid in tree:
-        tree += _children(pid)
-    return tree
-
-
-def _kill(pid: int, number: int) -> None:
-    try:  # noqa: SIM105 (contextlib is slow to import)
-        posix.kill(pid, number)
-    except OSError:
-        pass
-
-
-def _wait_for(fd: int, event: int, milliseconds: int | None = None) -> bool:
-    poller = select.poll()
-    poller.register(fd, event)
-    return bool(poller.poll(milliseconds))
-
-
-def _terminal_like(real: int) -> tuple[int, int]:
-    import termios
-
-    master, slave = posix.openpty()
-    modes = termios.tcgetattr(slave)
-    modes[1] &= ~termios.OPOST  # the real terminal does that
-    termios.tcsetattr(slave, termios.TCSANOW, modes)
-    _copy_size(real, master)
-    return master, slave
-
-
-def _copy_size(real: int, master: int) -> None:
-    import termios
-
-    fcntl.ioctl(master, termios.TIOCSWINSZ, fcntl.ioctl(real, termios.TIOCGWINSZ, bytes(8)))
-
-
-def _prctl(option: int, value: int | bytes) -> None:
-    """As `ctypes.CDLL(None).prctl`, without the Python half of ctypes."""
-    low: Any = _ctypes
-    low.call_function(low.dlsym(low.dlopen(None), "prctl"), (option, value, 0, 0, 0))
+def _returncode_of(child: int) -> int | None:
+    """Return None while it runs. Afterwards it stays a zombie."""
+    ended = os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if not ended:
+        return None
+    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ..estimates.observations import Observation
 from ..estimates.peaks import Peaks, with_headroom
 from ..estimates.sharing import STEPS, Sharing
-from ..model.job import STOPPED_BY_US, Failure, Outcome, RunStart
+from ..model.failure import STOPPED_BY_US, Failure
+from ..model.job import Outcome, RunStart
 from ..model.terms import Terms
 from ..model.text import megabytes, plain, size
 

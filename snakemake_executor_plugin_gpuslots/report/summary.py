@@ -8,7 +8,8 @@ from statistics import fmean
 
 from ..estimates.estimator import Estimates
 from ..history.file import PastRun
-from ..model.job import STOPPED_BY_US, Failure, Outcome
+from ..model.failure import STOPPED_BY_US, Failure
+from ..model.job import Outcome
 from ..model.terms import Terms
 from ..model.text import megabytes
 from .advice import advise, sharing_in_words

@@ -7,7 +7,8 @@ from collections import Counter
 from contextlib import suppress
 
 from ..history.file import PastRun
-from ..model.job import Failure, Outcome
+from ..model.failure import Failure
+from ..model.job import Outcome
 from ..model.run import Run
 from ..model.terms import Terms
 from ..model.text import counted, duration, plain, roughly
@@ -91,7 +92,7 @@ def what_happened(job: Outcome, where: str = "") -> str:
     name = result(job)
     details = [_FAILURES.get(job.failure), job.note and plain(job.note)]
     if name != "failed":
-        return _VERBS.get(name, f"was {name}") + where
+        return _VERBS.get(name, f"was {name}") + where + (f": {plain(job.note)}" if job.note else "")
     if job.exit_code == 128 + signal.SIGPIPE and not job.note:
         details[0] = _BROKEN_PIPE
     elif job.failure == Failure.SIGNAL and not job.note:

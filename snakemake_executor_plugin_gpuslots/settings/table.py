@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, NamedTuple
 
+from ..model.gpu import ANY_OUTSIDER
 from ..model.terms import Terms
 from ..model.text import duration, size
 from . import parsing
@@ -13,9 +14,10 @@ from . import parsing
 DEFAULT_LOCK_DIR = "/tmp/gpuslots"  # never $TMPDIR, which differs between users
 LOCK_DIR_VARIABLE = "SNAKEMAKE_GPUSLOTS_LOCK_DIR"
 
-_LEASING = ("snakemake", "run", "batch")
-_LOOKING = (*_LEASING, "status", "doctor")
-_QUEUEING = ("snakemake", "batch", "submit")
+_RUNS = ("snakemake", "run", "batch")  # The queue is one run for all submitted jobs.
+_JOBS = (*_RUNS, "submit")
+_LOOKING = ("status", "doctor")
+_RERUNNING = ("snakemake", "batch", "submit")  # A `gpuslots run` cannot start its command again.
 _STEERING = ("queue", "cancel", "requeue", "prioritize", "limit", "jobs", "logs", "wait")
 
 
@@ -54,14 +56,14 @@ class Options:
         "LIST",
         "GPUs to choose from, as nvidia-smi's indices or as UUIDs, in order of preference (like 2,0). "
         "Default: all that your environment allows.",
-        commands=(*_LOOKING, "submit"),
+        commands=(*_JOBS, *_LOOKING),
     )
     max_gpus: int | None = _setting(
         None,
         parsing.parse_max_gpus,
         "N|all",
         "Hold at most N GPUs at a time, whichever are free. Default: all.",
-        commands=_LEASING,
+        commands=_RUNS,
         in_file=InFile.LIVE,
     )
     jobs_per_gpu: int | None = _setting(  # None: auto
@@ -70,14 +72,14 @@ class Options:
         "N|auto",
         "Jobs that may share each GPU. With auto, the first jobs of a kind run alone and the rest are "
         "packed by the memory that those used. Default: 1.",
-        commands=_QUEUEING,
+        commands=_JOBS,
     )
     stagger: float = _setting(
         0,
         parsing.parse_seconds,
         "TIME",
         "Least time between two starts on one GPU (like 3s). Default: 0.",
-        commands=_LEASING,
+        commands=_RUNS,
         in_file=InFile.AT_START,
         show=duration,
     )
@@ -87,7 +89,7 @@ class Options:
         "TIME",
         "How long a large job may keep GPUs idle while it waits for a job whose end is unknown. "
         "Default: 10m.",
-        commands=_LEASING,
+        commands=_RUNS,
         in_file=InFile.AT_START,
         show=duration,
     )
@@ -97,7 +99,7 @@ class Options:
         "TIME",
         "Give up on a job that other runs or outside processes have kept waiting this long (like 1h). "
         "It limits only the wait, never a running job. Default: none.",
-        commands=(*_LEASING, "submit"),
+        commands=_JOBS,
         in_file=InFile.AT_START,
         show=duration,
     )
@@ -106,7 +108,7 @@ class Options:
         parsing.parse_limit,
         "TIME",
         "End a GPU job that runs longer than this (like 4h), as a failure. Default: none.",
-        commands=(*_LEASING, "submit"),
+        commands=_JOBS,
         in_file=InFile.AT_START,
         show=duration,
     )
@@ -115,7 +117,7 @@ class Options:
         parsing.parse_grace,
         "TIME",
         "How long a job that we stop has to save its work (like 2m), before it is killed. Default: 10s.",
-        commands=(*_LEASING, "submit"),
+        commands=_JOBS,
         in_file=InFile.AT_START,
         show=duration,
         unset="10 s",
@@ -123,7 +125,7 @@ class Options:
     preemptible: bool = _setting(
         False,
         help="Let GPU jobs be stopped, and started again later, when an ordinary job needs their GPUs.",
-        commands=_QUEUEING,
+        commands=_RERUNNING,
     )
     on_fail: str | None = _setting(
         None,
@@ -131,7 +133,7 @@ class Options:
         "CMD",
         "A shell command to run for each job that has failed for good. It gets GPUSLOTS_LABEL, "
         "GPUSLOTS_EXIT_CODE and GPUSLOTS_LOG.",
-        commands=_QUEUEING,
+        commands=_JOBS,
     )
     log_dir: str | None = _setting(
         None,
@@ -149,14 +151,14 @@ class Options:
         "SIZE",
         "Leave a GPU alone only while processes that gpuslots did not start hold more than this on it "
         "(like 1GB, to work beside an idle notebook). Default: 0.",
-        commands=_LOOKING,
+        commands=(*_JOBS, *_LOOKING),
         in_file=InFile.AT_START,
         show=size,
     )
     ignore_busy: bool = _setting(
         False,
         help="Also use GPUs on which other processes compute, as far as their free memory allows.",
-        commands=_LEASING,
+        commands=_JOBS,
     )
     lock_dir: str = _setting(
         DEFAULT_LOCK_DIR,
@@ -164,7 +166,7 @@ class Options:
         "DIR",
         "Where leases are recorded. Everyone on the machine must use the same directory. "
         f"Default: {LOCK_DIR_VARIABLE} if it is set, else {DEFAULT_LOCK_DIR}.",
-        commands=(*_LOOKING, *_STEERING, "submit"),
+        commands=(*_JOBS, *_LOOKING, *_STEERING),
         in_file=InFile.AT_START,
         is_path=True,
         variable=LOCK_DIR_VARIABLE,
@@ -175,7 +177,7 @@ class Options:
         "PATTERN",
         "Also honour and take another tool's flock files; {gpu_id} stands for the GPU's index. "
         "Take calls of that tool out of your commands, or a job will wait for its own lock.",
-        commands=_LOOKING,
+        commands=(*_RUNS, *_LOOKING),
         in_file=InFile.AT_START,
         is_path=True,
     )
@@ -184,7 +186,7 @@ class Options:
         parsing.parse_fallback,
         "NxSIZE",
         "Only on a machine with no GPU: schedule on pretend GPUs (like 4x24GB), for laptops and CI.",
-        commands=(*_LOOKING, "launch", "submit"),
+        commands=(*_JOBS, *_LOOKING, "launch"),
     )
     max_gpus_per_user: int | None = _setting(
         None, lambda text: parsing.parse_count(text, 1000), in_file=InFile.LIVE
@@ -198,6 +200,11 @@ class Options:
     )
     config: str | None = None  # the machine's file, once it has been looked for
     sources: dict[str, str] = field(default_factory=dict)  # the flag, variable or file that set each
+
+    @property
+    def tolerated_mib(self) -> int:
+        """Return how much outside processes may hold on a GPU that a job starts on."""
+        return ANY_OUTSIDER if self.ignore_busy else self.busy_mem
 
     def flag(self, name: str) -> str:
         return self.terms.flag(name)

@@ -20,7 +20,7 @@ from snakemake_executor_plugin_gpuslots.model.messages import Messages
 from snakemake_executor_plugin_gpuslots.model.request import Request
 from snakemake_executor_plugin_gpuslots.plain_jobs.front_end import Command, CommandFrontEnd
 from snakemake_executor_plugin_gpuslots.planning.queue import Rank
-from snakemake_executor_plugin_gpuslots.processes.trace import Trace
+from snakemake_executor_plugin_gpuslots.processes.end_file import EndFile
 from snakemake_executor_plugin_gpuslots.settings.table import Options
 
 from ..lab import REPO
@@ -39,7 +39,8 @@ class Chaos(CommandFrontEnd):
         super().__init__(broker, History(Path.cwd() / "history", broker.messages), JOBS)
         requests = [broker.resolve(Request(count)) for count in (1, 1, 2)]
         self.jobs = [
-            Job("job", {"i": str(i)}, Spec(self.rng.choice(requests), grace=0.1)) for i in range(JOBS)
+            Job("job", {"i": str(i)}, Spec(self.rng.choice(requests), grace=0.1, retries=1))
+            for i in range(JOBS)
         ]
         self.needs = {job: self.rng.choice([None, None, *self.jobs[:i]]) for i, job in enumerate(self.jobs)}
         self.settlings = Counter()
@@ -48,7 +49,7 @@ class Chaos(CommandFrontEnd):
 
     def prepare(self, attempt):
         script = f"sleep {self.rng.uniform(0, 0.1):.3f}; exit {self.rng.choice([0, 0, 0, 0, 1])}"
-        return Command(["sh", "-c", script], os.environ, os.devnull, Trace(""), {})
+        return Command(["sh", "-c", script], os.environ, os.devnull, EndFile(""), {})
 
     def judge(self, attempt, exited_well):
         assert attempt.holding.is_released, "a lease outlives its job"
@@ -56,10 +57,7 @@ class Chaos(CommandFrontEnd):
             self.did_well.add(attempt.job)
         return attempt.job in self.did_well
 
-    def may_retry(self, attempt):
-        return attempt.job.starts < 2
-
-    def returned(self, attempt, sequel):
+    def returned(self, attempt):
         pass
 
     def settled(self, job, outcome):
@@ -73,7 +71,7 @@ class Chaos(CommandFrontEnd):
             self.is_over.set()
 
     def play(self):
-        self.loop.start()
+        self.loop.start("chaos", [])
         followers = {job: [own for own in self.jobs if self.needs[own] is job] for job in self.jobs}
         self.loop.inbox.call(self.engine.expect, followers)
         self.wake()

@@ -161,7 +161,7 @@ def test_a_library_that_cannot_be_imported_is_named(lab):
 
 def test_an_error_of_ours_in_a_background_thread_stops_the_run_and_spares_its_jobs(lab):
     fault = """
-        from snakemake_executor_plugin_gpuslots.gpus.monitor import Monitor
+        from snakemake_executor_plugin_gpuslots.engine.monitor import Monitor
         Monitor._sample = lambda *_: 1 / 0
     """
     snakefile = lab.rules(train=(3, "gpu=1", "hold")) / "Snakefile"

@@ -169,7 +169,7 @@ def test_a_damaged_or_newer_store_is_refused_and_left_as_it_is(lab):
     lab.submit("a", job="")
     lab.stdout("wait")
     until(lambda: not list(ours(lab, "gpuslots-runner")))
-    change(lab, "PRAGMA user_version = 2")
+    change(lab, "PRAGMA user_version = 3")
     lab.gpuslots("submit", "true").refuses("newer gpuslots")
     store = folder(lab) / "jobs.sqlite"
     store.write_bytes(b"garbage" * 1000)
@@ -189,13 +189,12 @@ def test_two_hosts_with_one_home_have_a_queue_each(lab):
     assert job["command"][1] == "there" and states(lab) == ["running"]
 
 
-def test_ended_jobs_are_forgotten_after_30_days_but_not_a_log_that_was_named(lab):
+def test_after_30_days_only_a_jobs_variables_are_forgotten(lab):
     lab.submit("a", job="", env={"KEY": "hunter2"})
-    lab.submit("b", "--log", "my.log", job="")
     lab.stdout("wait")
     until(lambda: not list(ours(lab, "gpuslots-runner")))
     change(lab, "UPDATE jobs SET ended = ended - 31 * 86400")
-    lab.stdout("wait", lab.submit("c", job=""))
-    assert [job["id"] for job in lab.submitted()] == [3] and (lab.work / "my.log").exists()
-    assert os.listdir(folder(lab) / "logs") == ["3.log"]
+    lab.stdout("wait", lab.submit("b", job=""))
+    assert [job["id"] for job in lab.submitted()] == [1, 2] and "exit code: 0" in lab.stdout("logs", 1)
     assert b"hunter2" not in (folder(lab) / "jobs.sqlite").read_bytes()
+    lab.gpuslots("requeue", 1).refuses("its variables are gone")

@@ -46,13 +46,14 @@ def test_a_job_keeps_its_gpu_after_snakemake_is_killed_and_a_rerun_waits_for_it(
     ]
 
 
-def test_a_stray_child_of_a_finished_job_keeps_nothing(lab):
+def test_an_idle_child_of_a_finished_job_is_left_alone_and_keeps_nothing(lab):
     lab.gpus.show(1)
     lab.rules(train=(2, "gpu=1", "; $JOB stray hold &"))
     lab.snakemake("--gpuslots-log-dir", "logs").succeeds()
     lab.gpuslots("run", "--", "sh", "-c", "$JOB stray hold &").succeeds()
     lab.started("stray", 3)
-    assert all(alive(job.pid) for job in lab.jobs("stray")) and lab.free() == "0"
+    until(lambda: lab.free() == "0")
+    assert all(alive(job.pid) for job in lab.jobs("stray"))
 
 
 TREE = """

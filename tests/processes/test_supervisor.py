@@ -67,7 +67,7 @@ def test_a_job_whose_supervisor_is_killed_is_ended_before_its_gpu_is_freed(lab, 
 
 
 def test_an_owner_that_is_killed_as_it_starts_the_supervisor_leaves_no_traceback(lab):
-    when, action = "frame.f_code.co_qualname == 'Supervised._say'", "os.kill(os.getpid(), signal.SIGKILL)"
+    when, action = "frame.f_code.co_qualname == 'Channel.send'", "os.kill(os.getpid(), signal.SIGKILL)"
     owner = lab.interrupted(when, action, "run", "--", lab.job_script, "a")
     assert owner.wait() == -signal.SIGKILL
     until(lambda: lab.free() == "0,1")
@@ -182,9 +182,8 @@ def test_what_a_successful_job_leaves_lives_on_and_is_named(lab):
     )
     run = lab.snakemake()
     left = lab.started("server")
-    run.says(f"(PID {left.pid}, user")
-    assert any(str(left.pid) in line and "left by first[i=0]" in line for line in run.output.splitlines())
-    assert lab.status()["devices"][0]["unmanaged"][0]["left_by"] == "first[i=0]"
+    run.says("left by first[i=0]")
+    assert alive(left.pid) and not lab.jobs("second")
     assert "left by first[i=0]" in lab.stdout("status", env={"COLUMNS": "120"})
     lab.release()
     run.succeeds()

@@ -1,0 +1,94 @@
+"""What the monitor has seen of one attempt."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+
+from ..broker.holding import Holding
+from ..model.gpu import Gpu
+from ..model.job import Job, Outcome
+
+_SAVE_SECONDS = 2  # between two rewrites of a lease
+
+
+@dataclass(eq=False)
+class Watch:
+    """The monitor's thread writes the figures. Other threads read them, so no collection is changed in place."""
+
+    job: Job
+    holding: Holding
+    since: float = field(default_factory=time.monotonic)
+    grown: dict[Gpu, Holding] = field(default_factory=dict)  # the leases on GPUs that it took by itself
+    last_seen_on: dict[Gpu, float] = field(default_factory=dict)  # each GPU on which it has computed
+    samples: int = 0
+    peak_mib: int | None = None
+    shared: bool = False  # It had a neighbour at some time.
+    crowded: bool = False  # It had a neighbour by our guess, not by the user's wish.
+    greedy: frozenset[str] = frozenset()  # the neighbours that went beyond their share
+    company: dict[int, str] = field(default_factory=dict)  # all else that computed on its GPUs, by PID
+    error_files: frozenset[str] = frozenset()  # the files to which its processes have sent their stderr
+    load: float = 0  # percent times seconds
+    load_seconds: float = 0
+    neighbour_seconds: float = 0  # summed over our other jobs on its GPUs, as far as they have left
+    beside: dict["Watch", float] = field(default_factory=dict)  # those that are there, and since when
+    _saved: float = 0
+    _is_closed: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self.grant = self.holding.grant
+        self.lease = self.grant.lease
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [*self.grant.gpus, *self.grown]
+
+    def covers(self, gpu: Gpu) -> bool:
+        return gpu in self.grown or self.grant.covers(gpu)
+
+    def grow(self, gpu: Gpu, holding: Holding) -> bool:
+        """Return False if the job has just ended."""
+        with self._lock:
+            if not self._is_closed:
+                self.grown = self.grown | {gpu: holding}
+            return not self._is_closed
+
+    def shrink(self, gpu: Gpu) -> None:
+        with self._lock:
+            if not self._is_closed:
+                self.grown[gpu].release()
+                self.grown = {other: own for other, own in self.grown.items() if other != gpu}
+
+    def close(self) -> list[Holding]:
+        """Return all of its leases, for the caller to end."""
+        with self._lock:
+            self._is_closed = True
+            return [self.holding, *self.grown.values()]
+
+    def fill_in(self, outcome: Outcome) -> None:
+        now = time.monotonic()
+        neighbour_seconds = self.neighbour_seconds + sum(now - since for since in self.beside.values())
+        outcome.peak_mib = self.peak_mib
+        outcome.utilisation = round(self.load / self.load_seconds, 1) if self.load_seconds else None
+        outcome.shared = self.shared
+        outcome.neighbours = round(neighbour_seconds / max(now - self.since, 1e-3), 3) or None
+
+    def meet(self, other: "Watch") -> None:
+        self.shared = True
+        self.crowded |= self.lease.guessed or other.lease.guessed
+        self.beside = self.beside | {other: time.monotonic()}
+
+    def part_from(self, other: "Watch") -> None:
+        self.neighbour_seconds += time.monotonic() - self.beside[other]
+        self.beside = {own: since for own, since in self.beside.items() if own is not other}
+
+    def note_idle(self, uuids: list[str]) -> None:
+        """Only the time between two samples that both found a GPU idle counts."""
+        lease = self.lease
+        now = time.monotonic()
+        lease.idle_gpu_seconds += (now - (lease.sampled or now)) * len(lease.idle_since.keys() & uuids)
+        lease.idle_since = {uuid: lease.idle_since.get(uuid, now) for uuid in uuids}
+        lease.sampled = now
+        if now - self._saved >= _SAVE_SECONDS:
+            self._saved = now
+            self.holding.file.save()

@@ -1,0 +1,118 @@
+"""A queue's SQLite file, with errors in plain words."""
+
+import os
+import re
+import signal
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ..model.errors import Refusal
+from ..model.text import plain
+from ..processes import procfs
+
+FILE = "jobs.sqlite"
+_TRY_SECONDS = 0.2
+_BUSY_SECONDS = 30
+
+
+class StoreError(Refusal):
+    """The store cannot be used, perhaps only for a moment."""
+
+
+class Damaged(StoreError):
+    """Waiting will not mend it."""
+
+    def __init__(self, folder: Path, why: str) -> None:
+        super().__init__(
+            f"the store of your queue is damaged ({plain(why)}). Move {plain(str(folder / FILE))} away, and "
+            "submit the jobs that were waiting again. Running jobs go on, and the logs are beside it."
+        )
+
+
+class Database:
+    """One thread at a time may use it. Its methods raise StoreError."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        if not folder.is_absolute():
+            raise StoreError(
+                "you have no home directory for a queue. Set XDG_STATE_HOME to a folder of yours."
+            )
+        with self._explaining():
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):  # To close the file once SQLite has it would drop SQLite's locks.
+                os.close(os.open(folder / FILE, os.O_CREAT | os.O_EXCL, 0o600))
+            self._file = os.stat(folder / FILE)
+            self._connection = _connect(str(folder / FILE))
+        self.execute("PRAGMA journal_mode = TRUNCATE")  # The journal's deletion would not be synced.
+
+    def is_in_place(self) -> bool:
+        """A file that has been moved away must not be used, since a new one has its journal's name."""
+        with suppress(OSError):
+            return os.path.samestat(self._file, os.stat(self._folder / FILE))
+        return False
+
+    def work_on_a_copy(self) -> None:
+        """From now on, changes are made in memory only."""
+        with self._explaining():
+            copy = _connect(":memory:")
+            self._connection.backup(copy)
+            self._connection = copy
+
+    def execute(self, query: str, *values: object) -> list[Any]:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        resumed: list[int] = []
+        try:
+            while True:
+                with self._explaining():
+                    try:
+                        return self._connection.execute(query, values).fetchall()
+                    except sqlite3.OperationalError as error:
+                        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                            raise
+                # A command that is paused while it has the lock, as by Ctrl-Z, goes on until it has let go.
+                resumed += self._paused_holders()
+                procfs.send(resumed, signal.SIGCONT)
+        finally:
+            procfs.send(resumed, signal.SIGSTOP)
+
+    def value(self, query: str, *values: object) -> Any:
+        rows = self.execute(query, *values)
+        return rows[0][0] if rows else None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.execute("COMMIT")
+        finally:
+            with suppress(sqlite3.Error):
+                self._connection.rollback()
+
+    def _paused_holders(self) -> list[int]:
+        holders = re.findall(rb" (\d+) \w+:\w+:%d " % self._file.st_ino, procfs.read("locks"))
+        return [pid for pid in map(int, holders) if (stat := procfs.stat_of(pid)) and stat.state == "T"]
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            raise StoreError(
+                f"cannot use your queue in {plain(str(self._folder))}: {getattr(error, 'strerror', error)}. "
+                "Check that the disk has room, or set XDG_STATE_HOME to a folder of yours on a local disk."
+            ) from None
+        except sqlite3.DatabaseError as error:
+            raise Damaged(self._folder, str(error)) from None
+
+
+def _connect(path: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, _TRY_SECONDS, isolation_level=None, check_same_thread=False)
+    connection.execute("PRAGMA secure_delete = ON")  # Jobs' variables hold secrets.
+    connection.text_factory = lambda data: data.decode(errors="replace")
+    return connection

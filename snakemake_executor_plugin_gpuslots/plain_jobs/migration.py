@@ -1,0 +1,103 @@
+"""From version 1 of the store, which gpuslots 0.3 wrote, to version 2."""
+
+import os
+import time
+from contextlib import ExitStack
+
+from ..model.failure import Failure
+from ..model.job import Outcome, State
+from ..model.messages import SILENT
+from ..processes.causes import note_ending
+from ..processes.end_file import EndFile
+from ..processes.hook import tell_of_failure
+from ..report.words import what_happened
+from . import runner_lock
+from .store import REPORTS, VERSION, Store
+from .submission import Submitted
+
+_STATEMENTS = (
+    "ALTER TABLE jobs ADD COLUMN submitted REAL",
+    "ALTER TABLE jobs ADD COLUMN error TEXT",
+    "ALTER TABLE jobs ADD COLUMN is_skipped INTEGER NOT NULL DEFAULT 0",
+    REPORTS,
+    "INSERT INTO reports SELECT id, revision FROM jobs WHERE reported",
+    f"PRAGMA user_version = {VERSION}",
+)
+
+
+def migrate(store: Store) -> None:
+    """While 0.3's runner or one of its jobs is alive, we migrate only a copy, from which to list the jobs."""
+    database = store.database
+    with ExitStack() as transaction:
+        # Under this lock neither 0.3 nor another command of ours can change the store.
+        transaction.enter_context(database.transaction())
+        if database.value("PRAGMA user_version") == VERSION:
+            return
+        running = database.execute("SELECT id, attempts, wish FROM jobs WHERE state = 'running'")
+        end_files = {number: EndFile(store.end_file(number, attempts)) for number, attempts, _ in running}
+        alive = {
+            number: end_file.supervisor() for number, end_file in end_files.items() if end_file.is_alive()
+        }
+        if alive or runner_lock.is_held(store.folder):
+            transaction.close()
+            database.work_on_a_copy()
+            store.why_read_only = _how_to_finish(store, list(filter(None, alive.values())))
+        for statement in _STATEMENTS:
+            database.execute(statement)
+        wishes = {number: wish for number, _, wish in running if number not in alive}
+        ended = [job for job in store.select("state = 'running'") if job.id in wishes]
+        store.update({job.id: _true_end(job, end_files[job.id], wishes[job.id]) for job in ended})
+    if not store.why_read_only:
+        for job in ended:
+            end_files[job.id].remove()
+            _tell_if_failed(store, job.id)
+
+
+def _true_end(job: Submitted, end_file: EndFile, wish: str | None) -> dict[str, object]:
+    """In version 1, a command left its `wish` to cancel or requeue a running job in that job's row."""
+    end: dict[str, object] = {"state": State.INTERRUPTED, "ended": time.time()}
+    end["reason"] = "its start or its end was not recorded, as after a reboot"
+    if ending := end_file.ending():
+        outcome = Outcome("", {}, 0, time_limit=job.submission.time_limit)
+        note_ending(outcome, ending, ())
+        end = {
+            "ended": ending.time,
+            "seconds": max(0, ending.time - (job.started or 0)),
+            "exit_code": outcome.exit_code,
+        }
+        end |= _verdict(job, outcome)
+    if wish == "requeue":
+        return {"state": State.WAITING}
+    if wish and end["state"] is not State.DONE:
+        return end | {"state": State.CANCELLED, "reason": None, "ended": time.time()}
+    return end
+
+
+def _verdict(job: Submitted, outcome: Outcome) -> dict[str, object]:
+    if outcome.succeeded:
+        return {"state": State.DONE}
+    if outcome.cause is Failure.INTERRUPTED:
+        return {"state": State.INTERRUPTED, "reason": "it was stopped, and its runner has gone"}
+    if job.retries_spent < job.submission.retries:
+        return {"state": State.WAITING, "retries_spent": job.retries_spent + 1, "ended": None}
+    return {"state": State.FAILED, "reason": what_happened(outcome)}
+
+
+def _tell_if_failed(store: Store, number: int) -> None:
+    job = store.find(number)
+    if job and job.state is State.FAILED and (hook := job.submission.on_fail):
+        asked = job.submission
+        directory = asked.directory if os.path.isdir(asked.directory) else None
+        log = store.log(number, asked)
+        tell_of_failure(hook, asked.name, job.exit_code, log, store.environment(job) or {}, directory, SILENT)
+
+
+def _how_to_finish(store: Store, supervisors: list[int]) -> str:
+    stops = [f"`kill {pid}` for its runner" for pid in runner_lock.holders(store.folder)]
+    if supervisors:
+        stops.append(f"`kill -RTMIN {' '.join(map(str, supervisors))}` for its running jobs")
+    return (
+        "gpuslots 0.3 is still at work in your queue, so we change nothing there. Let its jobs finish: "
+        f"`gpuslots jobs` lists them. "
+        f"Or stop it with {' and '.join(stops) or '`kill`'}; no waiting job is lost."
+    )

@@ -1,0 +1,130 @@
+"""Passes a job's output on, inside its supervisor."""
+
+import errno
+import fcntl
+import os
+import select
+import stat
+import termios
+import threading
+import time
+from collections import deque
+
+from .protocol import TAIL_BYTES
+
+_CATCH_UP_SECONDS = 0.5  # We wait this long for a slow reader, and then report the job's end without it.
+_RETRY_SECONDS = 0.25
+_MAX_UNWRITTEN_BYTES = 64 * 2**20  # While a disk is full, this much output waits in memory.
+
+
+class Copier:
+    """Copies one stream and keeps its end. It has a thread, so that a paused reader stalls nothing else."""
+
+    def __init__(self, target: int) -> None:
+        self.target = target
+        self.error: str | None = None  # why some output has not been written, so far
+        self._has_lost_output = False
+        self._tail = b""
+        self._source, self.inlet = _pipe_like(target)
+        self._is_terminal = os.isatty(self._source)
+        os.set_blocking(self._source, False)
+        self._unwritten = deque[bytes]()
+        self._unwritten_bytes = 0
+        self._is_at_end = False
+        self._lock = threading.Lock()
+        self.thread = threading.Thread(target=self._run, daemon=True)
+
+    @property
+    def awaits_room(self) -> bool:
+        return self.error is not None and not self._has_lost_output
+
+    def catch_up(self) -> bytes:
+        """Return the tail, with all that the job has written so far."""
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while True:
+            with self._lock:
+                if not self._unwritten and (self._is_at_end or not _is_ready(self._source, select.POLLIN, 0)):
+                    return self._tail
+                if time.monotonic() > deadline:
+                    # This is more than a pipe holds. A process that the job has left could write for ever.
+                    for _ in range(32):
+                        self._read()
+                    return self._tail
+            self.thread.join(0.001)
+
+    def _run(self) -> None:
+        while self._unwritten or not self._is_at_end:
+            if not self._unwritten or self.error:
+                self._await_input()
+            if self._unwritten:
+                self._write()
+        os.close(self.target)
+
+    def _await_input(self) -> None:
+        if self._is_at_end:
+            time.sleep(_RETRY_SECONDS)
+        elif _is_ready(self._source, select.POLLIN, _RETRY_SECONDS if self._unwritten else None):
+            with self._lock:
+                self._read()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._source, TAIL_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:  # This is how a terminal says that its last writer has gone.
+            data = b""
+        self._is_at_end = not data
+        self._tail = (self._tail + data)[-TAIL_BYTES:]
+        if self._unwritten_bytes > _MAX_UNWRITTEN_BYTES:
+            self._has_lost_output = True
+        elif data:
+            self._unwritten.append(data)
+            self._unwritten_bytes += len(data)
+
+    def _write(self) -> None:
+        data = self._unwritten[0]
+        try:
+            if self._is_terminal:
+                _copy_size(self.target, self._source)
+            written = os.write(self.target, data)
+        except BlockingIOError:
+            _is_ready(self.target, select.POLLOUT, None)
+            return
+        except OSError as error:
+            if error.errno == errno.ENOSPC or stat.S_ISREG(os.fstat(self.target).st_mode):
+                self.error = error.strerror
+                return
+            written = len(data)  # A reader that has gone must not cost the job its life.
+        with self._lock:
+            self._unwritten_bytes -= written
+            self._unwritten[0] = data[written:]
+            if not self._unwritten[0]:
+                self._unwritten.popleft()
+            if not self._unwritten and not self._has_lost_output:
+                self.error = None
+
+
+def _is_ready(fd: int, event: int, seconds: float | None) -> bool:
+    poller = select.poll()
+    poller.register(fd, event)
+    return bool(poller.poll(seconds and seconds * 1000))
+
+
+def _pipe_like(target: int) -> tuple[int, int]:
+    """A job that would have had a terminal gets one, unless the machine has no more."""
+    if not os.isatty(target):
+        return os.pipe()
+    try:
+        master, slave = os.openpty()
+        modes = termios.tcgetattr(slave)
+        modes[1] &= ~termios.OPOST  # The real terminal translates the line ends.
+        termios.tcsetattr(slave, termios.TCSANOW, modes)
+        _copy_size(target, master)
+    except (OSError, termios.error):
+        return os.pipe()
+    return master, slave
+
+
+def _copy_size(real: int, master: int) -> None:
+    fcntl.ioctl(master, termios.TIOCSWINSZ, fcntl.ioctl(real, termios.TIOCGWINSZ, bytes(8)))
