@@ -191,14 +191,16 @@ class Lab:
     def interrupted(self, when, action, *arguments, **options):
         """`gpuslots`, doing `action` once, at the first call or return for which `when` holds."""
         code = f"""
-            import os, signal, sys
+            import os, signal, sys, threading
             from {PACKAGE}.cli.main import main
             def watch(frame, event, argument):
-                if {when}:
-                    sys.setprofile(None)
+                if not done and {when}:
+                    done.append(True)
                     print("interrupting", flush=True)
                     {action}
+            done = []
             sys.setprofile(watch)
+            threading.setprofile(watch)
             sys.exit(main())
         """
         process = self.start(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)

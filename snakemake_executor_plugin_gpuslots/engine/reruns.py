@@ -42,7 +42,8 @@ class Reruns:
         self._queue = queue
         self._broker = broker
         self._accusations: dict[Job, _Accusation] = {}
-        self._failed_on: dict[Job, set[str]] = {}  # the GPUs that a retry would rather not have
+        self._failed_on: dict[Job, set[str]] = {}  # A retry waits for a while for other GPUs than these.
+        self._tried: dict[Job, set[str]] = {}  # A retry takes these GPUs only if no other is free.
         self._avoided: object = (frozenset(), frozenset())  # as of the last `have_news`
 
     @property
@@ -78,11 +79,10 @@ class Reruns:
                 "so it will run again alone",
             )
         verdict = verdict or Verdict(job.setbacks)
-        points_to_the_gpu = (
-            outcome.out_of_memory or outcome.hardware_error or outcome.cause is Failure.BROKEN_GPU
-        )
-        if points_to_the_gpu and not verdict.setbacks.reruns_for_free:
-            self._failed_on.setdefault(job, set()).update(gpu.uuid for gpu in attempt.grant.gpus)
+        if not verdict.setbacks.reruns_for_free:
+            points_to_the_gpu = outcome.hardware_error or outcome.cause is Failure.BROKEN_GPU
+            failures = self._failed_on if points_to_the_gpu else self._tried
+            failures.setdefault(job, set()).update(gpu.uuid for gpu in attempt.grant.gpus)
         return verdict
 
     def adapt(self, task: Task, requests: tuple[Request, ...]) -> tuple[Request, ...]:
@@ -91,9 +91,10 @@ class Reruns:
             # Jobs that must run together may have to share with each other.
             change = {"company": task.jobs[0].public_label} if task.jobs[1:] else {"share": WHOLE}
             requests = tuple(replace(job.spec.request, **change) for job in task.jobs if job.spec.request)
-        tried = {uuid for job in task.jobs for uuid in self._failed_on.get(job, ())}
-        for uuids in (self.suspects, tried):
+        for uuids in (self.suspects, _of(task, self._failed_on)):
             requests = self._without(requests, uuids) or requests
+        if tried := _of(task, self._tried):
+            return tuple(replace(own, gpus=tuple(sorted(own.gpus, key=tried.__contains__))) for own in requests)
         return requests
 
     def have_news(self, now: float) -> bool:
@@ -214,6 +215,10 @@ class Reruns:
             setbacks,
             "ran out of GPU memory while alone on its GPU. It needs a smaller batch or a larger GPU.",
         )
+
+
+def _of(task: Task, gpus: dict[Job, set[str]]) -> set[str]:
+    return {uuid for job in task.jobs for uuid in gpus.get(job, ())}
 
 
 def _squeezed(job: Job, outcome: Outcome, culprits: set[str], deed: str, fix: str) -> Verdict:

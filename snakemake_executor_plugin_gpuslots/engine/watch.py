@@ -13,7 +13,7 @@ _SAVE_SECONDS = 2  # between two rewrites of a lease
 
 @dataclass(eq=False)
 class Watch:
-    """The monitor's thread writes the figures. Other threads read them, so no collection is changed in place."""
+    """The monitor's thread writes the figures. Others read them, so no collection is changed in place."""
 
     job: Job
     holding: Holding

@@ -136,6 +136,10 @@ class Directory:
             found = (self._inspect(name, most) for name in names if name.endswith((*suffixes, _DRAFT)))
             return [file for file in found if file]
 
+    def sweep(self) -> None:
+        """Remove what our user's killed runs and commands have left."""
+        self.live(self.names(), (".run", ".order", ".receipt", ".answer"), most=0)
+
     def await_unlock(self, name: str) -> None:
         with suppress(OSError):
             fd = os.open(os.path.join(self.path, name), os.O_RDONLY | SAFELY)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from ..model.gpu import Gpu
 from ..model.lease import Lease
 from . import root_locks, usage
-from .directory import new_id
+from .directory import Directory, LedgerError, new_id
 from .ledger import STALE_SECONDS, Ledger
 from .other_locks import OtherLocks
 from .records import MAX_BYTES, dump, file_name, load_lease
@@ -75,6 +75,8 @@ def end_for_owner(path: str, fds: Sequence[int], usage_dir: str | None, weight: 
         with suppress(OSError):
             usage.record(usage_dir, lease, weight)
     _release(path, fds)
+    with suppress(LedgerError):
+        Directory(os.path.dirname(path), "").sweep()
 
 
 def _release(path: str, fds: Sequence[int]) -> None:

@@ -27,8 +27,7 @@ class RunFile:
         if self._file and not is_at(self._file.fd, self._file.path):
             self.remove()
         if self._file is None:
-            # This removes what our killed runs and commands have left.
-            self._directory.live(self._directory.names(), (".run", ".order", ".receipt", ".answer"))
+            self._directory.sweep()
             self._file = self._directory.publish(f"{self._run_id}.{new_id()}.run", data)
         elif data != self._written:
             with self._directory.explaining():

@@ -37,7 +37,8 @@ from .stopping import STEP_SECONDS, Stopper
 # our owner also tells us of a Ctrl-C that the command has answered already.
 _LAST_WORDS_SECONDS = 0.2
 _ANSWER_SECONDS = 1.0  # An owner that takes longer to answer is probably paused.
-_ROOM_SECONDS = 60  # After a job's end, its output waits this long for room on a full disk.
+_ROOM_SECONDS = 60  # If its output finds no room on a full disk for this long, a command's job fails.
+_LATE_ROOM_SECONDS = 600  # After that, we go on trying for this long.
 _FIRST_HIGH_FD = 300  # Scripts close low descriptors without a thought, as in `exec 3>log`.
 _CAUSES = {number: cause for cause, number in STOP_SIGNALS.items()}
 _SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -192,7 +193,8 @@ class Supervisor:
             self._end_the_rest()
         self._deadline = math.inf
         tails = [copier.catch_up() for copier in self._copiers]
-        self._wait_until(self._has_written_all, _ROOM_SECONDS, LOOK_SECONDS)
+        if self._launch.awaits_leftovers and not returncode:  # Its output may be its only result.
+            self._wait_until(self._has_written_all, _ROOM_SECONDS, LOOK_SECONDS)
         return Ending(
             returncode,
             time.time(),
@@ -249,8 +251,9 @@ class Supervisor:
             for fd in lease.fds:
                 os.close(fd)
         self._wait_until(self._is_alone)
+        gives_up_at = time.monotonic() + _LATE_ROOM_SECONDS
         for copier in self._copiers:
-            while copier.thread.is_alive() and not copier.error:
+            while copier.thread.is_alive() and not (copier.error and time.monotonic() > gives_up_at):
                 copier.thread.join(LOOK_SECONDS)
 
     def _close_end_file(self) -> None:

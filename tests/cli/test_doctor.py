@@ -29,7 +29,7 @@ def test_it_proves_each_idle_gpu_and_says_why_not_the_others(lab):
     assert [checks[f"GPU {i}"][0] for i in range(6)] == ["ok", "skipped", "skipped", "failed", "failed", "ok"]
     assert "364 MiB were put down to it" in checks["GPU 0"][1] and "needs a reboot" in checks["GPU 4"][1]
     assert [checks[name][0] for name in ("Snakemake", "supervisor", "driver", "MPS", "limits")] == ["ok"] * 5
-    assert checks["GPU 5 memory errors"][0] == "warning" and len(list(lab.ledger.iterdir())) == 1
+    assert checks["GPU 5 memory errors"][0] == "warning" and len(list(lab.ledger.glob("*.lease"))) == 1
 
 
 def test_its_text_fits_a_bug_report(lab):

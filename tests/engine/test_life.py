@@ -95,12 +95,6 @@ def test_a_job_that_answers_ctrl_c_with_0_is_interrupted_and_leaves_nothing(lab)
     assert not (lab.work / "train.0").exists()
 
 
-def test_a_retry_does_not_wait_long_for_the_runs_own_job(lab):
-    lab.rules(long=(1, "gpu=1", "hold", "priority: 1"), flaky=(1, "gpu=1", "exit=1", "retries: 1"))
-    lab.snakemake("--gpuslots-keep-for", "1s")
-    assert lab.started("flaky", 2).gpus == "1"
-
-
 def test_cancel_in_a_project_whose_run_has_ended_spares_another_projects(lab):
     ended, live = (lab.rules(name, train=(1, "gpu=1", job)) for name, job in (("a", ""), ("b", "hold")))
     lab.snakemake(cwd=ended).succeeds()

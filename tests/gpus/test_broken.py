@@ -93,13 +93,13 @@ def test_a_programs_own_xid_and_old_ecc_errors_blame_no_gpu(lab):
     assert "warning" not in run.succeeds() and {job.gpus for job in lab.jobs()[2:]} == {"0", "1"}
 
 
-def test_an_ordinary_retry_waits_for_a_gpu_that_it_has_not_tried(lab):
-    lab.rules(long=(1, "gpu=1", "hold", "priority: 1"), flaky=(1, "gpu=1", "exit=1", "retries: 2"))
-    run = lab.snakemake()
-    run.says("flaky[i=0] waits")
-    lab.release()
-    run.fails()
-    assert [job.gpus for job in lab.jobs("flaky")][:2] == ["1", "0"] and len(lab.jobs("flaky")) == 3
+@pytest.mark.parametrize("failure", ["exit=1", "; kill -9 $$"])
+def test_an_ordinary_retry_starts_at_once_and_prefers_a_gpu_that_it_has_not_tried(lab, failure):
+    lab.gpus.show(3)
+    lab.hold("colleague", "--devices", 2)
+    lab.rules(flaky=(1, "gpu=1", failure, "retries: 2"))
+    assert "timed out" not in lab.snakemake("--gpuslots-timeout", "1s").fails()
+    assert [job.gpus for job in lab.jobs("flaky")] == ["0", "1", "0"]
 
 
 @pytest.mark.parametrize("holder", ["outside", "notebook"])

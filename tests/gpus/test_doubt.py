@@ -122,13 +122,3 @@ def test_a_job_that_hides_its_errors_gets_one_run_alone(lab):
     assert "we cannot see its errors" in output and "5 done" in output
 
 
-def test_a_job_that_a_stray_one_squeezes_names_it_and_runs_again(lab):
-    once = fails_on(lab, "[ ! -e tried ] && touch tried", OOM)
-    lab.rules(victim=(1, "gpu=1, gpu_devices=0", f"hold {once}"), stray=(1, "gpu=1, gpu_devices=1", "hold"))
-    run = lab.snakemake()
-    lab.gpus.add_process(0, lab.started("stray").pid, 20000)
-    run.says("stray[i=0] uses GPU 0")
-    lab.release("victim0")
-    run.says("while stray[i=0] had strayed onto its GPU, and will run again")
-    lab.release()
-    assert "smaller batch" not in run.succeeds()

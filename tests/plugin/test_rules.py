@@ -237,9 +237,10 @@ def test_only_a_rule_that_itself_asks_for_0_sees_no_gpu(lab):
 @core
 def test_a_workflow_with_no_gpu_job_needs_neither_a_gpu_nor_a_ledger(lab):
     lab.gpus.show(0)
-    lab.rules(other=(2, "", ""))
-    lab.snakemake("--gpuslots-hide-gpus").succeeds()
-    assert [job.gpus for job in lab.jobs()] == ["", ""] and not lab.ledger.exists()
+    lab.ledger.write_text("a file in its place")
+    lab.rules(other=(2, "", "sleep=1.5"))
+    assert "warning" not in lab.snakemake("--gpuslots-hide-gpus").succeeds()
+    assert [job.gpus for job in lab.jobs()] == ["", ""]
 
 
 @core
