@@ -1,4 +1,4 @@
-"""The Snakefiles that we ship, and what they import.
+"""This folder holds the Snakefiles that we ship, and what they import.
 
 Users keep copies of those, so the names in `__all__` are public.
 """

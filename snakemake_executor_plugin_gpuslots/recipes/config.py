@@ -1,4 +1,4 @@
-"""A recipe's settings, from --config or --configfile."""
+"""Reads a recipe's settings, which come from --config, --configfile or a batch's options."""
 
 import difflib
 import functools
@@ -27,7 +27,7 @@ messages = Messages(lambda _, line: print(line, file=sys.stderr))
 class Config:
     def __init__(self, values: Mapping[str, object], *own: str) -> None:
         self._values = values
-        self._is_batch = values.get("batch") is True
+        self.is_batch = values.get("batch") is True
         known = [*_COMMON, *own]
         for key in values:
             close = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0.8)
@@ -35,19 +35,19 @@ class Config:
                 raise Refusal(f"this recipe has no setting '{plain(str(key))}'. Did you mean '{close[0]}'?")
 
     def spell(self, key: str) -> str:
-        return f"--{key}" if self._is_batch else f"{key}="
+        return f"--{key}" if self.is_batch else f"{key}="
 
     def asking(self, key: str, value: str | None = None) -> str:
-        """As its user would type it. With no value, it is a switch."""
+        """Return a setting as its user would type it. With no value, it is a switch."""
         if value is None:
-            return f"--{key}" if self._is_batch else f"{key}=true"
-        return f"{self.spell(key)}{' ' if self._is_batch else ''}{shlex.quote(value)}"
+            return f"--{key}" if self.is_batch else f"{key}=true"
+        return f"{self.spell(key)}{' ' if self.is_batch else ''}{shlex.quote(value)}"
 
     def is_on(self, key: str) -> bool:
         return str(self._values.get(key)).lower() in ("true", "1", "yes")
 
     def text(self, key: str, example: str | None = None) -> str:
-        """A setting with an `example` is required."""
+        """Return a setting's text. With an `example` to show, a missing setting is refused."""
         value = self._values.get(key)
         if value is None or value == "":
             if example:
@@ -58,7 +58,7 @@ class Config:
                 f"'{key}' must be text, but Snakemake read it as the {type(value).__name__} {value!r}. "
                 "Put it in quotes in a YAML file, and pass that with --configfile."
             )
-        return value if self._is_batch else _as_typed(key) or value
+        return value if self.is_batch else _as_typed(key) or value
 
     def words(self, key: str, example: str | None = None) -> list[str]:
         try:
@@ -90,7 +90,7 @@ class Config:
         return self._values.get(key) is not None
 
     def file(self, key: str, example: str) -> tuple[str, str]:
-        """The file's name, and its text."""
+        """Return the name and the text of the file that this setting names."""
         path = self.text(key, example)
         try:
             data = self._bytes_of(path)
@@ -99,7 +99,7 @@ class Config:
             return plain(path), data.decode("utf-8-sig")
         except OSError as error:
             raise Refusal(
-                f"cannot read {'' if self._is_batch else f'{key}='}{plain(path)}: {error.strerror}. Check "
+                f"cannot read {'' if self.is_batch else f'{key}='}{plain(path)}: {error.strerror}. Check "
                 f"the path."
             ) from None
         except UnicodeDecodeError as error:
@@ -107,14 +107,14 @@ class Config:
             raise Refusal(f"{plain(path)}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
 
     def _bytes_of(self, path: str) -> bytes:
-        if isinstance(piped := self._values.get("piped"), bytes):  # a batch has read it already
+        if isinstance(piped := self._values.get("piped"), bytes):  # A batch has read it already.
             return piped
         with open(os.path.expanduser(path), "rb") as file:
             return file.read(MAX_FILE_BYTES + 1)
 
 
 def _as_typed(key: str) -> str | None:
-    """From the command line itself: --config strips a closing quote, folds lines and cuts at ` #`."""
+    """Read a setting from the command line, as --config strips a quote, folds lines and cuts at ` #`."""
     typed = None
     in_config = False
     for argument in sys.argv[1:]:
@@ -136,16 +136,17 @@ def require_few(count: int, where: str) -> None:
 
 def require_passable(words: list[str], where: str) -> None:
     text = "".join(words)
-    if "\0" in text or re.search("[\ud800-\udfff]", text):
+    # The surrogates that are left out stand for the bytes of an argument that is not UTF-8.
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
         raise Refusal(f"{where}: holds a NUL or a broken character, which no argument can. Save it as UTF-8.")
-    if len(text.encode()) > MAX_COMMAND_BYTES:
+    if len(text.encode(errors="replace")) > MAX_COMMAND_BYTES:
         raise Refusal(
             f"{where}: its arguments are over {MAX_COMMAND_BYTES:,} bytes. Pass long text in a file."
         )
 
 
 def refusing_plainly(read: Callable[[Mapping[str, object]], T]) -> Callable[[Mapping[str, object]], T]:
-    """Snakemake prints a traceback with any other error that a Snakefile raises."""
+    """Turn a reader's Refusal into SystemExit, since Snakemake prints a traceback for any other error."""
 
     @functools.wraps(read)
     def wrapper(config: Mapping[str, object]) -> T:

@@ -1,11 +1,11 @@
-"""experiments_csv.smk: one job for each row of a table, or for each line of a plain list."""
+"""Reads a table or a plain list, for a batch or for experiments_csv.smk. Each row is a job."""
 
 import hashlib
 import json
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..model.arguments import abbreviated, harmless, telling
 from ..model.errors import Refusal
@@ -46,7 +46,9 @@ def read_table(values: Mapping[str, object]) -> Recipe:
         settings = {column.lstrip("-"): abbreviated(own[column]) for column in tell_apart if own[column]}
         command = shlex.join(words)
         recipe.settings[name] = settings
-        recipe.jobs[name] = RecipeJob(command, command, "", harmless(settings), name)
+        public = harmless(settings)
+        log_name = name if recipe.has_private_logs else _readable(public.items()) + name[name.rindex("-") :]
+        recipe.jobs[name] = RecipeJob(command, command, command, "", public, log_name)
     return recipe
 
 
@@ -80,7 +82,7 @@ def _table(path: str, text: str, config: Config) -> tuple[list[str], list[Row]]:
 
 
 def _is_like(header: str, cell: str) -> bool:
-    """Whether the header is just another value."""
+    """Tell whether the header is just another value, like the cell below it."""
     suffix = os.path.splitext(header)[1]
     are_paths = ("/" in header and "/" in cell) or (os.path.exists(header) and os.path.exists(cell))
     differ_in_numbers = re.sub("[0-9]+", "0", header) == re.sub("[0-9]+", "0", cell)
@@ -88,7 +90,7 @@ def _is_like(header: str, cell: str) -> bool:
 
 
 def _flags(path: str, columns: list[str], rows: list[Row], filled: set[str], config: Config) -> set[str]:
-    """The columns that stand for an option with no value."""
+    """Return the columns that stand for an option with no value."""
     by_key = {column.lstrip("-").lower(): column for column in columns}
     named = {flag.lstrip("-").lower() for flag in config.names("flags")}
     if unknown := named - by_key.keys():
@@ -130,12 +132,16 @@ def _option(column: str) -> str:
 
 
 def _name(cells: Mapping[str, str]) -> str:
-    """From its cells, not its arguments: a new row can turn a column of flags into one of values."""
+    """Name a job by its cells. Its arguments would not do, as a new row can turn flags into values."""
     filled = sorted(
         (column.lstrip("-"), cell.lower() if cell.lower() in _WORDS else cell)
         for column, cell in cells.items()
         if cell
     )
-    readable = ",".join(f"{column}={cell}" for column, cell in filled)
     digest = hashlib.sha256(json.dumps(filled).encode()).hexdigest()[:10]
-    return f"{re.sub(r'[^A-Za-z0-9.,=_-]+', '_', readable)[:60]}-{digest}"
+    return f"{_readable(filled)}-{digest}"
+
+
+def _readable(cells: Iterable[tuple[str, str]]) -> str:
+    text = ",".join(f"{column}={cell}" for column, cell in cells)
+    return re.sub(r"[^A-Za-z0-9.,=_-]+", "_", text)[:60] or "row"

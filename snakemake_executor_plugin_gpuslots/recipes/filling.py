@@ -1,4 +1,4 @@
-"""`--fill`: a table's cells in the place of their columns' names in the command."""
+"""With `--fill`, a table's cells take the place of their columns' names in the command."""
 
 import re
 import shlex
@@ -8,14 +8,14 @@ from ..model.errors import Refusal
 from ..model.text import plain
 from .config import Config, messages
 
-LIST_COLUMN = "item"  # what `{}` stands for
+LIST_COLUMN = "item"  # In a plain list, `{}` stands for this column.
 
-_PLACE = re.compile(r"(?<!\$)\{([^{}\s]*)\}")  # ${name} is the shell's, or Hydra's
+_PLACE = re.compile(r"(?<!\$)\{([^{}\s]*)\}")  # We leave ${name} to the shell, or to Hydra.
 _RUNS_CODE = re.compile(r"(.*/)?((ba|da|z)?sh|python[0-9.]*)")
 
 
 class Template:
-    """A command. Without `fill`, its braces stay as they are."""
+    """The command into which each row's cells go. Without `fill`, its braces stay as they are."""
 
     def __init__(self, words: list[str], config: Config) -> None:
         self._words = words
@@ -25,7 +25,7 @@ class Template:
         self.takes_a_list = self._fills and "" in self._names
 
     def columns_among(self, columns: list[str], path: str) -> set[str]:
-        """Those that it takes, which are then no options."""
+        """Return the columns that the command takes in braces. They do not become options."""
         if self.takes_a_list:
             return {LIST_COLUMN}
         named = self._names.intersection(columns)

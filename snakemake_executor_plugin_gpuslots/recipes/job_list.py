@@ -1,27 +1,38 @@
-"""jobs_json.smk: a JSON object of names and argument lists."""
+"""Reads a JSON object of names and argument lists, for a batch or for jobs_json.smk."""
 
 import json
 import os
+import shlex
 from collections.abc import Mapping
 
 from ..model.errors import Refusal
 from ..model.text import plain
 from .config import Config, refusing_plainly, require_few, require_passable
-from .recipe import Recipe
+from .recipe import Recipe, RecipeJob
 
 _MAX_NAME_BYTES = 200
 _SHAPE = 'Write it like {"small": ["--size", "1"], "large": ["--size", "8"]}.'
+# If the prologue has changed the directory, a result's path must lead back. Otherwise it stays as it is.
+_BEFORE_PROLOGUE = "_gpuslots_start=$PWD/\n"
+_AFTER_PROLOGUE = '[ "$_gpuslots_start" != "$PWD/" ] || _gpuslots_start=\n'
 
 
 class _Pairs(list[tuple[str, object]]):
-    """A JSON object that keeps its repeated names."""
+    """This holds a JSON object, and keeps its repeated names."""
 
 
 def read_job_list(values: Mapping[str, object]) -> Recipe:
     config = Config(values, "jobs")
     recipe = Recipe(config)
     for name, arguments in parse(*config.file("jobs", "jobs.json")).items():
-        recipe.add(name, [*arguments, "--out", *recipe.paths("{name}.json", [name])])
+        work = shlex.join([*recipe.program, *arguments])
+        (result,) = recipe.paths("{name}.json", [name])
+        shown = f"{work} --out {shlex.quote(result)}"
+        job = RecipeJob(shown, shown, work, "", {"name": name}, name)
+        if recipe.prologue and not os.path.isabs(result):
+            command = f'{_AFTER_PROLOGUE}{work} --out "$_gpuslots_start"{shlex.quote(result)}'
+            job = job._replace(command=command, setup=_BEFORE_PROLOGUE)
+        recipe.jobs[name] = job
     return recipe
 
 

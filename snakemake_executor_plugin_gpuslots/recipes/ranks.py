@@ -1,4 +1,4 @@
-"""multi_gpu.smk and mpi.smk: one job of several processes."""
+"""Makes the one job of multi_gpu.smk or mpi.smk, which has several processes."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ def multi_gpu(values: Mapping[str, object]) -> Recipe:
     name = config.text("launcher").lower() or "launch"
     recipe.threads = config.number("threads", recipe.gpus)
     if name == "launch":
-        # By module, since a prologue may put another environment on the PATH.
+        # We name the module, since a prologue may put another environment on the PATH.
         recipe.add("multi_gpu", launcher=[sys.executable, "-m", __name__.partition(".")[0], "launch", "--"])
     elif name == "torchrun":
         first = config.words("command")[0]
@@ -33,7 +33,7 @@ def multi_gpu(values: Mapping[str, object]) -> Recipe:
             "multi_gpu",
             launcher=["torchrun", "--nnodes=1", f"--nproc-per-node={recipe.gpus}", *own_python],
             setup=splitting_threads(recipe.gpus),
-            rank="${local_rank}",  # which torchrun replaces
+            rank="${local_rank}",  # torchrun replaces this.
             world_size=recipe.gpus,
             group=new_id()[:12],
         )
@@ -51,7 +51,7 @@ def mpi(values: Mapping[str, object]) -> Recipe:
     recipe = Recipe(config, gpus)
     ranks = gpus or config.number("n_procs", None)
     recipe.threads = config.number("threads", ranks)
-    # Unbound, or jobs that run at once would all sit on the first cores.
+    # The ranks are bound to no cores, or jobs that run at once would all sit on the first ones.
     launcher = [
         "mpirun",
         "-np",
@@ -67,7 +67,7 @@ def mpi(values: Mapping[str, object]) -> Recipe:
     # A job on CPUs has no lease to bring it a port.
     port = f'"${{MASTER_PORT:-{free_port()}}}"'
     setup = f"export MASTER_ADDR=127.0.0.1 MAIN_ADDR=127.0.0.1 MASTER_PORT={port} MAIN_PORT={port}\n"
-    # Inside an allocation, it would otherwise spread the ranks over that one's machines.
+    # Inside an allocation, mpirun would otherwise spread the ranks over that one's machines.
     setup += "export {OMPI,PRTE}_MCA_ras=^slurm,tm,pbs,lsf,gridengine\n"
     recipe.add("mpi", launcher=launcher, setup=setup + splitting_threads(ranks))
     return recipe

@@ -1,4 +1,4 @@
-"""A table, as people and spreadsheets save one."""
+"""Reads a table as people and spreadsheets save one."""
 
 import csv
 import io
@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 
 def read(path: str, text: str, columns: list[str], config: Config) -> tuple[list[str], list[Row]]:
-    """The column names and the rows. `columns` names them for a file with no header."""
+    """Return the column names and the rows. `columns` gives the names for a file with no header."""
     separator = _separator(text, len(columns))
     try:
         rows = _body(list(islice(_rows(text, separator), MAX_JOBS + _PREVIEW_ROWS)), len(columns))
@@ -84,7 +84,7 @@ def _check_row(row: Row, width: int, separator: str, where: str) -> None:
 
 
 def odd_rows(rows: list[Row]) -> list[tuple[int, str]]:
-    """The lines that look like units or a total, each with the cell that gives it away."""
+    """Return the lines that look like units or a total, each with the cell that gives it away."""
     firsts = ((row.line, next(filter(None, row.cells), "")) for row in rows)
     odd = {line: cell for line, cell in firsts if _TOTAL.fullmatch(cell)}
     for column in range(len(rows[0].cells)):
@@ -103,7 +103,7 @@ class _Broken(Exception):
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:
-    """Without empty rows, and without the spaces around cells that have no quotes."""
+    """Yield the rows that are not empty, without the spaces around cells that have no quotes."""
     escaped = re.escape(separator)
     quoted_or_padding = rf'((?:^|(?<=[{escaped}\r\n])) *"[^"]*(?:""[^"]*)*")|(?<! ) +(?=[{escaped}\r\n]|$)'
     text = re.sub(quoted_or_padding, lambda match: match[1] or "", text)
@@ -121,7 +121,7 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
 
 
 def _fitness(text: str, separator: str, width: int) -> tuple[bool, int]:
-    """Whether a separator splits the first row, and how well it explains the file's start."""
+    """Tell whether a separator splits the first row, and how well it explains the file's start."""
     rows: list[Row] = []
     with suppress(_Broken):
         rows.extend(islice(_rows(text[:200_000], separator), _PREVIEW_ROWS))
@@ -137,12 +137,12 @@ def _fitness(text: str, separator: str, width: int) -> tuple[bool, int]:
 
 
 def _body(rows: list[Row], width: int) -> list[Row]:
-    """The header, if there is one, and the rows below it."""
+    """Return the header, if there is one, and the rows below it."""
     return _without_titles(rows if width else _without_row_numbers(rows), width)
 
 
 def _without_row_numbers(rows: list[Row]) -> list[Row]:
-    """pandas and R save them in a first column that has no name."""
+    """Drop a first column that has no name, in which pandas and R save the numbers of the rows."""
     last_text = next((row for row in reversed(rows) if not row.cells[0].isdecimal()), None)
     if not last_text or last_text is rows[-1] or last_text.cells[0] not in ("", "Unnamed: 0"):
         return rows
@@ -150,7 +150,7 @@ def _without_row_numbers(rows: list[Row]) -> list[Row]:
 
 
 def _without_titles(rows: list[Row], width: int) -> list[Row]:
-    """A title is a comment, or a row with one filled cell above a wider table."""
+    """Drop the titles. A title is a comment, or a row with one filled cell above a wider table."""
 
     def may_be_title(row: Row) -> bool:
         return row.cells[0].startswith("#") or sum(map(bool, row.cells)) == 1
@@ -171,7 +171,7 @@ def _without_titles(rows: list[Row], width: int) -> list[Row]:
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """Spreadsheets pad rows with empty cells."""
+    """Drop the empty cells with which spreadsheets pad a row."""
     return cells[: max((number for number, cell in enumerate(cells, 1) if cell), default=0)]
 
 

@@ -1,4 +1,4 @@
-"""task_array.smk: numbered tasks, in chunks."""
+"""Makes the jobs of task_array.smk. Each runs a chunk of the numbered tasks."""
 
 from collections.abc import Mapping
 

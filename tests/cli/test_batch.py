@@ -102,7 +102,7 @@ def test_the_lines_may_come_through_a_pipe(lab):
     [
         ("c.txt", "# nothing\n", [], "holds no command"),
         ("c.txt", "true\nA=1 CUDA_VISIBLE_DEVICES=1 python x.py", [], "line 2 sets CUDA_VISIBLE_DEVICES"),
-        ("c.txt", "python x.py &", [], "line 1 leaves a command in the background"),
+        ("c.txt", "screen -dm python x.py", [], "line 1 hands its work to a server"),
         ("c.txt", "for s in 1 2; do\n  python x.py $s\ndone", [], "line 1 is no whole command"),
         ("c.txt", "true", ["--gpus", "3"], "may use only 2"),
         ("c.txt", "true", ["--gpu-mem", "8"], "Write 8GB"),

@@ -20,9 +20,9 @@ def batch(lab, *flags, **options):
     return lab.gpuslots("batch", "cmds.txt", *flags, **options)
 
 
-def test_a_crash_before_a_pipe_fails_and_e_holds_only_if_the_file_sets_it(lab):
+def test_a_crash_before_a_pipe_fails_and_e_holds_unless_the_file_unsets_it(lab):
     lab.write(
-        "cmds.txt", "#!/bin/bash\nfalse 2>&1 | tee log\nfalse; $JOB a\nyes | head -1\nset -eu\nfalse; $JOB b"
+        "cmds.txt", "#!/bin/bash\nfalse 2>&1 | tee log\nfalse; $JOB b\nyes | head -1\nset +e\nfalse; $JOB a"
     )
     output = batch(lab).refuses("1 done; 3 failed", "SIGPIPE", "`head`")
     assert names(lab) == ["a"] and "all is done" not in output
