@@ -15,6 +15,7 @@ from ..model.gpu import Gpu
 from ..model.request import Request
 from ..model.text import plain
 from ..plain_jobs.submission import Asked
+from ..processes.escapes import check_command
 from ..settings.parsing import parse_count, parse_flag, parse_limit, parse_mib
 from ..settings.table import Options
 from . import messages
@@ -26,7 +27,7 @@ _ONLY_WITH_GPUS = ("gpu_mem", "jobs_per_gpu", "devices", "preemptible", "busy_me
 
 
 def read(arguments: Namespace, options: Options, command: list[str]) -> Asked:
-    _refuse_choice_of_gpu(command)
+    check_command(command)
     request = _request(arguments, options)
     return Asked(
         request=request,
@@ -39,6 +40,7 @@ def read(arguments: Namespace, options: Options, command: list[str]) -> Asked:
         time_limit=options.time_limit
         if request or arguments.time_limit
         else None,  # The machine's is for GPU jobs.
+        idle_limit=options.idle_limit if request else None,
         grace=options.grace,
         preemptible=options.preemptible,
         on_fail=options.on_fail,
@@ -122,12 +124,3 @@ def _assignment(text: str) -> tuple[str, str]:
     if name in CHOOSING_VARIABLES:
         raise Refusal(f"--env {name} would send the job to GPUs that it has not leased. Use --devices.")
     return name, value
-
-
-def _refuse_choice_of_gpu(command: list[str]) -> None:
-    if command and os.path.basename(command[0]) in ("env", "nohup", "time", "nice"):
-        for word in command[1:]:
-            if word.partition("=")[0] in CHOOSING_VARIABLES:
-                raise Refusal(
-                    f"'{plain(word)}' would send the job to GPUs that it has not leased. Use --devices."
-                )

@@ -20,7 +20,7 @@ from ..history.file import of_batch
 from ..model.errors import Refusal, about
 from ..model.job import Spec
 from ..model.steering import Selection
-from ..model.text import counted, job_label, plain, shortened
+from ..model.text import counted, job_label, plain, shortened, some_of
 from ..plain_jobs.batch import Batch, Pace
 from ..plain_jobs.batch_folder import BatchFolder
 from ..plain_jobs.submission import Asked
@@ -79,10 +79,12 @@ class _Call:
         self._folder = BatchFolder(
             self._recipe,
             of_batch(self._recipe.outdir, messages),
+            self._asked.assignments,
             self._kind is _JOB_LIST,
             self._kind is _TABLE,
         )
         self._again = self._to_run_again()
+        self._refuse_other_work()
         self._broker = Broker(options, messages, PATIENCE_FOR_A_GPU)
 
     def list_what_would_run(self) -> int:
@@ -110,7 +112,6 @@ class _Call:
             folder.reopen(self._again)
             folder.settle_earlier_starts(recipe.jobs)
             names = [name for name in recipe.jobs if not folder.is_done(name)]
-            self._tell_of_other_prologue(set(names))
             if not names:
                 total = counted(len(recipe.jobs), "job")
                 messages.say(
@@ -160,13 +161,19 @@ class _Call:
         with about(f"the jobs of {plain(self._arguments.file)} cannot run"):
             return self._asked.spec(resolved(self._asked, self._arguments, self._broker))
 
-    def _tell_of_other_prologue(self, to_run: set[str]) -> None:
-        done = (name for name in self._recipe.jobs if name not in to_run)
-        if count := sum(map(self._folder.had_another_prologue, done)):
-            were = "was" if count == 1 else "were"
-            messages.warn(
-                f"{counted(count, 'job')} {were} done with another prologue. To run jobs again with this "
-                f"one, add --force, or --rerun NAME=VALUE for some."
+    def _refuse_other_work(self) -> None:
+        """A job that is done counts only for the work that it did."""
+        if self._arguments.keep_done:
+            return
+        again = set(self._again)
+        done = (name for name in self._recipe.jobs if name not in again and self._folder.is_done(name))
+        changed = {name: change for name in done if (change := self._folder.what_has_changed(name))}
+        if changed:
+            example = shortened(self._recipe.shown(next(iter(changed))), _MAX_SHOWN)
+            raise Refusal(
+                f"{some_of(sorted(set(changed.values())))} has changed since {counted(len(changed), 'job')} "
+                f"ran, such as `{example}`. Add --force to run all again, or --keep-done to accept what is "
+                "done. Another --outdir keeps both."
             )
 
     def _tell_of_success(self) -> None:

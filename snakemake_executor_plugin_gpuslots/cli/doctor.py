@@ -26,12 +26,15 @@ from ..ledger.mounts import mount_of
 from ..model.errors import Refusal
 from ..model.messages import Messages
 from ..model.text import counted, plain
+from ..plain_jobs.store import folder_for
+from ..processes import procfs
 from ..processes.supervised import Supervised, room_for_jobs
 from ..settings import machine_file
 from ..settings.table import LOCK_DIR_VARIABLE, SETTINGS, Options
 from .doctor_gpus import Check, try_gpus
 
 _ENOUGH_JOBS = 64
+_OWN_SCOPE = "systemd-run --user --scope -p OOMPolicy=continue"
 # A job that must see no GPU needs both of our hooks, and neither a GPU nor the ledger.
 _SNAKEFILE = f"""
 rule check:
@@ -94,6 +97,8 @@ def _checks(options: Options) -> list[Check]:
             *machine,
             _limits(),
             _logout(),
+            *_scope(),
+            _queue(options),
             *_surroundings(),
             *(Check("set-up", "warning", text) for text in warnings.texts),
         ]
@@ -245,9 +250,40 @@ def _logout() -> Check:
             "warning",
             "logind ends your processes when you log out, so also your queue's runner and its jobs. Have "
             "root set KillUserProcesses=no in logind.conf. Or run `loginctl enable-linger`, and submit "
-            "through `systemd-run --user --scope gpuslots submit ...`.",
+            f"through `{_OWN_SCOPE} gpuslots submit ...`.",
         )
     return Check("logout", "ok", "logind's files do not tell it to end submitted jobs when you log out.")
+
+
+def _scope() -> Iterator[Check]:
+    """A runner and its jobs stay in the systemd unit of whoever started it."""
+    found = re.search(
+        r"(?m)^(?:0:|\d+:name=systemd):(.*)/([^/\n]+\.scope)$", procfs.read("self/cgroup").decode()
+    )
+    if not found:
+        return
+    manager = ["--user"] if "/user@" in found[1] else []
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["systemctl", *manager, "show", "--property=OOMPolicy", found[2]]
+        policy = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+        if re.search(r"\b(stop|kill)\b", policy):
+            detail = (
+                f"If the kernel kills one job for RAM, systemd stops all of {plain(found[2])}, with every "
+                f"job that was started from this shell. Start long work through `{_OWN_SCOPE} ...`."
+            )
+            yield Check("scope", "warning", detail)
+
+
+def _queue(options: Options) -> Check:
+    folder = str(folder_for(options.lock_dir))
+    if mount_of(folder).needs_kerberos:
+        detail = (
+            f"Your queue is in {plain(folder)}, which needs Kerberos credentials. Those end when you log "
+            "out, and then no job can start or write its log. Set XDG_STATE_HOME to a folder of yours on a "
+            "local disk."
+        )
+        return Check("queue", "warning", detail)
+    return Check("queue", "ok", f"Your queue in {plain(folder)} can be written after you log out.")
 
 
 def _logind_settings() -> dict[str, str]:

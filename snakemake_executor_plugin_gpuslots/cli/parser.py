@@ -190,6 +190,10 @@ def _batch(commands: Any) -> None:
         (["-n", "--dry-run"], "List what would run, and run nothing."),
         (["--detach"], "Check the file, then submit the batch and return."),
         (["--force"], "Run the jobs that are done too."),
+        (
+            ["--keep-done"],
+            "Accept jobs as done although their prologue, arguments or variables have changed.",
+        ),
     ):
         batch.add_argument(*flags, action="store_true", help=text)
     batch.add_argument(

@@ -77,6 +77,9 @@ def _exit_code(job: Job, outcome: Outcome, children: Children) -> int:
     if outcome.cause is Failure.TIME_LIMIT:
         messages.error(f"{job.label} was ended at its time limit of {duration(job.spec.time_limit or 0)}.")
         return TIMED_OUT
+    if outcome.cause is Failure.IDLE_LIMIT:
+        messages.error(f"{job.label} was ended, since {outcome.note}.")
+        return TIMED_OUT
     if outcome.cause is Failure.STRAYED:
         return outcome.exit_code or 1
     if outcome.cause and outcome.note:

@@ -163,6 +163,7 @@ def _condition(state: GpuState) -> str:
 def _lease(lease: Lease, state: GpuState, now: float) -> Json:
     part = lease.on(state.gpu.uuid)
     watched = now - (lease.sampled or -math.inf) < _UNWATCHED_SECONDS
+    may_hang = watched and lease.may_hang(now)
     return {
         "id": lease.id,
         "user": lease.user,
@@ -170,7 +171,10 @@ def _lease(lease: Lease, state: GpuState, now: float) -> Json:
         "owner_pid": lease.pid or None,
         "label": f"left by {lease.label}" if lease.left_pid else lease.label,
         "seconds": round(max(0, now - lease.since), 1) if lease.since else None,
-        "seconds_left": round(lease.ends - now, 1) if lease.ends and lease.ends > now else None,
+        "seconds_left": round(lease.ends - now, 1)
+        if lease.ends and lease.ends > now and not may_hang
+        else None,
+        "may_hang": may_hang,
         "run": plain(lease.run[:MAX_LABEL]) or None,
         "idle_seconds": round(max(0, now - lease.idle_since.get(part.uuid, now)), 1) if watched else None,
         "preemptible": lease.preemptible,

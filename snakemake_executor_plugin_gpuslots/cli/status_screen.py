@@ -114,6 +114,8 @@ def _row_of_lease(lease: Json, device: Json) -> Row:
         label += "\n(stopping)" if lease["stopping"] else "\n(preemptible)"
     if (lease["idle_seconds"] or 0) >= _IDLE_SECONDS:
         label += f"\n(idle for {roughly(lease['idle_seconds'])})"
+    if lease["may_hang"]:
+        label += "\n(may hang)"
     age = "?" if lease["seconds"] is None else duration(lease["seconds"])
     left = "?" if lease["seconds_left"] is None else roughly(lease["seconds_left"])
     return _index(device), label, str(lease["pid"] or "?"), age, left, _used(lease), _share(lease)

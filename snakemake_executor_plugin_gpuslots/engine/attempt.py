@@ -15,7 +15,8 @@ from ..history.file import wall_time
 from ..model.errors import Refusal
 from ..model.failure import STOPPED_BY_US, Failure
 from ..model.job import Job, Outcome
-from ..model.text import plain
+from ..model.lease import HANG_SECONDS
+from ..model.text import plain, roughly
 from ..processes.causes import TERMINATED, explain, note_ending
 from ..processes.end_file import EndFile, Opening
 from ..processes.environment import environment_of
@@ -36,6 +37,7 @@ class Logs(NamedTuple):
 
 
 NO_LOGS = Logs()
+MAY_HANG = f"may hang: its GPUs have been idle and it has printed nothing for over {roughly(HANG_SECONDS)}"
 
 
 class Stopped(Exception):
@@ -56,6 +58,7 @@ class Attempt:
         self.watch = Watch(job, self.holding) if self.holding else None
         self.stopped_for: Failure | None = None
         self.was_opened = False  # It is not if Snakemake took its results from the cache, for one.
+        self.may_hang = False
         self.is_adopted = False  # An earlier run has started it.
         self._broker = broker
         self._claimed = threading.Lock()
@@ -79,7 +82,9 @@ class Attempt:
     @property
     def note(self) -> str | None:
         """Say what is unusual about it, while it runs."""
-        return "it is being stopped" if self.stopped_for else self.outcome.note
+        if self.stopped_for:
+            return "it is being stopped"
+        return f"it {MAY_HANG}" if self.may_hang else self.outcome.note
 
     def claim(self) -> bool:
         """Return True to the first caller alone, who must see to it that the attempt finishes."""
@@ -118,6 +123,9 @@ class Attempt:
             inherited = {"PYTHONUNBUFFERED": "1", **inherited}
         spec = self.job.spec
         options.setdefault("copied", [2] if options.get("stdout") == subprocess.PIPE else [1, 2])
+        if self.watch:
+            self.watch.is_copied = bool(options["copied"])
+            self.watch.own_logs = self._logs.own
         machine = self._broker.machine if self.grant else None
         started = Supervised(
             command,

@@ -18,12 +18,13 @@ from ..model.errors import Refusal
 from ..model.failure import Failure
 from ..model.gpu import Gpu
 from ..model.job import Job, Outcome, Spec, State
-from ..model.lease import MOST_GRACE
+from ..model.lease import HANG_SECONDS, MOST_GRACE
 from ..model.steering import Selection
+from ..model.text import duration
 from ..planning.queue import Needs, Queue, Rank, Task
 from ..processes.end_file import EndFile
 from ..processes.hook import tell_of_failure
-from .attempt import Attempt
+from .attempt import MAY_HANG, Attempt
 from .journal import Journal
 from .progress import Progress
 from .reruns import Reruns
@@ -125,6 +126,12 @@ class Engine:
     @property
     def stopping(self) -> bool:
         return bool(self.interrupts) or self.front_end.stopping
+
+    def why_waiting(self, job: Job) -> str:
+        if self.stopping:
+            return "the run is stopping"
+        reasons = self.broker.waitlist.reason(self.tasks[job]), self.strays.explain(job)
+        return "; ".join(filter(None, reasons))
 
     # From the front end
 
@@ -324,6 +331,16 @@ class Engine:
         for attempt in self.attempts.values():
             attempt.tell_if_stopping()
 
+    def watch_for_hangs(self) -> None:
+        for job, attempt in self.attempts.items():
+            quiet = attempt.watch.quiet_seconds if attempt.watch and job.state is State.RUNNING else 0
+            if quiet >= (job.spec.idle_limit or math.inf) and not attempt.stopped_for:
+                attempt.outcome.add_note(f"its GPUs were idle and it printed nothing for {duration(quiet)}")
+                attempt.stop(Failure.IDLE_LIMIT)
+            if quiet >= HANG_SECONDS and not attempt.may_hang:
+                self._journal.remark(job, MAY_HANG, f"{self.broker.options.flag('idle_limit')} would end it")
+            attempt.may_hang = quiet >= HANG_SECONDS
+
     def review(self) -> None:
         """Keep our place among the other runs, and wake the front end when a waiting job could start."""
         if self.stopping or not self.broker.has_waiters:
@@ -417,6 +434,7 @@ class Engine:
 
     def _begin(self, job: Job, task: Task) -> Attempt:
         attempt = Attempt(job, self.broker)
+        attempt.outcome.note = self.strays.explain(job)
         attempt.outcome.waits = task.waits
         attempt.outcome.waited_for = task.waited_for
         self.attempts[job] = attempt

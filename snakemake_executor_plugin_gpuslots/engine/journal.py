@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import psutil
 
 from ..broker.broker import Broker
 from ..history.file import Entry, History, PastRun, wall_time
+from ..model.errors import Refusal
 from ..model.failure import STOPPED_BY_US, Failure
 from ..model.job import GpuInfo, Job, Notice, Outcome, RunStart
 from ..model.run import SHORT_ID
@@ -129,6 +131,16 @@ class Journal:
         self.never_started({job: job.outcome(wall_time()) for job in skipped})
         self._cancelled += jobs
         self._skipped += skipped
+
+    def tell_of_leftovers(self) -> None:
+        with suppress(Refusal):
+            for lease in self._broker.snapshot().everything:
+                if lease.left_pid and lease.run == self._broker.me.run:
+                    keeps = ", and keeps its GPUs while it works" if lease.parts else ""
+                    self._messages.say(
+                        f"PID {lease.left_pid}, left by {lease.label}, is still running{keeps}. "
+                        f"`gpuslots cancel {lease.left_pid}` ends it."
+                    )
 
     def end(self) -> None:
         if not self._is_open or not self.history:

@@ -226,6 +226,7 @@ class Loop:
         if time.monotonic() < self._next_bulletin:
             return
         self._broker.caps.follow()
+        self.engine.watch_for_hangs()
         starting = (own for own in self.engine.attempts.values() if own.is_starting)
         if self._broker.pool_size and not any(attempt.seconds < _START_SECONDS for attempt in starting):
             self.engine.progress.catch_up()
@@ -244,6 +245,7 @@ class Loop:
         self._mailbox.close()
         self.bulletin.close()
         self._monitor.close()
+        self.journal.tell_of_leftovers()
         self._broker.close()
         self.journal.end()
 

@@ -141,6 +141,8 @@ class Monitor:
                 self._note_processes(watch, usage)
                 loads += _load(watch.lease, readings[gpu], usage)
         if watch.grant.gpus:
+            is_measured = all(gpu in readings and readings[gpu].utilisation is not None for gpu in watch.gpus)
+            watch.note_quiet(is_measured and len(idle) == len(watch.gpus))
             watch.note_idle(idle)
         if loads:
             watch.load += fmean(loads) * seconds

@@ -104,9 +104,11 @@ class Progress:
 
     def foretell(self) -> None:
         left, self.untimed = self.forecast.time_left(self._broker.gpus_open_to_us)
-        if checkpoints := {job.rule for job in self.forecast.jobs if job.spec.adds_jobs}:
+        unforeseeable = {job.rule for job in self.forecast.jobs if job.spec.adds_jobs}
+        unforeseeable |= {job.rule for job, attempt in self._attempts.items() if attempt.may_hang}
+        if unforeseeable:
             left = None
-            self.untimed = sorted(checkpoints.union(self.untimed))
+            self.untimed = sorted(unforeseeable.union(self.untimed))
         self.ends = None if left is None else time.monotonic() + left
 
     def _refresh_if_quick(self) -> bool:

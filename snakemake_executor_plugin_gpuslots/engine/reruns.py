@@ -94,7 +94,9 @@ class Reruns:
         for uuids in (self.suspects, _of(task, self._failed_on)):
             requests = self._without(requests, uuids) or requests
         if tried := _of(task, self._tried):
-            return tuple(replace(own, gpus=tuple(sorted(own.gpus, key=tried.__contains__))) for own in requests)
+            return tuple(
+                replace(own, gpus=tuple(sorted(own.gpus, key=tried.__contains__))) for own in requests
+            )
         return requests
 
     def have_news(self, now: float) -> bool:

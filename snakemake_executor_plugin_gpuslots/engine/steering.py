@@ -171,16 +171,24 @@ class Steering:
                 if job.state is State.RUNNING and not job.spec.runs_nothing:
                     attempt = self._engine.attempts[job]
                     listed.append(
-                        _listed(job, attempt.outcome.gpus, attempt.seconds, left, attempt.outcome.note)
+                        _listed(
+                            job,
+                            attempt.outcome.gpus,
+                            attempt.seconds,
+                            None if attempt.may_hang else left,
+                            attempt.note,
+                        )
                     )
         return listed
 
     def _ready(self, now: float) -> list[Listed]:
         listed = []
         for task in self._engine.queue.in_order(MAX_LISTED):
-            reason = "the run is stopping" if self._engine.stopping else self._broker.waitlist.reason(task)
             jobs = (job for job in task.jobs if not job.spec.runs_nothing)
-            listed += [_listed(job, [], now - task.since, task.seconds, reason) for job in jobs]
+            listed += [
+                _listed(job, [], now - task.since, task.seconds, self._engine.why_waiting(job))
+                for job in jobs
+            ]
         return listed
 
     def _unready(self) -> list[Listed]:

@@ -73,6 +73,15 @@ class Strays:
         habit = self._habits[rule]
         return habit.takes_first_gpu, habit.takes_first_gpu and habit.peak_mib, habit.common_choice
 
+    def explain(self, job: Job) -> str | None:
+        """Say why a job asks for particular GPUs, if that is our doing."""
+        habit = self._habits[job.rule]
+        choice = habit.choices.get(job) or habit.common_choice
+        if not (choice and job.spec.request and {gpu.uuid for gpu in choice} == set(job.spec.request.gpus)):
+            return None
+        gpus = in_words(sorted(choice, key=lambda gpu: gpu.label))
+        return f"its program uses {gpus} whatever it is given, so it takes turns there"
+
     def adapt(self, specs: Mapping[Job, Spec]) -> Mapping[Job, Spec]:
         """Return what jobs that start together should ask for. That is never more than there is."""
         with suppress(Refusal):

@@ -2,13 +2,17 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..broker.holding import Holding
 from ..model.gpu import Gpu
 from ..model.job import Job, Outcome
+from ..model.lease import HANG_SECONDS
+from ..processes.activity import trace_of_output
 
 _SAVE_SECONDS = 2  # between two rewrites of a lease
+_LOOKS_AT_OUTPUT = 100  # We look so often in the time for which a job may be quiet.
 
 
 @dataclass(eq=False)
@@ -31,6 +35,10 @@ class Watch:
     load_seconds: float = 0
     neighbour_seconds: float = 0  # summed over our other jobs on its GPUs, as far as they have left
     beside: dict["Watch", float] = field(default_factory=dict)  # those that are there, and since when
+    own_logs: Sequence[str] = ()
+    is_copied: bool = True  # Its output passes through its supervisor.
+    _output: object = None
+    _output_looked: float = 0
     _saved: float = 0
     _is_closed: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -81,6 +89,25 @@ class Watch:
     def part_from(self, other: "Watch") -> None:
         self.neighbour_seconds += time.monotonic() - self.beside[other]
         self.beside = {own: since for own, since in self.beside.items() if own is not other}
+
+    def note_quiet(self, is_idle: bool) -> None:
+        """Keep track of how long the job has neither used its GPUs nor printed."""
+        lease = self.lease
+        now = time.monotonic()
+        pause = min(HANG_SECONDS, self.job.spec.idle_limit or HANG_SECONDS) / _LOOKS_AT_OUTPUT
+        if not is_idle:
+            lease.quiet_since = None
+        elif lease.supervisor_pid and (lease.quiet_since is None or now - self._output_looked >= pause):
+            before = self._output
+            self._output = trace_of_output(lease.supervisor_pid, self.is_copied, self.own_logs)
+            self._output_looked = now
+            if lease.quiet_since is None or self._output != before:
+                lease.quiet_since = now
+
+    @property
+    def quiet_seconds(self) -> float:
+        """Count only as far as our last look at its output."""
+        return self._output_looked - (self.lease.quiet_since or self._output_looked)
 
     def note_idle(self, uuids: list[str]) -> None:
         """Only the time between two samples that both found a GPU idle counts."""

@@ -18,6 +18,10 @@ class Mount(NamedTuple):
     def is_network(self) -> bool:
         return self.kind.startswith(_NETWORK)
 
+    @property
+    def needs_kerberos(self) -> bool:
+        return self.kind in ("afs", "auristorfs") or "sec=krb5" in self.options
+
 
 def mount_of(path: str) -> Mount:
     path = os.path.realpath(path)

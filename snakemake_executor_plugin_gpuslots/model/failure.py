@@ -10,6 +10,7 @@ class Failure(StrEnum):
     SIGNAL = "signal"
     OUT_OF_MEMORY = "out_of_memory"
     TIME_LIMIT = "time_limit"
+    IDLE_LIMIT = "idle_limit"
     BROKEN_GPU = "broken_gpu"
     STRAYED = "strayed"  # It computed on a GPU that it did not hold.
     CANCELLED = "cancelled"

@@ -123,6 +123,7 @@ class Spec:
     auto: bool = False  # we may guess a share for it
     runtime: float | None = None  # as declared, in minutes
     time_limit: float | None = None  # seconds
+    idle_limit: float | None = None  # seconds
     timeout: float | None = None  # seconds of waiting, if it has its own
     grace: float | None = None  # seconds from TERM to KILL, if its user has said
     preemptible: bool = False

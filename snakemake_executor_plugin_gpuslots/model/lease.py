@@ -11,6 +11,7 @@ from .request import WHOLE, Request
 from .stored import Real, Whole
 
 MAX_LABEL = 200
+HANG_SECONDS = 600  # A job that has been quiet for this long may hang.
 MOST_GRACE = 300  # seconds, for a job that gives way
 
 
@@ -54,6 +55,7 @@ class Lease(Struct, rename={"parts": "cards"}):
     sampled: Real | None = None  # when its owner last looked at what it does
     idle_since: dict[str, Real] = {}  # by UUID, for the GPUs on which it does nothing
     idle_gpu_seconds: Real = 0
+    quiet_since: Real | None = None  # Since then its GPUs have been idle and it has printed nothing.
     stopping: Real | None = None  # its job has been told to stop, and is killed by then
     # These are not stored.
     id: str = ""
@@ -66,6 +68,9 @@ class Lease(Struct, rename={"parts": "cards"}):
         """For how long its GPUs have been idle in all, on average."""
         unsaved = len(self.idle_since) * max(0, now - (self.sampled or now))
         return (self.idle_gpu_seconds + unsaved) / (len(self.parts) or 1)
+
+    def may_hang(self, now: float) -> bool:
+        return self.quiet_since is not None and now - self.quiet_since >= HANG_SECONDS
 
     def on(self, uuid: str) -> Part:
         return next(part for part in self.parts if part.uuid == uuid)

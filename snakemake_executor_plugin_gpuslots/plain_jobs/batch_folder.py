@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,11 +19,13 @@ from ..model.errors import Refusal
 from ..model.stored import fields_of, from_json, to_json
 from ..model.text import plain
 from ..processes.end_file import EndFile
+from ..processes.nesting import SET_BY_A_LEASE
 from ..processes.orphan import fold_in
 from ..recipes import Recipe
 from .snakemake_records import SnakemakeRecords
 
 _EARLIER_START_SECONDS = 2
+_SET_BY_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
 class _Entry(Struct, omit_defaults=True):
@@ -31,19 +33,30 @@ class _Entry(Struct, omit_defaults=True):
 
     name: str
     is_open: bool = False  # its marker or result is not to be trusted
-    command: str = ""  # digests
+    # These are digests. Version 0.3 stored only the first two, so None counts as unchanged.
+    command: str = ""
     prologue: str = ""
+    arguments: str | None = None
+    variables: dict[str, str] | None = None  # by name
 
 
 class BatchFolder:
     """A job is done if its output is there, and nothing speaks against it. Threads may each work on a job."""
 
-    def __init__(self, recipe: Recipe, history: History, has_results: bool, follows_command: bool) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        history: History,
+        assignments: Mapping[str, str],
+        has_results: bool,
+        follows_command: bool,
+    ) -> None:
         """With `has_results` the jobs write their outputs, and otherwise we write a marker for each.
 
         With `follows_command`, a change of the command makes every job run again.
         """
         self.history = history
+        self._assignments = dict(assignments)
         self.end_files = os.path.abspath(f"{recipe.outdir}/.gpuslots/running")
         self.path = recipe.outdir
         self._recipe = recipe
@@ -81,10 +94,20 @@ class BatchFolder:
             return not record.incomplete and record.has_signature(self._signature)
         return entry is None or entry.command == self._command
 
-    def had_another_prologue(self, name: str) -> bool:
+    def what_has_changed(self, name: str) -> str | None:
+        """Name what is different now from when a job that is done ran."""
         if record := self._snakemake.of(self.output(name)):
-            return not record.has_prologue(self._recipe.prologue)
-        return name in self._entries and self._entries[name].prologue != self._prologue
+            return None if record.has_prologue(self._recipe.prologue) else "the prologue"
+        then = self._entries.get(name)
+        if not then:
+            return None
+        now = self._entry(name)
+        if then.prologue != now.prologue:
+            return "the prologue"
+        if then.arguments not in (None, now.arguments):
+            return "the list of arguments"
+        changed = then.variables.items() ^ (now.variables or {}).items() if then.variables is not None else ()
+        return f"the variable {min(changed)[0]}" if changed else None
 
     def save(self, piped: bytes) -> str:
         """For a later call to read. Returns the path."""
@@ -130,7 +153,7 @@ class BatchFolder:
 
     def begin(self, name: str) -> EndFile:
         output = Path(self.output(name))
-        self._append([_Entry(name, self._has_results, self._command, self._prologue)])
+        self._append([replace(self._entry(name), is_open=self._has_results)])
         output.parent.mkdir(parents=True, exist_ok=True)
         output.unlink(missing_ok=True)
         self._snakemake.forget(str(output))
@@ -140,7 +163,7 @@ class BatchFolder:
 
     def end(self, name: str, exited_well: bool) -> None:
         lacks_result = self._has_results and not self._has_output(name)
-        self._close(_Entry(name, False, self._command, self._prologue), exited_well and not lacks_result)
+        self._close(self._entry(name), exited_well and not lacks_result)
         if exited_well and lacks_result:
             raise Refusal(f"its result {plain(self.output(name))} is missing or empty")
 
@@ -197,6 +220,14 @@ class BatchFolder:
             )
         return dead
 
+    def _entry(self, name: str) -> _Entry:
+        """A line's or a row's name changes with its arguments, so only a job list's need a digest."""
+        work = self._recipe.work_of(name)
+        values = {own: os.environ[own] for own in work.variables if own in os.environ and not _is_ours(own)}
+        variables = {own: _digest(f"{name} {value}") for own, value in (values | self._assignments).items()}
+        arguments = _digest(work.arguments) if self._has_results else ""
+        return _Entry(name, False, self._command, self._prologue, arguments, variables)
+
     def _close(self, entry: _Entry, is_done: bool) -> None:
         output = Path(self.output(entry.name))
         if not is_done:
@@ -231,6 +262,11 @@ class BatchFolder:
             # In one write, after a line break in case the last one was torn.
             file.write(b"\n" + b"".join(to_json(fields_of(entry)) for entry in new))
             self._entries |= {entry.name: entry for entry in new}
+
+
+def _is_ours(variable: str) -> bool:
+    """A job gets its own value of these, whatever they are in our environment."""
+    return variable in SET_BY_A_LEASE or variable in _SET_BY_THE_SHELL or variable.startswith("GPUSLOTS_")
 
 
 def _digest(text: str) -> str:

@@ -15,6 +15,7 @@ from . import runner_lock
 from .store import REPORTS, VERSION, Store
 from .submission import Submitted
 
+_NO_END = dict.fromkeys(["ended", "seconds", "exit_code"])
 _STATEMENTS = (
     "ALTER TABLE jobs ADD COLUMN submitted REAL",
     "ALTER TABLE jobs ADD COLUMN error TEXT",
@@ -79,7 +80,7 @@ def _verdict(job: Submitted, outcome: Outcome) -> dict[str, object]:
     if outcome.cause is Failure.INTERRUPTED:
         return {"state": State.INTERRUPTED, "reason": "it was stopped, and its runner has gone"}
     if job.retries_spent < job.submission.retries:
-        return {"state": State.WAITING, "retries_spent": job.retries_spent + 1, "ended": None}
+        return {"state": State.WAITING, "retries_spent": job.retries_spent + 1, **_NO_END}
     return {"state": State.FAILED, "reason": what_happened(outcome)}
 
 

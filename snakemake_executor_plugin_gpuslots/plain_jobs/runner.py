@@ -362,7 +362,7 @@ class Runner(CommandFrontEnd):
         job = next((job for job in jobs if job.state is State.WAITING), None)
         if job and not job.spec.request:
             return f"at most {MOST_WITHOUT_GPUS} jobs with --gpus 0 run at once"
-        return self._broker.waitlist.reason(self.engine.tasks[job]) if job else None
+        return self.engine.why_waiting(job) if job else None
 
     def _tell_of_failure(self, row: Submitted, outcome: Outcome) -> None:
         asked = row.submission

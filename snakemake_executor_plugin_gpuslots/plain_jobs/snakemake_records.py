@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..model.stored import from_json
+from ..recipes.shell import strict_prologue
 
 _FOLDERS = (Path(".snakemake/incomplete"), Path(".snakemake/metadata"))
 _NAME_MAX = 255
@@ -27,7 +28,9 @@ class Record(Struct):
     def has_prologue(self, prologue: str) -> bool:
         if self.shellcmd is None:
             return True
-        return f"\nset +u\n{prologue}\n" in self.shellcmd if prologue else "\nset +u\n" not in self.shellcmd
+        if not prologue:
+            return "\nset +u\n" not in self.shellcmd
+        return any(f"\nset +u\n{text}\n" in self.shellcmd for text in (prologue, strict_prologue(prologue)))
 
 
 class SnakemakeRecords:

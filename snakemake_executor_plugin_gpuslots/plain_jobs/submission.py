@@ -23,6 +23,7 @@ class Asked(Struct, frozen=True, omit_defaults=True, kw_only=True):
     runtime: float | None = None
     timeout: float | None = None
     time_limit: float | None = None
+    idle_limit: float | None = None
     grace: float | None = None
     preemptible: bool = False
     on_fail: str | None = None
@@ -36,6 +37,7 @@ class Asked(Struct, frozen=True, omit_defaults=True, kw_only=True):
             auto=self.auto and request is not None and request.count == 1,
             runtime=self.runtime and self.runtime / 60,
             time_limit=self.time_limit,
+            idle_limit=self.idle_limit,
             timeout=self.timeout,
             grace=self.grace,
             preemptible=self.preemptible,

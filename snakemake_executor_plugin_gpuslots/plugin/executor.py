@@ -134,6 +134,7 @@ class GpuExecutor(HookedExecutor):
     def shutdown(self) -> None:
         if self._has_begun:
             self._loop.close(unstarted=lambda attempt: attempt.job.handle not in self.submitted)
+            self._fold_in_ends()
         super().shutdown()
         while self._undo:
             self._undo.pop()()

@@ -152,6 +152,7 @@ class Rules:
             spec,
             request=request,
             time_limit=time_limit,
+            idle_limit=self._options.idle_limit,
             preemptible=is_preemptible(resources, self._options.preemptible),
             auto=declares_no_share and self._options.jobs_per_gpu is None,
             command=f"{internals.container_arguments(handle) or ''} {handle.rule.shellcmd or ''}",

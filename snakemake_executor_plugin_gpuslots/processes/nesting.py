@@ -28,7 +28,7 @@ _OTHERS = (
     TENSORFLOW_GROWTH,
     TORCHRUN_GRACE,
 )
-_SET_BY_A_LEASE = [
+SET_BY_A_LEASE = [
     prefix + name
     for prefix in ("", *CONTAINER_PREFIXES)
     for name in (*_OTHERS, *(f"GPUSLOTS_{name}" for name in _OURS))
@@ -43,7 +43,7 @@ def submitted_job() -> int | None:
 
 def for_nested_commands(inherited: Mapping[str, str], grace: float | None) -> dict[str, str]:
     variables = {} if grace is None else {_GRACE: str(grace)}
-    replaced = {name: inherited[name] for name in _SET_BY_A_LEASE if name in inherited}
+    replaced = {name: inherited[name] for name in SET_BY_A_LEASE if name in inherited}
     if replaced and "GPUSLOTS_LEASE" not in inherited:
         variables[_REPLACED] = json.dumps(replaced)
     return variables
@@ -61,7 +61,7 @@ def outside_the_lease(environ: Mapping[str, str]) -> dict[str, str]:
     dropped = {LABEL_VARIABLE, _GRACE, _REPLACED, SUBMITTED_JOB, ATTEMPT}
     restored = {}
     if "GPUSLOTS_LEASE" in environ:
-        dropped.update(_SET_BY_A_LEASE)
+        dropped.update(SET_BY_A_LEASE)
         with suppress(ValueError):
             restored = json.loads(environ.get(_REPLACED, "{}"))
     return {name: value for name, value in environ.items() if name not in dropped} | restored

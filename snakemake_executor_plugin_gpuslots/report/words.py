@@ -28,6 +28,7 @@ _VERBS = {"done": "finished", "unfinished": "is unfinished", "never started": "n
 _FAILURES: dict[str | None, str] = {
     Failure.OUT_OF_MEMORY: "out of GPU memory",
     Failure.TIME_LIMIT: "it reached its time limit",
+    Failure.IDLE_LIMIT: "it reached its idle limit",
     Failure.BROKEN_GPU: "the GPU seems to be broken",
 }
 

@@ -112,6 +112,16 @@ class Options:
         in_file=InFile.AT_START,
         show=duration,
     )
+    idle_limit: float | None = _setting(
+        None,
+        parsing.parse_limit,
+        "TIME",
+        "End a job, as a failure, whose GPUs have been idle and which has printed nothing for this long "
+        "(like 30m). Default: none.",
+        commands=_JOBS,
+        in_file=InFile.AT_START,
+        show=duration,
+    )
     grace: float | None = _setting(
         None,
         parsing.parse_grace,

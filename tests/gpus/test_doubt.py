@@ -9,7 +9,6 @@ import pytest
 from .. import standin
 from ..lab import require, until
 from ..standin import Gpu
-from .test_broken import fails_on
 
 AUTO = ("--gpuslots-jobs-per-gpu", "auto")
 OOM = "RuntimeError: CUDA out of memory"
@@ -120,5 +119,3 @@ def test_a_job_that_hides_its_errors_gets_one_run_alone(lab):
     lab.rules(train=(5, "gpu=1", f"mib=1000 util=10 sleep=0.6; ({fails_if_shared}) > x.log 2>&1"))
     output = lab.snakemake(*AUTO).succeeds()
     assert "we cannot see its errors" in output and "5 done" in output
-
-

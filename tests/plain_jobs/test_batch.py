@@ -38,14 +38,13 @@ def test_j_limits_how_many_lines_run_at_once(lab):
     assert "2 done" in run.succeeds()
 
 
-def test_a_line_shares_a_shell_with_its_prologue_and_another_prologue_is_named(lab):
+def test_a_line_shares_a_shell_with_its_prologue(lab):
     lab.write("cmds.txt", "echo $OUT/model > seen\n$JOB a seed=1")
     batch(lab, "--prologue", "false; OUT=wrong").refuses("2 failed")
     batch(lab, "--prologue", "OUT=results").succeeds()
     assert (lab.work / "seen").read_text() == "results/model\n"
-    assert "2 jobs were done with another prologue" in batch(lab, "--prologue", "OUT=other").succeeds()
     batch(lab, "--prologue", "export CUDA_VISIBLE_DEVICES=0").refuses("the prologue sets")
-    lab.gpuslots("batch", "--rerun", "seed=1", "cmds.txt").succeeds()
+    lab.gpuslots("batch", "--rerun", "seed=1", "cmds.txt", "--keep-done").succeeds()
     batch(lab, "--rerun", "seed=2").refuses("matches no job")
     assert names(lab) == ["a", "a"] and (lab.work / "seen").read_text() == "results/model\n"
 
@@ -263,3 +262,28 @@ def test_when_the_terminal_closes_jobs_get_int_and_their_grace(lab, front_end):
     until(lambda: lab.report()["state"] != "running")
     assert len(list(lab.work.glob("saved.?"))) == 2
     assert [job["cause"] for job in lab.report()["failed_jobs"]] == ["interrupted"] * 2
+
+
+@pytest.mark.parametrize("change", ["the variable MODEL", "the prologue", "the list of arguments"])
+def test_a_finished_job_counts_only_for_the_same_work(lab, change):
+    lab.write("write.sh", 'for last; do :; done; $JOB job; echo result > "$last"')
+    lab.write("cmds.txt", "$JOB job model=$MODEL")
+
+    def call(value, *flags):
+        lab.write("jobs.json", json.dumps({"a": [value]}))
+        arguments = {
+            "the variable MODEL": ["cmds.txt", *flags],
+            "the prologue": ["cmds.txt", "--prologue", f"MODEL={value}", *flags],
+            "the list of arguments": ["jobs.json", *flags, "--", "sh", "write.sh"],
+        }
+        return lab.gpuslots(
+            "batch", *arguments[change], env={"MODEL": value, "UNNAMED": str(len(lab.processes))}
+        )
+
+    call("resnet").succeeds()
+    assert "nothing to do" in call("resnet").succeeds()
+    call("vit").refuses(f"{change} has changed", "--force", "--keep-done")
+    assert "nothing to do" in call("vit", "--keep-done").succeeds() and len(lab.jobs()) == 1
+    call("vit", "--force").succeeds()
+    assert "nothing to do" in call("vit").succeeds() and len(lab.jobs()) == 2
+    assert "vit" not in next(lab.work.glob("batches/*/.gpuslots/record.jsonl")).read_text()

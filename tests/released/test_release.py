@@ -4,8 +4,11 @@ import fcntl
 import json
 import os
 import shutil
+from operator import itemgetter
 
 import pytest
+
+from snakemake_executor_plugin_gpuslots.ledger.locks import try_lock, try_to_own
 
 from ..lab import require
 from . import FIXTURES, VERSIONS
@@ -115,3 +118,42 @@ def test_a_recipe_copied_from_it_reruns_nothing_and_still_runs(lab, recipe):
     assert "Nothing to be done" in lab.snakemake(*recipe_flags(recipe)).succeeds()
     lab.snakemake("--forceall", *recipe_flags(recipe)).succeeds()
     assert len(lab.jobs()) == 2
+
+
+def stored_queue(lab):
+    """The labels of its jobs say what became of each. The job that was "cancelled unseen" finished first."""
+    lab.stdout("limit", "all")
+    (folder,) = lab.root.glob("state/gpuslots/*")
+    shutil.rmtree(folder)
+    return shutil.copytree(FIXTURES / "0.3/queue", folder)
+
+
+def test_a_queue_whose_runner_was_killed_opens_whole_and_starts_no_job_twice(lab):
+    folder = stored_queue(lab)
+    old = fixture("0.3", "jobs.json")["jobs"]
+    assert like(lab.submitted(), old, but=["seconds", "log"]) == old
+    assert "limit on GPUs is 1" in lab.stdout("jobs")
+    lab.gpuslots("wait", cwd="/").refuses("6 of 9 jobs done")
+    starts = [(folder / f"logs/{number}.log") for number in range(1, 12)]
+    assert [path.read_text().count("\nstarted kept") if path.exists() else 0 for path in starts] == [
+        *(1, 1, 1, 1, 2, 1, 1, 2),
+        *(0, 1, 1),
+    ]
+    waited = sorted(
+        (job for job in lab.submitted() if job["id"] in (5, 8, 10, 11)), key=itemgetter("started")
+    )
+    assert [job["id"] for job in waited] == [11, 5, 8, 10]
+
+
+@pytest.mark.parametrize("alive", ["runner", "job"])
+def test_while_it_is_at_work_its_queue_is_listed_and_left_as_it_is(lab, alive):
+    folder = stored_queue(lab)
+    before = (folder / "jobs.sqlite").read_bytes()
+    with open(folder / ("runner.lock" if alive == "runner" else "running/7.1"), "r+b") as file:
+        assert try_to_own(file.fileno()) if alive == "runner" else try_lock(file.fileno(), fcntl.LOCK_EX)
+        states = [job["state"] for job in lab.submitted()]
+        assert states[2:4] == ["done", "failed"] and (states[6] == "running") == (alive == "job")
+        for command in ("submit true", "cancel 10", "requeue 2", "wait 10", "limit 2"):
+            lab.gpuslots(*command.split()).refuses("0.3 is still at work", "kill")
+        assert (folder / "jobs.sqlite").read_bytes() == before
+    assert lab.submit("new") == "12"
