@@ -34,6 +34,7 @@ from ..planning.plan import Plan, RoundInput
 from ..planning.queue import Lane, Queue, Task
 from ..planning.reasons import explain
 from ..planning.turns import Standing
+from ..settings.parsing import MAX_JOBS_PER_GPU
 from ..settings.table import Options
 from .caps import Caps
 from .claims import claim
@@ -236,7 +237,7 @@ class Broker:
 
     def grow(self, holding: Holding, gpu: Gpu, mib: int, share: Fraction) -> Holding:
         """Record that a running job is on a further GPU. It is there already, so this is no claim."""
-        part = Part(gpu.uuid, -1, share, mib, gpu.index)
+        part = Part(gpu.uuid, MAX_JOBS_PER_GPU, share, mib, gpu.index)  # No ordinary lease has that slot.
         lease = replace(
             holding.grant.lease, parts=(part,), guessed=True, is_grown=True, since=time.monotonic()
         )

@@ -68,7 +68,7 @@ def test_small_jobs_that_declare_nothing_still_run_together_also_in_the_next_run
     for runs in (1, 2):
         run = lab.snakemake("--forceall")
         lab.started(count=6 * runs)
-        until(lambda: len(holders(lab, 0)) == 6)
+        until(lambda: sorted(holders(lab, 0)) == [f"train[i={i}]" for i in range(6)])
         lab.release()
         assert "stopped" not in run.succeeds() and len(lab.jobs()) == 6 * runs
         (lab.events / "go").unlink()
