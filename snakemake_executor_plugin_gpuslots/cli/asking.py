@@ -44,6 +44,9 @@ def read(arguments: Namespace, options: Options, command: list[str]) -> Asked:
         grace=options.grace,
         preemptible=options.preemptible,
         on_fail=options.on_fail,
+        ram_mib=None if arguments.mem is None else parse_flag("--mem", arguments.mem, parse_mib) or None,
+        total_ram=arguments.ram and arguments.ram.strip(),
+        threads=count_of("--threads", arguments.threads, 0) or None,
         retries=count_of("--retries", vars(arguments).get("retries"), 0, least=0),
         label=arguments.label,
     )

@@ -11,6 +11,7 @@ import threading
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -159,7 +160,8 @@ class _Call:
 
     def _spec(self) -> Spec:
         with about(f"the jobs of {plain(self._arguments.file)} cannot run"):
-            return self._asked.spec(resolved(self._asked, self._arguments, self._broker))
+            spec = self._asked.spec(resolved(self._asked, self._arguments, self._broker))
+        return replace(spec, threads=spec.threads and self._pace.threads)  # -j may allow fewer.
 
     def _refuse_other_work(self) -> None:
         """A job that is done counts only for the work that it did."""

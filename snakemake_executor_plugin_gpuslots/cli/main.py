@@ -25,6 +25,7 @@ _CANNOT_START_AGAIN = "It cannot start its command again. Use `gpuslots submit` 
 # The fixes for options that other schedulers or other commands have.
 _ELSEWHERE = {
     "--time": "Did you mean --time-limit?",
+    **dict.fromkeys(["--cpus", "--cpus-per-task", "-c"], "Did you mean --threads?"),
     "--max-gpus": "For submitted jobs, use `gpuslots limit N --run queue`.",
     **dict.fromkeys(["--stagger", "--keep-for", "--lock-pattern"], _FOR_THE_WHOLE_QUEUE),
     **dict.fromkeys(["--retries", "--preemptible"], _CANNOT_START_AGAIN),

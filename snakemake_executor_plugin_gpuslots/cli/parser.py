@@ -91,6 +91,14 @@ def _job_options(parser: argparse.ArgumentParser, has_retries: bool = True) -> N
         "--gpu-mem", metavar="SIZE", help="Book this much of each GPU (like 8GB), and share the rest."
     )
     parser.add_argument(
+        "--mem", metavar="SIZE", help="Book this much RAM (like 16GB). Default: what such jobs have taken."
+    )
+    parser.add_argument(
+        "--threads",
+        metavar="N",
+        help="Set OMP_NUM_THREADS and its like. Default: the GPU's share of the cores.",
+    )
+    parser.add_argument(
         "--env",
         metavar="NAME=VALUE",
         action="append",
@@ -173,7 +181,6 @@ def _batch(commands: Any) -> None:
     batch.add_argument("file", metavar="FILE", nargs="?", help=argparse.SUPPRESS)
     _job_options(batch)
     for flags, metavar, text in (
-        (["--threads"], "N", "Cores for each job, which also sets OMP_NUM_THREADS. Default: 1."),
         (
             ["-j", "--cores"],
             "N",

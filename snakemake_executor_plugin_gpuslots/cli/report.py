@@ -122,7 +122,16 @@ def _in_natural_order(text: str) -> list[str]:
 
 
 def _print_by(run: PastRun, summary: Summary, wildcard: str, by: list[tuple[str, RuleSummary]]) -> None:
-    columns = ("Rule", plain(wildcard), "Done", "Failed", "Mean time", "Peak memory", "Utilisation")
+    columns = (
+        "Rule",
+        plain(wildcard),
+        "Done",
+        "Failed",
+        "Mean time",
+        "Peak memory",
+        "Utilisation",
+        "Peak RAM",
+    )
     table = table_of(columns, wrapping=columns[:2], figures=columns[2:])
     for (value, own), (rule, done, failed, _, _, *measured) in zip(
         by, words.rows([own for _, own in by]), strict=True

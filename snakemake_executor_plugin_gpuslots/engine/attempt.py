@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from ..broker import host
 from ..broker.broker import Broker
 from ..history.file import wall_time
 from ..model.errors import Refusal
@@ -23,6 +24,7 @@ from ..processes.environment import environment_of
 from ..processes.orphan import stop_orphan
 from ..processes.output import Log
 from ..processes.protocol import Ending, LeaseLocks
+from ..processes.ranks import with_threads
 from ..processes.supervised import Supervised
 from .watch import Watch
 
@@ -122,6 +124,8 @@ class Attempt:
         if self._log:  # Into a file Python prints late, and after errors that came later.
             inherited = {"PYTHONUNBUFFERED": "1", **inherited}
         spec = self.job.spec
+        if self.job.command:  # Snakemake sets a rule's threads.
+            inherited = with_threads({**inherited, **(overrides or {})}, spec.threads, self._share_of_cores())
         options.setdefault("copied", [2] if options.get("stdout") == subprocess.PIPE else [1, 2])
         if self.watch:
             self.watch.is_copied = bool(options["copied"])
@@ -207,6 +211,13 @@ class Attempt:
             if self.watch:
                 self.watch.fill_in(outcome)
         return outcome
+
+    def _share_of_cores(self) -> int | None:
+        """It is that of one GPU, so each rank of a job with several has its part."""
+        if not self.grant:
+            return None
+        share = self.grant.weight / len(self.grant.gpus)
+        return max(1, int(share * host.cores() / len(self._broker.machine.gpus)))
 
     def _open_log(self, path: str) -> bool:
         try:

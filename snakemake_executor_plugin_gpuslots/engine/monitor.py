@@ -17,6 +17,7 @@ from ..model.gpu import Gpu, labels
 from ..model.lease import Lease
 from ..model.messages import SILENT
 from ..model.text import size
+from .ram_gauge import RamGauge
 from .watch import Watch
 
 # Short jobs need dense samples. Up to each age of the youngest job, in seconds, we pause so long.
@@ -48,6 +49,7 @@ class Monitor:
         self._watches: list[Watch] = []
         self._first_seen: dict[int, float] = {}  # each process on a GPU
         self._proof = Proof()
+        self._ram = RamGauge()
         self._last_sample = self._last_glance = time.monotonic()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="gpuslots monitor", daemon=True)
@@ -90,6 +92,7 @@ class Monitor:
 
     def _tick(self, now: float) -> None:
         watches = [watch for watch in self._watches if watch.lease.job_pid]
+        self._ram.sample(watches)
         youngest = max((watch.since for watch in watches if watch.gpus), default=None)
         is_glance_due = now - self._last_glance >= _GLANCE_SECONDS
         if youngest is None:

@@ -12,6 +12,7 @@ from ..model.lease import HANG_SECONDS
 from ..processes.activity import trace_of_output
 
 _SAVE_SECONDS = 2  # between two rewrites of a lease
+_NOTABLE_RAM = 0.02  # We rewrite a lease when its RAM has changed by this part.
 _LOOKS_AT_OUTPUT = 100  # We look so often in the time for which a job may be quiet.
 
 
@@ -35,6 +36,11 @@ class Watch:
     load_seconds: float = 0
     neighbour_seconds: float = 0  # summed over our other jobs on its GPUs, as far as they have left
     beside: dict["Watch", float] = field(default_factory=dict)  # those that are there, and since when
+    peak_ram_mib: int | None = None
+    ram_looked: float = 0
+    shares_ram: bool = False  # It has several large processes, which may share their memory.
+    proportional_mib: int = 0
+    proportional_looked: float = 0
     own_logs: Sequence[str] = ()
     is_copied: bool = True  # Its output passes through its supervisor.
     _output: object = None
@@ -77,6 +83,8 @@ class Watch:
         now = time.monotonic()
         neighbour_seconds = self.neighbour_seconds + sum(now - since for since in self.beside.values())
         outcome.peak_mib = self.peak_mib
+        outcome.peak_ram_mib = self.peak_ram_mib
+        outcome.booked_ram_mib = self.lease.ram_mib or None
         outcome.utilisation = round(self.load / self.load_seconds, 1) if self.load_seconds else None
         outcome.shared = self.shared
         outcome.neighbours = round(neighbour_seconds / max(now - self.since, 1e-3), 3) or None
@@ -89,6 +97,13 @@ class Watch:
     def part_from(self, other: "Watch") -> None:
         self.neighbour_seconds += time.monotonic() - self.beside[other]
         self.beside = {own: since for own, since in self.beside.items() if own is not other}
+
+    def note_ram(self, mib: int) -> None:
+        before = self.lease.used_ram_mib
+        self.peak_ram_mib = max(mib, self.peak_ram_mib or 0)
+        if before is None or abs(mib - before) > _NOTABLE_RAM * before:
+            self.lease.used_ram_mib = mib
+            self.holding.file.save()
 
     def note_quiet(self, is_idle: bool) -> None:
         """Keep track of how long the job has neither used its GPUs nor printed."""

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ..model.failure import Failure
 from ..model.job import Job, Outcome, RunStart
+from ..model.lease import LEAST_RAM_MIB
 from ..model.request import Request
 from .observations import Described, Observation
 from .peaks import Peaks, since_last_change, with_headroom
@@ -23,6 +24,7 @@ from .times import Times, seconds_of
 # Models are fitted to so many of a rule's latest jobs, so that a long history costs no more than a short one.
 FITTED_JOBS = 200
 _KEPT_OF_A_JOB = 3  # observations
+_RAM_HEADROOM = 1.05  # A job that takes more counts with what it takes, so little is needed.
 _KEPT_SCALES = 100
 _NEGLIGIBLE_WORK = 0.1  # as a part of a job's time
 
@@ -79,6 +81,24 @@ class RuleEstimates:
     def peaks(self) -> Peaks:
         return Peaks(since_last_change([*self._observations, *self._running]))
 
+    def ram_mib(self, job: Described) -> int:
+        """Return the most RAM that jobs like this one have taken, or else that any of the rule's has."""
+        if self._most_ram_mib < LEAST_RAM_MIB:
+            return 0
+        outcome = self.from_long_ago(job)
+        mib = (
+            max(self._ram_peaks.most(job) or 0, (outcome and outcome.peak_ram_mib) or 0) or self._most_ram_mib
+        )
+        return round(mib * _RAM_HEADROOM) if mib >= LEAST_RAM_MIB else 0
+
+    @cached_property
+    def _most_ram_mib(self) -> int:
+        return max((own.job.peak_ram_mib or 0 for own in [*self._observations, *self._running]), default=0)
+
+    @cached_property
+    def _ram_peaks(self) -> Peaks:
+        return Peaks(since_last_change([own.of_ram() for own in [*self._observations, *self._running]]))
+
     @cached_property
     def sharing(self) -> Sharing:
         return Sharing(self._good, self._by_runtime)
@@ -115,7 +135,9 @@ class Estimates:
         """Of a job that is not done, or that may have resumed from a checkpoint, only its memory."""
         if self._may_have_resumed(job):
             job = replace(job, cause=Failure.REQUEUED)
-        if job.seconds is None or not (job.succeeded or job.peak_mib or job.out_of_memory):
+        if job.seconds is None or not (
+            job.succeeded or job.peak_mib or job.peak_ram_mib or job.out_of_memory
+        ):
             return
         self._past[job.rule].add(Observation.of(job, run))
         self._outdated.add(job.rule)

@@ -4,6 +4,9 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
+
+from ..model.failure import Failure
 from ..model.job import Outcome, RunStart
 
 _SMALL_FILE = 4096  # bytes; settings files of 100 and 300 bytes say nothing of the work
@@ -38,6 +41,13 @@ class Observation(NamedTuple):
     def of(cls, job: Outcome, run: RunStart) -> "Observation":
         gpu = next((gpu.name for gpu in run.gpus if gpu.label in job.gpus), "")
         return cls(job, job.label, run.started, gpu)
+
+    def of_ram(self) -> "Observation":
+        """Put its RAM in the place of its GPU memory, so that one estimator serves both."""
+        job = self.job
+        ran_out = job.cause == Failure.OUT_OF_RAM
+        memory = {"peak_mib": job.peak_ram_mib, "booked_mib": job.booked_ram_mib, "out_of_memory": ran_out}
+        return self._replace(job=replace(job, **memory, shared=True, squeezed_by=[]))
 
     @property
     def together(self) -> float | None:

@@ -9,6 +9,7 @@ class Failure(StrEnum):
     ERROR = "error"
     SIGNAL = "signal"
     OUT_OF_MEMORY = "out_of_memory"
+    OUT_OF_RAM = "out_of_ram"
     TIME_LIMIT = "time_limit"
     IDLE_LIMIT = "idle_limit"
     BROKEN_GPU = "broken_gpu"

@@ -45,6 +45,11 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     time_limit: Real | None = None  # seconds
     asked: dict[str, str] = {}  # a rule's resources that speak of GPUs, as it wrote them
     undeclared: bool | None = None  # whether it showed that its rule uses one GPU, though it declares none
+    peak_ram_mib: Whole | None = None
+    booked_ram_mib: Whole | None = None
+    declared_ram_mib: Whole | None = None
+    threads: Whole | None = None  # of a rule
+    other_resources: dict[str, str] = {}  # those that the rule sets itself, as Python
 
     def add_note(self, text: str) -> None:
         if text not in (self.note or ""):
@@ -91,6 +96,7 @@ class RunStart(Struct, frozen=True, rename={"gpus": "cards", "max_gpus": "max_ca
     host: str | None = None  # on which `pid` means something
     terms: Terms = Terms.RULE
     rules: tuple[str, ...] = ()  # all of its Snakefile's that run something
+    ram_mib: Whole | None = None  # that its jobs could book together
     end_files: str | None = None  # the folder in which its jobs leave word of their ends
 
 
@@ -127,8 +133,12 @@ class Spec:
     timeout: float | None = None  # seconds of waiting, if it has its own
     grace: float | None = None  # seconds from TERM to KILL, if its user has said
     preemptible: bool = False
+    ram_mib: int | None = None  # as declared
+    total_ram_mib: float | None = None  # its own `ram` setting, if it has one
+    threads: int | None = None  # For a command, None means its GPU's share of the cores.
     retries: int = 0  # for a plain command. Snakemake counts a rule's.
     asked: tuple[tuple[str, str], ...] = ()  # as in `Outcome`
+    other_resources: tuple[tuple[str, str], ...] = ()
     output_key: str | None = None  # a digest of the files that it writes
     command: str = ""  # enough of it to tell what kind of container it starts
     input_bytes: int | None = None  # known once it is ready
@@ -164,6 +174,7 @@ class Setbacks(NamedTuple):
     must_run_alone: bool = False  # since a share that `auto` guessed was too small
     was_squeezed: bool = False  # by a neighbour that took more than its share
     was_moved: bool = False  # off a broken GPU
+    least_ram_mib: int = 0  # It books this much, since the kernel has killed it for RAM.
     stops_for_straying: int = 0
     gpu_variables: GpuVariables = ()  # those that it had when it chose other GPUs
     runs_as_declared: bool = False  # What its rule's other jobs use does not suit it.
@@ -214,6 +225,9 @@ class Job:
         outcome.command = self.command
         outcome.time_limit = self.spec.time_limit
         outcome.asked = dict(self.spec.asked)
+        outcome.other_resources = dict(self.spec.other_resources)
+        outcome.declared_ram_mib = self.spec.ram_mib
+        outcome.threads = self.spec.threads
         if grant:
             outcome.gpus = [gpu.label for gpu in grant.gpus]
             outcome.booked_mib = grant.share_mib

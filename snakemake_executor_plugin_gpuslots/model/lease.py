@@ -12,6 +12,7 @@ from .stored import Real, Whole
 
 MAX_LABEL = 200
 HANG_SECONDS = 600  # A job that has been quiet for this long may hang.
+LEAST_RAM_MIB = 244  # This is 256 MB. A job that takes less, and declares nothing, books no RAM.
 MOST_GRACE = 300  # seconds, for a job that gives way
 
 
@@ -42,6 +43,9 @@ class Lease(Struct, rename={"parts": "cards"}):
     asked: Real = 0  # since when jobs of its kind had been waiting for a turn
     is_undeclared: bool = False  # Its rule declares no GPU.
     is_grown: bool = False  # It covers a GPU that a running job has taken by itself.
+    ram_mib: Whole = 0  # the RAM that it books
+    declared_ram_mib: Whole | None = None  # If that is more than there is, it runs alone in its run.
+    ram_pool: str | None = None  # the enclosing lease from whose RAM it books
     job_id: Whole | None = None  # of a submitted job
     preemptible: bool = False
     group: str | None = None  # the same for a run's leases whose jobs a pipe joins, which stop together
@@ -55,6 +59,7 @@ class Lease(Struct, rename={"parts": "cards"}):
     sampled: Real | None = None  # when its owner last looked at what it does
     idle_since: dict[str, Real] = {}  # by UUID, for the GPUs on which it does nothing
     idle_gpu_seconds: Real = 0
+    used_ram_mib: Whole | None = None
     quiet_since: Real | None = None  # Since then its GPUs have been idle and it has printed nothing.
     stopping: Real | None = None  # its job has been told to stop, and is killed by then
     # These are not stored.
@@ -68,6 +73,17 @@ class Lease(Struct, rename={"parts": "cards"}):
         """For how long its GPUs have been idle in all, on average."""
         unsaved = len(self.idle_since) * max(0, now - (self.sampled or now))
         return (self.idle_gpu_seconds + unsaved) / (len(self.parts) or 1)
+
+    @property
+    def counted_ram_mib(self) -> int:
+        """A job that takes more RAM than it has booked counts with what it takes."""
+        used = self.used_ram_mib or 0
+        return max(self.ram_mib, used if self.ram_mib or used >= LEAST_RAM_MIB else 0)
+
+    @property
+    def is_ram_pool(self) -> bool:
+        """Tell whether the runs inside its job book from its RAM, and not from the machine's."""
+        return bool(self.parts or self.declared_ram_mib)
 
     def may_hang(self, now: float) -> bool:
         return self.quiet_since is not None and now - self.quiet_since >= HANG_SECONDS

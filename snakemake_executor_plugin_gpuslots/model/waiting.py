@@ -9,6 +9,7 @@ class WaitCause(StrEnum):
     """The values are stored in the history."""
 
     CORES = "cores"
+    RAM = "ram"
     OWN = "own"
     LIMIT = "limit"
     STAGGER = "stagger"
@@ -29,6 +30,7 @@ class WaitCause(StrEnum):
 
 SUMMARIES: dict[str, str] = {
     WaitCause.CORES: "no free core or other resource",
+    WaitCause.RAM: "RAM that other jobs had booked or taken",
     WaitCause.OWN: "GPUs held or kept by this run's jobs",
     WaitCause.LIMIT: "a limit on how many GPUs may be held",
     WaitCause.STAGGER: "staggered starts",

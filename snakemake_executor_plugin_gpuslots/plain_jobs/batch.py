@@ -18,7 +18,6 @@ from ..model.text import job_label, plain
 from ..planning.queue import CORES, Rank
 from ..processes.end_file import EndFile
 from ..processes.output import output_key
-from ..processes.ranks import THREAD_VARIABLES
 from ..recipes import Recipe
 from .batch_folder import BatchFolder
 from .front_end import Command, CommandFrontEnd
@@ -51,7 +50,6 @@ class Batch(CommandFrontEnd):
         self._is_over = threading.Event()
         self._environment = {
             **os.environ,
-            **dict.fromkeys(THREAD_VARIABLES, str(pace.threads)),
             **dict.fromkeys(_TEMPORARY_FOLDER_VARIABLES, tempfile.gettempdir()),
         }
 

@@ -10,6 +10,7 @@ from ..model.arguments import options_of, script_of
 from ..model.job import Spec, State
 from ..model.request import Request
 from ..model.text import plain
+from ..settings.parsing import parse_ram
 
 NO_RUNNER = "no runner is serving the queue; `gpuslots wait` or `gpuslots submit` starts one"
 
@@ -27,6 +28,9 @@ class Asked(Struct, frozen=True, omit_defaults=True, kw_only=True):
     grace: float | None = None
     preemptible: bool = False
     on_fail: str | None = None
+    ram_mib: int | None = None  # from --mem
+    total_ram: str | None = None  # from --ram
+    threads: int | None = None
     retries: int = 0
     label: str | None = None
 
@@ -41,6 +45,9 @@ class Asked(Struct, frozen=True, omit_defaults=True, kw_only=True):
             timeout=self.timeout,
             grace=self.grace,
             preemptible=self.preemptible,
+            ram_mib=self.ram_mib,
+            total_ram_mib=parse_ram(self.total_ram) if self.total_ram else None,
+            threads=self.threads,
             retries=self.retries,
             in_order=True,
             **more,

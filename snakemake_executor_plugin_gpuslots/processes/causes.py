@@ -17,6 +17,8 @@ MAX_CHARACTERS = 4000
 _MAX_SOURCES = 4
 
 TERMINATED = 128 + signal.SIGTERM
+_KILLED = 128 + signal.SIGKILL
+_TELLS_OF_A_KILL = re.compile(r"\bKilled\b|SIGKILL|signal:? 9\b|exit ?code:? -9\b|terminated abruptly")
 
 
 def shell_code(returncode: int) -> int:
@@ -40,6 +42,10 @@ def note_ending(outcome: Outcome, ending: Ending, logs: Sequence[str]) -> None:
         outcome.add_note("its supervisor was killed, so we ended it")
     if outcome.exit_code:
         explain(outcome, ending.tails, logs, cause)
+    # The kernel's victim may be a loader's worker, and then the program tells of that.
+    was_killed = outcome.exit_code == _KILLED or _TELLS_OF_A_KILL.search(outcome.last_lines)
+    if ending.ram_ran_out and was_killed and not cause:
+        outcome.cause = Failure.OUT_OF_RAM
 
 
 def explain(outcome: Outcome, tails: Sequence[bytes], logs: Sequence[str], known: Failure | None) -> None:

@@ -32,7 +32,7 @@ def read(path: str) -> bytes:
 
 def number_in(path: str, field: str) -> int | None:
     """Read one line of a file such as `status` or `vmstat`."""
-    _, found, rest = read(path).partition(f"\n{field}".encode())
+    _, found, rest = (b"\n" + read(path)).partition(f"\n{field}".encode())
     return int(rest.split(None, 1)[0]) if found else None
 
 

@@ -93,6 +93,7 @@ class Ending(NamedTuple):
     time: float  # of day
     stopped_for: str | None = None  # a `Failure`
     grace_ran_out: bool = False
+    ram_ran_out: bool = False  # The kernel has killed some process for RAM while it ran.
     leftover_failed: bool = False  # The command succeeded, and `returncode` is of a process that it left.
     output_error: str | None = None  # why some of its output could not be written
     is_lost: bool = False  # The supervisor was killed, so we know nothing of the command's own end.

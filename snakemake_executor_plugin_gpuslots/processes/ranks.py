@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from statistics import mode
 
 # Snakemake sets each of these to a job's `threads`.
@@ -13,10 +14,25 @@ THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+OUR_THREADS = "_GPUSLOTS_THREADS"  # It tells a nested command that we chose those, and not the user.
+
+
+def with_threads(inherited: Mapping[str, str], chosen: int | None, default: int | None) -> dict[str, str]:
+    """Return a command's variables. The threads that its user has `chosen` or set win over our `default`."""
+    ours = inherited.get(OUR_THREADS)
+    discarded = {OUR_THREADS, *(name for name in THREAD_VARIABLES if inherited.get(name) == ours)}
+    own = {name: value for name, value in inherited.items() if name not in discarded}
+    if chosen:
+        return own | dict.fromkeys(THREAD_VARIABLES, str(chosen))
+    if not default or "OMP_NUM_THREADS" in own:  # The other libraries follow that one.
+        return own
+    return dict.fromkeys([OUR_THREADS, *THREAD_VARIABLES], str(default)) | own
 
 
 def threads_for_each(ranks: int) -> dict[str, str]:
     """The job's threads, split. A variable that the user has set by hand is left as it is."""
+    if OUR_THREADS in os.environ:  # They are one GPU's share of the cores already.
+        return {}
     values = {name: os.environ.get(name, "") for name in THREAD_VARIABLES}
     if (threads := mode(values.values())).isdecimal():
         return {name: str(max(1, int(threads) // ranks)) for name, own in values.items() if own == threads}

@@ -39,6 +39,9 @@ _LAST_WORDS_SECONDS = 0.2
 _ANSWER_SECONDS = 1.0  # An owner that takes longer to answer is probably paused.
 _ROOM_SECONDS = 60  # If its output finds no room on a full disk for this long, a command's job fails.
 _LATE_ROOM_SECONDS = 600  # After that, we go on trying for this long.
+# When RAM runs out, the kernel should pick a job. It then counts each as larger by so many thousandths of the
+# RAM, which leaves it to pick a large one.
+_OOM_STEP = 50
 _FIRST_HIGH_FD = 300  # Scripts close low descriptors without a thought, as in `exec 3>log`.
 _CAUSES = {number: cause for cause, number in STOP_SIGNALS.items()}
 _SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -76,7 +79,7 @@ class Supervisor:
         self._end_file = None if launch.end_file is None else self._fds[launch.end_file]
         self._leases = [self._with_our_fds(launch.lease)] if launch.lease else []
         self._copiers: list[Copier] = []
-        self._kills_for_ram = procfs.kills_for_ram() if launch.awaits_leftovers else 0
+        self._kills_for_ram = procfs.kills_for_ram()
         self._record(None)
         self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -124,6 +127,8 @@ class Supervisor:
         actions += [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (streams | inlets).items()]
         # Most commands join their owner's process group, where the terminal's keys reach them.
         group = {"setpgroup": launch.group} if launch.group and not launch.own_session else {}
+        own_score = int(procfs.read("self/oom_score_adj") or 0)
+        _set_oom_score(own_score + _OOM_STEP)
         pid = os.posix_spawn(
             launch.program,
             list(launch.command),
@@ -134,6 +139,7 @@ class Supervisor:
             setsid=launch.own_session,
             **group,  # type: ignore[arg-type]
         )
+        _set_oom_score(own_score)
         if group or launch.own_session:  # gVisor can hang if we do this while our child is in our group.
             os.setsid()
         os.chdir("/")
@@ -200,6 +206,7 @@ class Supervisor:
             time.time(),
             self._stopped_for,
             grace_ran_out=bool(self._stopper and self._stopper.has_killed and self._stopper.grace),
+            ram_ran_out=bool(returncode) and procfs.kills_for_ram() > self._kills_for_ram,
             leftover_failed=returncode != self._returncode,
             output_error=next((copier.error for copier in self._copiers if copier.error), None),
             leftover_pid=None if self._launch.awaits_leftovers else next(iter(self._adopted()), None),
@@ -391,6 +398,11 @@ class Supervisor:
     def _tell(self, message: object) -> None:
         if self._owner:
             self._owner.send(message)
+
+
+def _set_oom_score(score: int) -> None:
+    with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"%d" % min(score, 1000))
 
 
 def _returncode_of(child: int) -> int | None:

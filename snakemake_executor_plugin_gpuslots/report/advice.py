@@ -11,10 +11,12 @@ from ..estimates.peaks import Peaks, with_headroom
 from ..estimates.sharing import STEPS, Sharing
 from ..model.failure import STOPPED_BY_US, Failure
 from ..model.job import Outcome, RunStart
+from ..model.lease import LEAST_RAM_MIB
 from ..model.terms import Terms
 from ..model.text import megabytes, plain, size
 
 ENOUGH_JOBS = 3
+_RAM_HEADROOM = 1.2
 _MAX_VALUES = 12  # in a lambda
 
 
@@ -23,7 +25,7 @@ class _Sharing(NamedTuple):
     reason: str
 
 
-class _Lambda(str):
+class _Code(str):
     """A resource's value that is code."""
 
 
@@ -56,15 +58,32 @@ def longest_seconds(jobs: Iterable[Outcome]) -> float:
 
 
 def _line(resources: dict[str, str | int], jobs: list[Outcome], terms: Terms) -> str:
-    resources = {"gpu": max(len(job.gpus) for job in jobs), **resources}
+    """The line takes the place of the rule's own, so it keeps all that we have no advice on."""
+    advised: dict[str, str | int] = {"gpu": max(len(job.gpus) for job in jobs), **resources}
+    ram_mb = ram_to_declare(jobs)
     if terms is Terms.COMMAND:
-        return " ".join(terms.asking(name, value) for name, value in resources.items())
-    resources["runtime"] = max(1, math.ceil(longest_seconds(jobs) * 1.25 / 60))
+        advised |= {"mem": f"{ram_mb}MB"} if ram_mb else {}
+        return " ".join(terms.asking(name, value) for name, value in advised.items())
+    advised["runtime"] = max(1, math.ceil(longest_seconds(jobs) * 1.25 / 60))
+    kept = {name: _Code(code) for name, code in jobs[-1].other_resources.items() if name not in advised}
+    if ram_mb and not jobs[-1].declared_ram_mib:
+        advised["mem_mb"] = ram_mb
     parts = (
-        f"{name}={value}" if isinstance(value, _Lambda) else terms.asking(name, value)
-        for name, value in resources.items()
+        f"{name}={value}" if isinstance(value, _Code) else terms.asking(name, value)
+        for name, value in (advised | kept).items()
     )
     return f"resources: {', '.join(parts)}"
+
+
+def peak_ram_mb(jobs: Iterable[Outcome]) -> int | None:
+    peak = max((job.peak_ram_mib for job in jobs if job.peak_ram_mib is not None), default=None)
+    return None if peak is None else megabytes(peak)
+
+
+def ram_to_declare(jobs: Iterable[Outcome]) -> int | None:
+    """Return the most MB that these jobs took, with headroom and rounded up, unless it is very little."""
+    peak = peak_ram_mb(jobs) or 0
+    return 100 * math.ceil(peak * _RAM_HEADROOM / 100) if peak >= megabytes(LEAST_RAM_MIB) else None
 
 
 def _of_greed(jobs: list[Outcome], terms: Terms) -> str:
@@ -119,11 +138,23 @@ def _how_to_share(good: list[Outcome], peaks: Peaks, run: RunStart, sharing: Sha
     room = min(filter(None, (gpu.memory_mib for gpu in run.gpus)), default=needs[least])
     by_memory = room // needs[least]
     by_compute = _by_compute(next(job for job in good if job.wildcards.get(name, "") == least), sharing)
+    if by_ram := _by_ram(good, run):
+        if by_ram == 1 < min(by_memory, by_compute or 1):
+            return _Sharing(
+                {}, "The machine's RAM holds only one of its jobs for each GPU, so sharing would not help."
+            )
+        by_compute = by_compute and min(by_compute, by_ram)
     if why_not := _against_sharing(by_memory, by_compute, sharing):
         has_its_own_sizes = name and any(job.booked_mib for job in good)
         return _Sharing(None if has_its_own_sizes else {}, why_not)
     sizes = {value: _in_gigabytes(mib) for value, mib in needs.items() if mib <= room}
     return _shares(name, least, sizes, by_memory, by_compute or 1)
+
+
+def _by_ram(jobs: list[Outcome], run: RunStart) -> int | None:
+    """Tell how many such jobs the RAM holds for each GPU."""
+    mb = ram_to_declare(jobs)
+    return max(1, megabytes(run.ram_mib) // mb // (len(run.gpus) or 1)) if mb and run.ram_mib else None
 
 
 def _needs(peaks: Peaks, terms: Terms) -> tuple[str, dict[str, int]]:
@@ -184,10 +215,10 @@ def _by_compute(job: Outcome, sharing: Sharing) -> int | None:
     return max(step, most or 0) if may_rise else step
 
 
-def _lambda(name: str, values: dict[str, str], otherwise: str = '""') -> _Lambda:
+def _lambda(name: str, values: dict[str, str], otherwise: str = '""') -> _Code:
     table = ", ".join(f"{_literal(value)}: {text}" for value, text in values.items())
     lookup = f".{name}" if name.isidentifier() and not keyword.iskeyword(name) else f"[{_literal(name)}]"
-    return _Lambda(f"lambda wildcards: {{{table}}}.get(wildcards{lookup}, {otherwise})")
+    return _Code(f"lambda wildcards: {{{table}}}.get(wildcards{lookup}, {otherwise})")
 
 
 def _literal(text: str) -> str:

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..history.file import PastRun
 from ..model.job import Outcome
-from ..model.text import duration, plain, some_of
-from .advice import longest_seconds
+from ..model.text import duration, megabytes, plain, some_of
+from .advice import longest_seconds, ram_to_declare
 
 _HEADROOM = 1.5  # a cluster's GPUs and disks may be slower, and Slurm ends a job at its `runtime`
 _SPARE_MINUTES = 10
 _UNKNOWN_MINUTES = 60
+_LEAST_RAM_MB = 1000
 
 # As the Slurm executor reads them.
 _MODEL = re.compile(r"[A-Za-z0-9_.]+")
@@ -38,10 +39,9 @@ executor: slurm
 jobs: 16
 default-resources:
   runtime: {_UNKNOWN_MINUTES}
-  # Most clusters also want these. gpuslots does not measure a job's RAM.
+  # Most clusters also want these.
   # slurm_partition: gpu
-  # slurm_account: my_lab
-  # mem_mb: 16000"""
+  # slurm_account: my_lab"""
 
 
 def profile(runs: Sequence[PastRun]) -> str:
@@ -84,6 +84,7 @@ def _of_rule(rule: str, run: PastRun, jobs: list[Outcome], ever: list[Outcome]) 
         notes.append(
             "It ran under an older gpuslots, which recorded neither its time limit nor its GPU's model."
         )
+    resources |= _host_resources(jobs, ever)
     lines = [f"  {json.dumps(rule)}:"]
     for note in [*notes, why]:
         lines += _comment(note, indent="    ")
@@ -93,6 +94,13 @@ def _of_rule(rule: str, run: PastRun, jobs: list[Outcome], ever: list[Outcome]) 
         for name, value in resources.items()
     }
     return [*lines, *(f"    {name}: {value}" for name, value in (values | {"runtime": minutes}).items())]
+
+
+def _host_resources(jobs: list[Outcome], ever: list[Outcome]) -> dict[str, int | str]:
+    """Slurm would give a job one core and 1,000 MB, and end it for taking more RAM."""
+    declared = max(megabytes(job.declared_ram_mib or 0) for job in jobs)
+    cores = max(max(job.threads or 1, len(job.gpus)) for job in jobs)  # Each GPU needs a core to feed it.
+    return {"mem_mb": max(declared, ram_to_declare(ever) or 0, _LEAST_RAM_MB), "cpus_per_task": cores}
 
 
 def _gpu_counts(jobs: list[Outcome], ever: list[Outcome]) -> list[int]:

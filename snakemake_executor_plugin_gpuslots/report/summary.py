@@ -12,7 +12,8 @@ from ..model.failure import STOPPED_BY_US, Failure
 from ..model.job import Outcome
 from ..model.terms import Terms
 from ..model.text import megabytes
-from .advice import advise, sharing_in_words
+from ..model.waiting import WaitCause
+from .advice import advise, peak_ram_mb, sharing_in_words
 
 
 @dataclass
@@ -31,6 +32,7 @@ class RuleSummary:
     wait_seconds: float
     peak_memory_mb: int | None
     utilisation: float | None
+    peak_ram_mb: int | None
     resources: str | None = None  # a line to paste
     advice: str | None = None  # why that line, or why none
     sharing: str | None = None  # what came of sharing GPUs
@@ -56,6 +58,11 @@ def result(job: Outcome) -> str:
     if job.failure or job.succeeded:
         return "failed" if job.failure else "done"
     return "unfinished" if job.gpus or job.log else "never started"
+
+
+def has_waited_for_others(job: Outcome) -> bool:
+    """A job without GPUs or RAM waits only for its own run's cores, as under any executor."""
+    return bool(job.gpus) or WaitCause.RAM in job.waits
 
 
 def waits_of(jobs: Iterable[Outcome]) -> dict[str, float]:
@@ -103,7 +110,7 @@ def summarise(run: PastRun, earlier: Sequence[PastRun] = ()) -> Summary:
             figures.sharing = sharing_in_words(jobs, sharing)
         rules.append(figures)
     rules.sort(key=lambda rule: (not rule.gpus, -rule.run_seconds))
-    return Summary(*gpu_time(run), waits_of(job for job in run.jobs if job.gpus), rules, run.begin.terms)
+    return Summary(*gpu_time(run), waits_of(filter(has_waited_for_others, run.jobs)), rules, run.begin.terms)
 
 
 def by_value(
@@ -146,4 +153,5 @@ def _of_rule(name: str, jobs: list[Outcome], results: Counter[str], run: PastRun
         sum(sum(job.waits.values()) for job in jobs),
         None if peak is None else megabytes(peak),
         round(fmean(loads), 1) if loads else None,
+        peak_ram_mb(jobs),
     )

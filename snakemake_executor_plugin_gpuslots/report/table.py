@@ -32,6 +32,7 @@ def job_rows(run: PastRun) -> list[dict[str, Any]]:
             "utilisation": job.utilisation,
             "log": job.log,
             "command": job.command,
+            "peak_ram_mb": job.peak_ram_mib and megabytes(job.peak_ram_mib),
         }
         for job in sorted(run.last_attempts, key=lambda job: job.started)
     ]

@@ -11,11 +11,11 @@ from ..model.failure import Failure
 from ..model.job import Outcome
 from ..model.run import Run
 from ..model.terms import Terms
-from ..model.text import counted, duration, plain, roughly
+from ..model.text import MIB, counted, duration, plain, roughly, size
 from ..model.waiting import SUMMARIES, WaitCause
-from .summary import RuleSummary, Summary, result, waited_for, waits_of
+from .summary import RuleSummary, Summary, has_waited_for_others, result, waited_for, waits_of
 
-COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation")
+COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation", "Peak RAM")
 
 _BROKEN_PIPE = (
     "killed by SIGPIPE, as when it prints into `head`, which stops reading. "
@@ -27,6 +27,7 @@ _STATES = {"ended": "took", "running": "is still going after", "killed": "was ki
 _VERBS = {"done": "finished", "unfinished": "is unfinished", "never started": "never started"}
 _FAILURES: dict[str | None, str] = {
     Failure.OUT_OF_MEMORY: "out of GPU memory",
+    Failure.OUT_OF_RAM: "the kernel killed it, since RAM had run out",
     Failure.TIME_LIMIT: "it reached its time limit",
     Failure.IDLE_LIMIT: "it reached its idle limit",
     Failure.BROKEN_GPU: "the GPU seems to be broken",
@@ -141,6 +142,7 @@ def rows(rules: list[RuleSummary]) -> list[tuple[str, ...]]:
             duration(rule.wait_seconds),
             _measured(rule.gpus, rule.peak_memory_mb and rule.peak_memory_mb * 1e6 / 2**30, "{:.1f} GiB"),
             _measured(rule.gpus, rule.utilisation, "{:.0f}%"),
+            size(rule.peak_ram_mb * 1e6 / MIB) if rule.peak_ram_mb else "-",
         )
         for rule in rules
     ]
@@ -149,7 +151,7 @@ def rows(rules: list[RuleSummary]) -> list[tuple[str, ...]]:
 def waits(run: PastRun) -> list[tuple[str, str]]:
     lines = []
     for jobs, note in (
-        ([job for job in run.jobs if job.gpus], ""),
+        (list(filter(has_waited_for_others, run.jobs)), ""),
         (run.unstarted, " (jobs that never started)"),
     ):
         for cause, seconds in waits_of(jobs).items():

@@ -39,6 +39,14 @@ def parse_mib(text: str) -> int:
     return math.ceil(humanfriendly.parse_size(re.sub("(?i)i$", "iB", text)) / MIB)
 
 
+def parse_ram(text: str) -> float:
+    """With `none`, there is RAM for any job."""
+    mib = math.inf if text.lower() == "none" else parse_mib(text)
+    if not mib:
+        raise Refusal("no job could run in that. Give a size like 200GB, or none to book no RAM.")
+    return mib
+
+
 def parse_seconds(text: str) -> float:
     import humanfriendly
 

@@ -1,5 +1,6 @@
 """The one table of settings. All flags, the machine's file and doctor's list follow from it."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -169,6 +170,17 @@ class Options:
         False,
         help="Also use GPUs on which other processes compute, as far as their free memory allows.",
         commands=_JOBS,
+    )
+    ram: float | None = _setting(  # MiB
+        None,
+        parsing.parse_ram,
+        "SIZE|none",
+        "The RAM that all jobs on the machine may book together (like 200GB). With none, no job waits "
+        "for RAM. Default: the machine's, less a reserve.",
+        commands=(*_JOBS, *_LOOKING),
+        in_file=InFile.AT_START,
+        show=lambda mib: "none" if mib == math.inf else size(mib),
+        unset="the machine's",
     )
     lock_dir: str = _setting(
         DEFAULT_LOCK_DIR,
