@@ -107,12 +107,10 @@ def no_waste(world):
     keeps = [keep for ticket in world.tickets.values() for keep in ticket.reservations]
     busy = {str(gpu) for gpu, start, end in world.outsiders if start <= world.now < end}
     for run in world.places:
-        own = [lane.back_off for lane in run.queue.lanes.values() if lane.back_off.reservation]
-        for back_off in own:
-            keep, limit = (
-                back_off.reservation,
-                2 * (KEEP_FOR + 3 * LONGEST) if back_off.next_try_seconds else KEEP_FOR,
-            )
+        own = [lane for lane in run.queue.lanes.values() if lane.reservation]
+        for lane in own:
+            keep = lane.reservation
+            limit = 2 * (KEEP_FOR + 3 * LONGEST) if lane.back_off.next_try_seconds else KEEP_FOR
             assert keep.label and world.now <= max(keep.since, keep.start) + limit + 0.01, (
                 "it keeps for too long"
             )

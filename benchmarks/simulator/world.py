@@ -165,7 +165,7 @@ class World:
         self._give_way()
         deadlines = [since + UNTAKEN_SECONDS for run in waiting for since in self.places[run].offers.values()]
         for lane in (lane for run in waiting for lane in run.queue.lanes.values()):
-            deadlines += [lane.back_off.reservation.until] if lane.back_off.reservation else []
+            deadlines += [lane.reservation.until] if lane.reservation else []
         soonest = min((moment for moment in deadlines if moment > self.now), default=math.inf)
         if soonest < min(self._events[0][0] if self._events else math.inf, 1e12):
             self.at(soonest + 1e-3)
@@ -189,17 +189,17 @@ class World:
         self._stirred = len(queue.lanes) > lanes or bool(plan.starts and run.more)
         for task in plan.starts:
             self._start(run, task)
-        for lane, task in plan.blocked.items():  # all that the queue needs of a reason
-            lacks_only_cores = lane.lacks_cores and plan.board.find(task.requests, place.me)
-            lane.note(Wait(WaitCause.CORES if lacks_only_cores else WaitCause.OTHERS, ""), self.now)
         before = self.tickets.pop(run, None)
         if queue.gpu_lanes:
             self.tickets[run] = replace(place.me)
         changed = [_gist(ticket) for ticket in (before, self.tickets.get(run))]
-        return bool(plan.starts) or self._stirred or plan.turns.guessed or changed[0] != changed[1]
+        has_news = place.changed == given.now  # The others must look again, or this run guesses their moves.
+        return bool(plan.starts) or self._stirred or has_news or changed[0] != changed[1]
 
     def _start(self, run, task):
         work = task.handle
+        for job in task.jobs:
+            job.starts += 1
         work.started = self.now
         work.uuids = tuple(part.uuid for lease in task.leases for part in lease.parts)
         if work.nested:  # the ledger lets them see only the lease, and each other
@@ -234,17 +234,15 @@ class World:
     def _give_way(self):
         """Owners stop the jobs that waiters have named."""
         lanes = (lane for run in self.tickets for lane in run.queue.gpu_lanes)
-        for lane in [
-            lane for lane in lanes if lane.back_off.reservation and lane.back_off.reservation.victims
-        ]:
-            reservation = lane.back_off.reservation
+        for lane in [lane for lane in lanes if lane.reservation and lane.reservation.victims]:
+            reservation = lane.reservation
             tasks = {task: run for run in self.places for task in run.queue.running}
             named = [task for task in tasks if any(lease.id in reservation.victims for lease in task.leases)]
             placed = [(task.handle, task.handle.uuids) for task in tasks]
             for task in (task for task in named if not task.leases[0].stopping):
                 works = [own.handle for own in named]
                 self.stops.append(
-                    Stop(self.now, task.handle, lane.front.handle, reservation.gpus, works, placed)
+                    Stop(self.now, task.handle, lane.reserver.handle, reservation.gpus, works, placed)
                 )
                 self._stop(tasks[task], task)
 
@@ -268,7 +266,7 @@ def _gist(ticket):
             w.requests,
             w.count,
             w.reservable,
-            w.early,
+            w.precedence,
             w.reservation and (w.reservation.gpus, w.reservation.victims, round(w.reservation.start, 2)),
         )
         for w in ticket.wants

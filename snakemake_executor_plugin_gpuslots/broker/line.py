@@ -63,7 +63,7 @@ class Line:
         me = self._broker.me
         now = time.monotonic()
         # Rivals leave us a GPU that we are about to be next for, but only the first of a line reserves any.
-        wants = (replace(want, reservable=None, reservation=None, early=None) for want in ahead.wants)
+        wants = (replace(want, reservable=None, reservation=None, precedence=None) for want in ahead.wants)
         me.wants = tuple(wants) if position < LINE_FRONT else ()
         me.since = self._broker.standing.asked or now
         me.served = ahead.served

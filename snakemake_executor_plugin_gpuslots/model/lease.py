@@ -69,37 +69,36 @@ class Lease(Struct, rename={"parts": "cards"}):
 class Reservation(Struct, frozen=True, omit_defaults=True):
     """GPUs that are left idle as they drain, so that small jobs cannot pass a large one for ever."""
 
-    label: str  # of the job that they are reserved for
-    gpus: tuple[str, ...]  # none while it reserves only cores
+    label: str  # This names the job that they are reserved for.
+    gpus: tuple[str, ...]  # There are none while the job reserves only cores.
     since: Real
-    start: Real  # the job cannot start sooner, as far as anyone knows
-    until: Real  # when it gives up, unless it has started
-    lead: Real  # how long before `start` the GPUs close to jobs of unknown length
-    is_open_ended: bool = False  # it waits for a job whose end is unknown
-    victims: tuple[str, ...] = ()  # the leases that must give way
+    start: Real  # The job cannot start sooner, as far as anyone knows.
+    until: Real  # The job gives up at this time, unless it has started.
+    lead: Real = 0  # The GPUs close to jobs of unknown length this many seconds before `start`.
+    is_open_ended: bool = False  # Whether it waits for a job whose end is unknown.
+    victims: tuple[str, ...] = ()  # The leases with these ids must give way.
 
     @property
     def closes(self) -> float:
-        """Jobs that end before this may use the GPUs."""
+        """A job that ends before this time may use the GPUs."""
         return max(self.start, self.until) if self.is_open_ended else self.start
 
     def admits(self, seconds: float | None, now: float) -> bool:
-        """Whether a job of this length may use the GPUs in the meantime."""
+        """Tell whether a job of this length may use the GPUs in the meantime."""
         if seconds is None:
             return now + self.lead < self.start
         return now + seconds < self.closes
 
 
 class Want(Struct, frozen=True, omit_defaults=True):
-    """Waiting jobs that have all they need but GPUs."""
+    """Waiting jobs of one kind that have all they need but GPUs."""
 
-    requests: tuple[Request, ...]  # one for each of the jobs that must start together
-    count: Whole = 1  # how many times over
-    seconds: Real | None = None  # an estimate
-    reservable: tuple[Request, ...] | None = None  # the same, without the GPUs that it has given up on
+    requests: tuple[Request, ...]  # There is one for each of the jobs that must start together.
+    count: Whole = 1  # The run could start this many such jobs.
+    seconds: Real | None = None  # How long the first of them should take, if that is known.
+    reservable: tuple[Request, ...] | None = None  # The requests without the GPUs that it has given up on.
     reservation: Reservation | None = None
-    early: Real | None = None  # since when it goes before the ordinary order
-    overdue: bool = False  # and that by age, which counts for one job of each user
+    precedence: Real | None = None  # Since when the first of them has been overdue or had a reservation.
 
 
 class Waiting(Struct, frozen=True):
@@ -117,15 +116,15 @@ class Ticket(Struct):
 
     run: str
     pid: Whole
-    since: Real = 0  # when it joined the queue, or was last served
+    since: Real = 0  # When the run joined the queue, or was last served.
     waiting: tuple[Waiting, ...] = ()
     max_gpus: Whole | None = None
     parents: tuple[str, ...] = ()
-    served: Real = 0  # when its user was last served
-    wants: tuple[Want, ...] = ()  # in order
-    looked: Real = 0  # when it last read the ledger
-    user_max_gpus: Whole | None = None  # for all of its user's runs together
-    line_reason: str | None = None  # for a command behind others in a line: why the first of them waits
+    served: Real = 0  # When its user was last served.
+    wants: tuple[Want, ...] = ()  # They are in the order in which the run would start them.
+    looked: Real = 0  # When the run last read the ledger.
+    user_max_gpus: Whole | None = None  # All of its user's runs together may hold this many GPUs.
+    line_reason: str | None = None  # If this command is behind others in a line, why the first of them waits.
     # These are not stored.
     id: str = ""
     uid: int = -1

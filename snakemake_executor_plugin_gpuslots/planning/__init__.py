@@ -1,1 +1,1 @@
-"""Pure: the queue, turns, reservations and placement."""
+"""Decides which waiting jobs start, and where. Nothing here reads a clock or does any I/O."""

@@ -1,72 +1,57 @@
-"""Which of a lane's tasks are worth trying after its first has had to wait."""
+"""Which of a lane's tasks are worth trying after one of them has had to wait."""
 
-import math
 from collections.abc import Container, Iterator
 
 from ..model.lease import Reservation
 from .board import Board
 from .cores import Cores
-from .queue import Lane, Task
-
-Reservations = frozenset[Reservation]
+from .queue import Task
 
 
-class Backfill:
-    """A task can pass the first of its lane if it is smaller, or ends before a reservation begins.
+def backfillers(
+    blocked: Task, tasks: Iterator[Task], board: Board, cores: Cores, started: Container[Task]
+) -> Iterator[Task]:
+    """Yield the tasks that may pass the blocked one, by being smaller or by ending before a reservation.
 
     Placing a task is costly and a lane may hold thousands, so this rules most of them out by their memory.
+    The caller must try to start each task before it asks for the next.
     """
-
-    def __init__(self, lane: Lane, board: Board, cores: Cores, started: Container[Task]) -> None:
-        self._lane = lane
-        self._board = board
-        self._cores = cores
-        self._started = started
-        # The memory of the last task that found no place, by the reservations that it could have backfilled.
-        self._failed_mib: dict[Reservations, float] = {}
-
-    def candidates(self, tasks: Iterator[Task]) -> Iterator[Task]:
-        """The caller tries to start each before it asks for the next."""
-        while task := self._next(tasks):
-            yield task
-            if task not in self._started:
-                self._failed_mib[self._admitting(task, self._yet_to_begin())] = task.mib
-
-    def _next(self, tasks: Iterator[Task]) -> Task | None:
-        lane = self._lane
-        if not self._cores.might_fit(lane.least_needs):
-            return None
-        reservations = self._yet_to_begin()
-        most_mib = self._room(seconds=0)
-        all_alike = len(lane.sizes) == 1
-        if lane.least_mib > most_mib or (all_alike and not reservations):
-            return None
-        rooms: dict[Reservations, float] = {}
+    lane = blocked.lane
+    while lane.least_mib <= _room(blocked, board, seconds=0) and cores.might_fit(lane.least_needs):
+        gaps = _with_gaps(board, cores)
+        # Tasks that fit into the same gaps find the same room, so it is worked out once for all of them.
+        rooms: dict[tuple[bool, ...], float] = {}
         for task in tasks:
-            if task.mib > most_mib:
+            fits_in = tuple(gap.admits(task.seconds, board.now) for gap in gaps)
+            if fits_in not in rooms:
+                rooms[fits_in] = _room(task, board, task.seconds)
+            if task.mib > rooms[fits_in] or not cores.fit(task):
                 continue
-            usable = self._admitting(task, reservations)
-            if usable not in rooms:
-                rooms[usable] = min(self._room(task.seconds), self._failed_mib.get(usable, math.inf) - 1)
-            if task.mib <= rooms[usable] and self._cores.fit(task):
-                return task
-        return None
+            yield task
+            if task in started or gaps != _with_gaps(board, cores):
+                break  # The board has changed, so the rooms must be worked out again.
+            if not gaps and task.mib <= lane.least_mib:
+                return
+            rooms[fits_in] = min(task.mib - 1, _room(task, board, task.seconds))
+        else:
+            return
 
-    def _yet_to_begin(self) -> Reservations:
-        reserved = [*self._board.reserved.values(), *self._cores.reserved]
-        return frozenset(reservation for reservation, _ in reserved if reservation.closes > self._board.now)
 
-    def _admitting(self, task: Task, reservations: Reservations) -> Reservations:
-        return frozenset(own for own in reservations if own.admits(task.seconds, self._board.now))
+def _with_gaps(board: Board, cores: Cores) -> set[Reservation]:
+    """Return the reservations whose GPUs or cores a short job could still use."""
+    reserved = [*board.reserved.values(), *cores.reserved]
+    return {reservation for reservation, _ in reserved if reservation.closes > board.now}
 
-    def _room(self, seconds: float | None) -> float:
-        """No task of the lane that takes so long, and needs more memory than this, can start."""
-        me = self._board.me
-        gpus = self._board.open_to(me, seconds)
-        total = 0.0
-        for request in self._lane.tasks[-1].requests:
-            rooms = sorted(gpus[uuid].room_for(request, me.run) for uuid in request.gpus if uuid in gpus)
-            if len(rooms) < request.count or rooms[-request.count] < 0:
-                return -1
-            total += rooms[-request.count]
-        return total
+
+def _room(task: Task, board: Board, seconds: float | None) -> float:
+    """Return the most memory that a task like this one could get if it took so long, or -1 if none fits."""
+    gpus = board.open_to(board.me, seconds)
+    for limit in board.limits(board.me):
+        gpus = {uuid: state for uuid, state in gpus.items() if len(limit.held | {uuid}) <= limit.most}
+    total = 0.0
+    for request in task.requests:
+        rooms = sorted(gpus[uuid].room_for(request, board.me.run) for uuid in request.gpus if uuid in gpus)
+        if len(rooms) < request.count or rooms[-request.count] < 0:
+            return -1
+        total += rooms[-request.count]
+    return total

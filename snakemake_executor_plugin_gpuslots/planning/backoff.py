@@ -1,8 +1,8 @@
 """How long a waiting job may keep GPUs or cores idle."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..model.lease import MAX_LABEL, Reservation
 
@@ -20,33 +20,35 @@ class Holder(Protocol):
 
 
 def probable_end(holder: Holder, now: float) -> float:
-    """Without a good estimate, a job that has run for long will probably run as long again."""
+    """Return the holder's estimated end. Without one, it will probably run as long again as it has run."""
     return holder.ends if holder.ends and holder.ends > now else 2 * now - holder.since
 
 
 @dataclass
 class _Outlaster:
-    """A holder that has outlasted a try."""
+    """A holder that was still running when a try ran out."""
 
     tried_since: float
-    idle_before: float  # its idle seconds when that try began
-    idle: float  # and when we last saw it
+    idle_before: float  # For how many seconds it had been idle when that try began.
+    idle: float  # For how many seconds it had been idle when we last saw it.
 
 
 class BackOff:
-    """One job's tries at a reservation.
+    """Decides how long each of a job's tries at a reservation may last.
 
-    The first try is short, so that a notebook which never ends leaves no GPU idle for long. A holder that
-    outlasts a try is not waited for again. Once it has ended, the next try may last twice as long as that
-    holder went on working, so the job outwaits long jobs in the end.
+    The first try is short, so that a notebook which never ends leaves no GPU idle for long.
+    A holder that outlasts a try is not waited for again.
+    Once it has ended, the next try may last twice as long as that holder went on working.
+    So the job outwaits long jobs in the end.
     """
 
     def __init__(self) -> None:
-        self.reservation: Reservation | None = None  # of the try that is on
-        self.next_try_seconds = 0.0  # counts if it is more than `keep-for`
+        self.next_try_seconds = 0.0  # A try lasts for this long or for `keep-for`, whichever is longer.
         self.outlasted_by: dict[Hashable, _Outlaster] = {}
 
-    def note_ends(self, alive: Mapping[Any, Holder], now: float) -> None:
+    def note_ends(self, running: Iterable[Holder], now: float) -> None:
+        """Forget the holders that are no longer running, and lengthen the next try for each."""
+        alive = {holder.id: holder for holder in running} if self.outlasted_by else {}
         for key, outlaster in list(self.outlasted_by.items()):
             if key in alive:
                 outlaster.idle = alive[key].idle_seconds(now)
@@ -63,30 +65,25 @@ class BackOff:
         keep_for: float,
         now: float,
         before: Reservation | None,
-        opens: float = 0,
     ) -> Reservation | None:
-        """Begin a try, or go on with the one `before`. None if it has lasted too long."""
+        """Begin a try, or go on with the one `before`. Return None if a holder has outlasted it."""
         since = before.since if before else now
         known_ends = [holder.ends for holder in holders if holder.ends and holder.ends > since]
-        start = max([*known_ends, opens, min(before.start, now) if before else now])
+        start = max([*known_ends, min(before.start, now) if before else now])
 
         def due(holder: Holder) -> float:
-            """When its time begins to count against the try."""
+            """Return the time from which the holder's running counts against the try."""
             if holder.ends and holder.ends > since:
                 return holder.ends
-            backfills = holder.since > since
-            return start if backfills else since
+            fills_the_gap = holder.since > since
+            return start if fills_the_gap else since
 
         seconds = max(keep_for, self.next_try_seconds)
         if late := [holder for holder in holders if now >= due(holder) + seconds]:
-            self._give_up(late, since, now)
+            for holder in late:
+                idle = holder.idle_seconds(now)
+                self.outlasted_by[holder.id] = _Outlaster(since, max(0, idle - (now - since)), idle)
             return None
-        until = min(map(due, holders), default=max(start, now)) + seconds
+        until = min(map(due, holders), default=now) + seconds
         is_open_ended = any(not holder.ends and holder.since <= since for holder in holders)
         return Reservation(label[:MAX_LABEL], tuple(gpus), since, start, until, keep_for, is_open_ended)
-
-    def _give_up(self, holders: Iterable[Holder], since: float, now: float) -> None:
-        self.reservation = None
-        for holder in holders:
-            idle = holder.idle_seconds(now)
-            self.outlasted_by[holder.id] = _Outlaster(since, max(0, idle - (now - since)), idle)

@@ -11,8 +11,8 @@ from .backoff import probable_end
 from .occupancy import GpuState, States
 from .placement import Limit, place
 
-Requests = tuple[Request, ...]  # one for each of the jobs that must start together
-Awaited = dict[str, list[Lease]]  # some GPUs, each with the leases that must end first
+Requests = tuple[Request, ...]  # There is one for each of the jobs that must start together.
+Awaited = dict[str, list[Lease]]  # Each of these GPUs has the leases that must end first.
 
 
 class Reserved(NamedTuple):
@@ -30,13 +30,14 @@ class Board:
         self.reserved: dict[str, Reserved] = {}
 
     def open_to(self, run: Ticket, seconds: float | None) -> States:
-        """The GPUs on which a job of this length may start now."""
+        """Return the GPUs on which the run may start a job of this length now, if it fits."""
         return {uuid: state for uuid, state in self.gpus.items() if self._is_open(state, run, seconds)}
 
     def find(self, requests: Requests, run: Ticket, seconds: float | None = None) -> list[Lease] | None:
         return place(requests, self.open_to(run, seconds), run, self.limits(run))
 
     def take(self, leases: Sequence[Lease], opens: float = 0) -> None:
+        """Put new leases on their GPUs. No further job of ours starts there before `opens`."""
         for lease in leases:
             lease.since = self.now
             for part in lease.parts:
@@ -45,7 +46,7 @@ class Board:
                 self.gpus |= {uuid: self.gpus[uuid].plus(lease) for uuid in state.gpu.siblings}
 
     def reserve(self, reservation: Reservation, run: Ticket) -> None:
-        """An older reservation stands."""
+        """Reserve for the run those of the reservation's GPUs that are not reserved yet."""
         uuids = self.gpus.keys() & reservation.gpus
         self.reserved = dict.fromkeys(uuids, Reserved(reservation, run)) | self.reserved
 
@@ -55,7 +56,7 @@ class Board:
         }
 
     def without(self, leases: Container[str]) -> "Board":
-        """As it will be once these have ended."""
+        """Return the board as it will be once the leases with these ids have ended."""
         gpus = {
             uuid: state.only(lease for lease in state.leases if lease.id not in leases)
             for uuid, state in self.gpus.items()
@@ -70,11 +71,10 @@ class Board:
         run: Ticket,
         lasting: Container[Hashable] = (),
         preferred: Container[str] = (),
-        above_all: Container[str] = (),
     ) -> Awaited:
-        """The GPUs that should be free first, if any will do while the `lasting` leases go on.
+        """Choose the GPUs that should have room first, supposing that the `lasting` leases never end.
 
-        After those that are free come the `preferred`: a job that kept changing its mind would never start.
+        Free GPUs come first, and then the `preferred`: a job that kept changing its mind would never start.
         """
         wanted = {uuid for request in requests for uuid in request.gpus}
         awaited = {
@@ -83,15 +83,15 @@ class Board:
             if uuid in wanted and self._may_reserve(state, run)
         }
 
-        def readiness(uuid: str) -> tuple[bool, bool, bool, float]:
+        def readiness(uuid: str) -> tuple[bool, bool, float]:
             ends = max((probable_end(lease, self.now) for lease in awaited[uuid]), default=0)
-            return uuid not in above_all, bool(awaited[uuid]), uuid not in preferred, ends
+            return bool(awaited[uuid]), uuid not in preferred, ends
 
         def by_readiness(request: Request) -> Request:
             uuids = sorted((uuid for uuid in request.gpus if uuid in awaited), key=readiness)
             return replace(request, gpus=tuple(uuids))
 
-        drained = {uuid: _drained(self.gpus[uuid], requests, lasting) for uuid in awaited}
+        drained = {uuid: _drained(self.gpus[uuid], lasting) for uuid in awaited}
         leases = place(list(map(by_readiness, requests)), drained, run, self.limits(run), in_order=True)
         return {part.uuid: awaited[part.uuid] for lease in leases or () for part in lease.parts}
 
@@ -99,11 +99,11 @@ class Board:
         return any(uuid in self.gpus and self.gpus[uuid].has_room for uuid in uuids)
 
     def attainable(self, requests: Requests, lasting: Container[Hashable]) -> Requests | None:
-        """Our requests as rivals should see them: without the GPUs that no job's end would give us."""
+        """Narrow our requests to the GPUs that some job's end would give us. Return None if too few are left."""
 
         def could_have(uuid: str, request: Request) -> bool:
             state = self.gpus[uuid]
-            return state.obstacle is None and _drained(state, requests, lasting).fits(request, self.me.run)
+            return state.obstacle is None and _drained(state, lasting).fits(request, self.me.run)
 
         def narrowed(request: Request) -> Request:
             uuids = tuple(uuid for uuid in request.gpus if could_have(uuid, request))
@@ -115,6 +115,7 @@ class Board:
         return wanted
 
     def limits(self, run: Ticket) -> list[Limit]:
+        """Return the caps on the run and on its user, each with the GPUs that count against it."""
         limits = []
         if run.max_gpus is not None:
             held = self._held(lambda holder: holder.run == run.run)
@@ -125,7 +126,7 @@ class Board:
         return limits
 
     def exceeded(self, requests: Requests) -> Limit | None:
-        """A limit of ours that these would break even if we held nothing else."""
+        """Return a limit of ours that these requests would break even if we held nothing else."""
         count = sum(request.count for request in requests)
         for limit in self.limits(self.me):
             if limit.most >= count:
@@ -153,8 +154,8 @@ class Board:
     def _in_the_way(
         self, state: GpuState, requests: Requests, run: Ticket, lasting: Container[Hashable]
     ) -> list[Lease]:
-        """The fewest leases that must end, if they end in the order that we expect."""
-        staying = _drained(state, requests, lasting).leases
+        """Return the fewest leases that must end on this GPU, if they end in the order that we expect."""
+        staying = _drained(state, lasting).leases
         ending = [lease for lease in state.leases if not any(lease is other for other in staying)]
         if len(requests) == 1 and (requests[0].share < 1 or state.gpu.siblings):
             ending.sort(key=lambda lease: probable_end(lease, self.now))
@@ -164,13 +165,6 @@ class Board:
         return ending
 
 
-def _drained(state: GpuState, requests: Requests, lasting: Container[Hashable]) -> GpuState:
-    """The GPU once all the leases that are worth waiting for have ended."""
-    wants_one_gpu = len(requests) == 1 and requests[0].count == 1
-    staying = []
-    for lease, part in zip(state.leases, state.parts, strict=True):
-        # To wait for the one GPU that a job holds whole leaves nothing idle, however long that job lasts.
-        costs_nothing = wants_one_gpu and part.share == 1
-        if lease.stuck or (lease.id in lasting and not costs_nothing):
-            staying.append(lease)
-    return state.only(staying)
+def _drained(state: GpuState, lasting: Container[Hashable]) -> GpuState:
+    """Return the GPU as it will be once all the leases that are worth waiting for have ended."""
+    return state.only(lease for lease in state.leases if lease.stuck or lease.id in lasting)

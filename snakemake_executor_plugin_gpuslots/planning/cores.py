@@ -1,4 +1,4 @@
-"""A run's cores, and whatever else its front end counts, during one round."""
+"""A run's cores during one round. Whatever else its front end counts is treated as cores are."""
 
 from collections import Counter
 from collections.abc import Collection, Container, Hashable, Iterable, Mapping
@@ -6,23 +6,25 @@ from collections.abc import Collection, Container, Hashable, Iterable, Mapping
 from ..model.lease import Lease, Reservation
 from .backoff import probable_end
 from .occupancy import States
-from .queue import Task
+from .queue import Needs, Task
 
 
 class Cores:
-    """A scratch copy of what is free, as `Board` is of the GPUs."""
+    """A scratch copy of the run's free cores, from which a round takes and reserves."""
 
     def __init__(self, free: Mapping[str, int], running: Collection[Task], now: float) -> None:
         self._free = dict(free)
         self._running = running
         self._now = now
-        self.reserved: list[tuple[Reservation, dict[str, int]]] = []  # each with its amounts
+        self.reserved: list[tuple[Reservation, dict[str, int]]] = []  # Each has the amounts that it keeps.
 
     def fit(self, task: Task, coming_back: Iterable[Task] = ()) -> bool:
-        return not self._lack(task, coming_back)
+        """Tell whether the task has its cores, counting those of the tasks that are `coming_back`."""
+        return not self._lack(task.needs, task.seconds, coming_back)
 
     def might_fit(self, needs: Mapping[str, int]) -> bool:
-        return all(self._free.get(name, amount) >= amount for name, amount in needs.items())
+        """Tell whether a task with these needs would fit if it took no time at all."""
+        return not self._lack(tuple(needs.items()), 0, ())
 
     def take(self, task: Task) -> None:
         for name, amount in task.needs:
@@ -30,12 +32,13 @@ class Cores:
                 self._free[name] -= amount
 
     def reserve(self, task: Task, reservation: Reservation, coming_back: Iterable[Task]) -> None:
+        """Keep the cores that the task needs beyond those that are `coming_back`."""
         back = _total(coming_back)
         amounts = {name: max(0, amount - back[name]) for name, amount in task.needs}
         self.reserved.append((reservation, amounts))
 
     def coming_back(self, awaited: Iterable[Lease], gpus: States) -> list[Task]:
-        """The running tasks that hold the awaited leases, or have given theirs back already."""
+        """Return the running GPU tasks whose cores will be free once the awaited leases have ended."""
         staying = {lease.id for state in gpus.values() for lease in state.leases}
         staying -= {lease.id for lease in awaited}
         return [
@@ -47,8 +50,8 @@ class Cores:
     def in_the_way(
         self, task: Task, coming_back: list[Task], lasting: Container[Hashable]
     ) -> list[Task] | None:
-        """The other tasks that must end for this one to fit, or None if that takes one of the `lasting`."""
-        lack = self._lack(task, coming_back)
+        """Return the further tasks that must end for this one to fit, or None if a `lasting` one must."""
+        lack = self._lack(task.needs, task.seconds, coming_back)
         found = []
         others = (other for other in self._running if other not in lasting and other not in coming_back)
         for other in sorted(others, key=lambda other: probable_end(other, self._now)):
@@ -57,20 +60,20 @@ class Cores:
                 lack -= _total([other])
         return None if lack else found
 
-    def _lack(self, task: Task, coming_back: Iterable[Task]) -> Counter[str]:
+    def _lack(self, needs: Needs, seconds: float | None, coming_back: Iterable[Task]) -> Counter[str]:
         lack: Counter[str] = Counter()
-        for name, amount in task.needs:
+        for name, amount in needs:
             if name in self._free:
-                missing = amount + self._reserved_against(task, name) - self._free[name]
+                missing = amount + self._reserved_against(seconds, name) - self._free[name]
                 if missing > 0:
                     lack[name] = missing
         return lack - _total(coming_back) if lack and coming_back else lack
 
-    def _reserved_against(self, task: Task, name: str) -> int:
+    def _reserved_against(self, seconds: float | None, name: str) -> int:
         return sum(
             amounts.get(name, 0)
             for reservation, amounts in self.reserved
-            if not reservation.admits(task.seconds, self._now)
+            if not reservation.admits(seconds, self._now)
         )
 
 

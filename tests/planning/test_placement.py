@@ -105,3 +105,11 @@ def test_idle_gpus_go_first_in_order_of_preference_then_the_least_loaded():
 def test_a_gpu_sold_as_a_size_fits_that_size():
     t4 = GpuState(Gpu(0, "a", "Tesla T4", 15360), driver_mib=400)
     assert t4.fits(Request(1, ("a",), Fraction(0), 15259), ME.run)
+
+
+def test_a_run_at_its_cap_finds_the_gpus_that_it_holds_among_very_many():
+    gpus = {str(i): GpuState(Gpu(i, str(i), "GPU", 24000)) for i in range(32)}
+    half = Request(4, tuple(gpus), Fraction(1, 2))
+    held = ("28", "29", "30", "31")
+    gpus |= {uuid: plus(gpus[uuid], half) for uuid in held}
+    assert place([half], gpus, ME, [placement.Limit(4, frozenset(held))]) == (held,)

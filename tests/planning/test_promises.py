@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.simulator import checks, giving_way
 from snakemake_executor_plugin_gpuslots.model.lease import Lease, Part
-from snakemake_executor_plugin_gpuslots.planning import backoff, occupancy, plan, preemption, turns
+from snakemake_executor_plugin_gpuslots.planning import backoff, occupancy, plan, preemption, queue, turns
 
 SEEDS = range(60)
 
@@ -43,8 +43,8 @@ def test_progress_fails_if_nothing_is_kept(monkeypatch):
     breaks("starves")
 
 
-def test_progress_fails_if_nothing_ages(monkeypatch):
-    monkeypatch.setattr(plan, "PASSES", math.inf)
+def test_progress_fails_if_no_job_is_ever_overdue(monkeypatch):
+    monkeypatch.setattr(queue, "PASSES", math.inf)
     breaks("starves")
 
 
@@ -57,12 +57,11 @@ def test_no_waste_fails_if_gpus_are_kept_for_ever(monkeypatch):
 
 
 def test_fairness_fails_if_runs_take_turns_instead_of_users(monkeypatch):
-    def by_run(self):
-        waiting = [self._me, *(self._rivals[run] for run, wants in self._ordinary.items() if wants)]
+    def by_run(self, ours):
+        waiting = [self._me, *(rival for rival in self._rivals if self._wants[rival.run])]
         return min(waiting, key=lambda t: (self._held[t.user], self._served[t.run], t.run))
 
     monkeypatch.setattr(turns.Turns, "_first", by_run)
-    monkeypatch.setattr(plan, "PASSES", math.inf)
     with pytest.raises(AssertionError):
         checks.fairness(1, 2)
 
@@ -96,8 +95,8 @@ def test_time_behind_an_idle_holder_does_not_lengthen_the_next_try():
         back_off = backoff.BackOff()
         first = back_off.wait_for([notebook], "wide", "ab", 1, now=1, before=None)
         assert not back_off.wait_for([notebook], "wide", "ab", 1, now=2, before=first)
-        back_off.note_ends({"notebook": notebook}, now=13)
-        back_off.note_ends({}, now=13)
+        back_off.note_ends([notebook], now=13)
+        back_off.note_ends([], now=13)
         return back_off.next_try_seconds
 
     assert (next_try({}), next_try({"a": 0.1})) == (24, pytest.approx(0))
