@@ -8,7 +8,7 @@ from statistics import fmean, median
 from snakemake_executor_plugin_gpuslots.estimates.estimator import Estimates
 
 from ..scenarios import SCENARIOS, SHARING, lower_bound, make, tangle
-from . import backlog, giving_way
+from . import backlog, giving_way, ram
 from .workflows import play
 
 
@@ -75,7 +75,25 @@ def preemption():
         )
 
 
-PARTS = {part.__name__: part for part in (workflows, sharing, turns, fairness, preemption)}
+def memory():
+    print(f"{'36 trainings, short of RAM':32}GPU time used  jobs killed")
+    rows = []
+    for trainings in map(ram.sweep, range(20)):
+        learnt = Estimates()
+        rows.append(
+            {
+                "RAM not counted": ram.play(trainings, Estimates(), counts_ram=False),
+                "exact declarations": ram.play(trainings, Estimates(), declared=True),
+                "nothing declared, first run": ram.play(trainings, learnt),
+                "nothing declared, second run": ram.play(trainings, learnt),
+            }
+        )
+    for name in rows[0]:
+        used, kills = zip(*(row[name] for row in rows), strict=True)
+        print(f"{name:32}{fmean(used):13.1%}{fmean(kills):13.1f}", flush=True)
+
+
+PARTS = {part.__name__: part for part in (workflows, sharing, turns, fairness, preemption, memory)}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))

@@ -18,6 +18,7 @@ from snakemake_executor_plugin_gpuslots.model.waiting import Wait, WaitCause
 from snakemake_executor_plugin_gpuslots.planning.occupancy import GpuState
 from snakemake_executor_plugin_gpuslots.planning.plan import Plan, RoundInput
 from snakemake_executor_plugin_gpuslots.planning.queue import CORES, Queue, Rank, Task
+from snakemake_executor_plugin_gpuslots.planning.ram import Ram, book
 from snakemake_executor_plugin_gpuslots.planning.turns import UNTAKEN_SECONDS, Standing
 
 GPU_MIB = 24576
@@ -43,6 +44,8 @@ class Work:
     uuids: tuple[str, ...] = ()
     stops_in: float | None = None  # how long it takes to give way, if it is preemptible
     saves_every: float = math.inf
+    ram: int = 0  # the MiB that each of its jobs takes
+    declared_ram: int | None = None
 
     def __post_init__(self):
         self.left = self.seconds
@@ -76,10 +79,11 @@ class Run:
             self.enqueue(work, world)
 
     def enqueue(self, work, world):
-        spec = Spec(world.request(work), preemptible=work.stops_in is not None)
+        spec = Spec(world.request(work), preemptible=work.stops_in is not None, ram_mib=work.declared_ram)
         jobs = [Job(work.rule, {"i": str(next(world.serials))}, spec) for _ in range(work.piped)]
         task = Task(jobs, ((CORES, work.threads),), seconds=work.estimate, handle=work)
         self.appraise(task)
+        task.ram = book(jobs, [0] * len(jobs), world.ram_mib, world.places[self].me)
         work.arrived = world.now
         self.queue.add(task, world.now)
 
@@ -99,7 +103,16 @@ class Run:
 
 class World:
     def __init__(
-        self, runs, gpus=4, keep_for=600, outsiders=(), seed=0, watch=None, names=None, user_max_gpus=None
+        self,
+        runs,
+        gpus=4,
+        keep_for=600,
+        outsiders=(),
+        seed=0,
+        watch=None,
+        names=None,
+        user_max_gpus=None,
+        ram_mib=math.inf,
     ):
         """`gpus` is a number or a list of sizes. An outsider is (GPU, from, to). `watch` sees each moment."""
         sizes = [GPU_MIB] * gpus if isinstance(gpus, int) else gpus
@@ -108,6 +121,7 @@ class World:
         self.now, self.rng, self.serials = 0.0, random.Random(seed), count()
         self.leases, self.tickets, self.places, self.starts = {}, {}, {}, []
         self.user_max_gpus, self.stops = user_max_gpus, []
+        self.ram_mib = ram_mib
         self._events = []
         for run in runs:
             self.at(run.arrives, lambda run=run: self._arrive(run))
@@ -175,22 +189,27 @@ class World:
         rivals = [ticket for other, ticket in self.tickets.items() if other is not run]
         self._looks += 1  # so that a run can tell who has looked since it did
         given = RoundInput(
-            self.now + self._looks * 1e-7, self.states(), {CORES: self.free_cores(run)}, rivals, self.keep_for
+            self.now + self._looks * 1e-7,
+            self.states(),
+            {CORES: self.free_cores(run)},
+            rivals,
+            self.keep_for,
+            ram=Ram().plus(*self.leases.values()),
         )
         plan, lanes = Plan(queue, place, given), len(queue.lanes)
         for task, leases in plan.starts.items():
-            for job, lease in zip(task.gpu_jobs, leases, strict=True):
+            for job, lease in zip(task.jobs, leases, strict=True):
                 lease.id = f"lease {next(self.serials)}"
-                job.grant = Grant(
-                    lease, tuple(self.gpus[part.uuid] for part in lease.parts), lease.parts[0].memory_mib
-                )
+                lease.used_ram_mib = task.handle.ram
+                mib = lease.parts[0].memory_mib if lease.parts else None
+                job.grant = Grant(lease, tuple(self.gpus[part.uuid] for part in lease.parts), mib)
                 self.leases[lease.id] = lease
         plan.carry_out()
         self._stirred = len(queue.lanes) > lanes or bool(plan.starts and run.more)
         for task in plan.starts:
             self._start(run, task)
         before = self.tickets.pop(run, None)
-        if queue.gpu_lanes:
+        if queue.contending_lanes:
             self.tickets[run] = replace(place.me)
         changed = [_gist(ticket) for ticket in (before, self.tickets.get(run))]
         has_news = place.changed == given.now  # The others must look again, or this run guesses their moves.
@@ -223,17 +242,17 @@ class World:
 
     def finish(self, run, task):
         task.handle.left = 0
-        self._release(run, task)
+        self.release(run, task)
         run.finished(task, self)
 
-    def _release(self, run, task):
+    def release(self, run, task):
         for lease in task.leases:
             del self.leases[lease.id]
         del run.queue.running[task]
 
     def _give_way(self):
         """Owners stop the jobs that waiters have named."""
-        lanes = (lane for run in self.tickets for lane in run.queue.gpu_lanes)
+        lanes = (lane for run in self.tickets for lane in run.queue.contending_lanes)
         for lane in [lane for lane in lanes if lane.reservation and lane.reservation.victims]:
             reservation = lane.reservation
             tasks = {task: run for run in self.places for task in run.queue.running}
@@ -254,7 +273,7 @@ class World:
             lease.stopping = self.now + work.stops_in
 
         def requeue():
-            self._release(run, task)
+            self.release(run, task)
             run.queue.add(task, self.now)
 
         self.at(self.now + work.stops_in, requeue)
@@ -264,10 +283,12 @@ def _gist(ticket):
     return ticket and [
         (
             w.requests,
+            w.ram,
             w.count,
             w.reservable,
             w.precedence,
-            w.reservation and (w.reservation.gpus, w.reservation.victims, round(w.reservation.start, 2)),
+            w.reservation
+            and (w.reservation.gpus, w.reservation.ram, w.reservation.victims, round(w.reservation.start, 2)),
         )
         for w in ticket.wants
     ]

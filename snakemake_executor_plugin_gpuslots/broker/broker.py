@@ -1,4 +1,4 @@
-"""The one path from a request to a lease, for the engine and `gpuslots run` alike."""
+"""The one path from a request to a lease."""
 
 import dataclasses
 import os
@@ -22,7 +22,7 @@ from ..ledger.other_locks import OtherLocks
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
 from ..model.job import Grant, Job, Spec
-from ..model.lease import MAX_LABEL, Lease, Part, Ticket
+from ..model.lease import Booking, Lease, Part, Ticket
 from ..model.messages import Messages
 from ..model.request import Request, resolve
 from ..model.terms import Terms
@@ -32,7 +32,8 @@ from ..planning.occupancy import GpuState, States
 from ..planning.placement import Limit, place
 from ..planning.plan import Plan, RoundInput
 from ..planning.queue import Lane, Queue, Task
-from ..planning.reasons import explain
+from ..planning.ram import Ram, book, lease_of
+from ..planning.reasons import NO_CORES, explain
 from ..planning.turns import Standing
 from ..settings.parsing import MAX_JOBS_PER_GPU
 from ..settings.table import Options
@@ -40,6 +41,7 @@ from .caps import Caps
 from .claims import claim
 from .holding import Holding
 from .line import Line
+from .ram_pool import RamPool
 from .survey import Survey
 from .waitlist import Waitlist
 
@@ -69,6 +71,7 @@ class Broker:
         self.messages = messages
         self.me = Ticket(new_id(), os.getpid(), user=user_name(os.geteuid()))
         self.caps = Caps(options, self.me, messages)
+        self.ram = RamPool(self.me, options.ram)
         self.standing = Standing(self.me)
         self.line: Line | None = None  # for a single command
         self.held: dict[Job, Holding] = {}  # until `forget`
@@ -81,6 +84,7 @@ class Broker:
         self._looked_for_waiters: object = None
         self._next_look = 0.0
         self._next_read = 0.0
+        self._has_looked = False  # for a job that encloses this run
         self._snapshot = Snapshot()  # as of our last look at the ledger for jobs without GPUs
 
     def serve(self, queue: Queue) -> None:
@@ -127,7 +131,8 @@ class Broker:
     @property
     def has_waiters(self) -> bool:
         """Tell whether any job waits for something that other runs could give back."""
-        return bool(self._queue.gpu_lanes or self.waitlist.held_back)
+        lanes = self._queue.lanes.values()
+        return bool(self.waitlist.held_back) or any(lane.gpus or lane.wait for lane in lanes)
 
     @property
     def pause(self) -> float:
@@ -153,6 +158,18 @@ class Broker:
             )
         self.caps.require(request.count)
         return replace(request, busy_mib=max(request.busy_mib, self.options.tolerated_mib))
+
+    def book_ram(self, jobs: Sequence[Job], estimates: Sequence[int]) -> Booking | None:
+        """Return the RAM that jobs should ask for which start together."""
+        if self.ram.may_be_nested and not self._has_looked:
+            with suppress(LedgerError):
+                self.ram.follow(self.snapshot())
+        self._has_looked = True
+        total_mib = self.ram.total_mib(jobs[0].spec.total_ram_mib)
+        booking = book(jobs, estimates, total_mib, self.me)
+        if booking and booking.is_oversize:
+            self.waitlist.tell_of_oversize(jobs, min(total_mib, self.ram.most_mib))
+        return booking
 
     def may_use(self, gpus: Collection[Gpu], spec: Spec) -> bool:
         """A submitted job has a pool of its own, which its request lists."""
@@ -189,7 +206,7 @@ class Broker:
                 plan = self._plan_without_ledger(free, error)
                 claimed = True
             if claimed:
-                self._record_jobs_without_gpus(plan.starts)
+                self._record_the_rest(plan)
                 self._carry_out(plan)
                 return list(plan.starts)
             time.sleep(random.SystemRandom().uniform(0, 0.01))  # both sides of a conflict may back off
@@ -242,6 +259,7 @@ class Broker:
             holding.grant.lease, parts=(part,), guessed=True, is_grown=True, since=time.monotonic()
         )
         lease = replace(lease, port=None, output_key=None, company=None, declared=None, preemptible=False)
+        lease = replace(lease, ram_mib=0, used_ram_mib=None, is_oversize=False)  # Its first lease has those.
         grant = Grant(lease, (gpu,), weight=min(1, GpuState(gpu).weight(part)))
         grown = Holding(
             grant, LeaseFile(self.ledger, lease, is_claim=False), self.options.usage_dir, self.messages
@@ -262,6 +280,14 @@ class Broker:
                 if lease.id != grant.lease.id and state.used_mib.get(lease.id, 0) > state.memory_of(part):
                     found.greedy.add(lease.label)
         return found
+
+    def others_with_ram(self, job: Job) -> list[str]:
+        """Name the jobs beside this one that hold RAM, or whose ends we have yet to deal with."""
+        own = self.held[job].grant.lease.id if job in self.held else None
+        leases = [*self.snapshot().everything, *(holding.grant.lease for holding in self.held.values())]
+        return sorted(
+            {self._in_words(lease) for lease in leases if lease.counted_ram_mib and lease.id != own}
+        )
 
     def post(self, waits: Mapping[Lane, Wait], now: float) -> None:
         self.me.waiting = self.waitlist.note(waits, now)
@@ -316,17 +342,20 @@ class Broker:
             except LedgerError as error:
                 return self._snapshot, self._plan_without_ledger(free, error)
             self._stagger(gpus, snapshot, now)
-            return snapshot, self._plan(free, snapshot, gpus, now)
-        with suppress(Refusal):  # Jobs without GPUs run where the ledger cannot be used.
+            return snapshot, self._plan(free, snapshot, gpus, self.ram.state(snapshot))
+        try:
+            self._pace()
             if any(lane.feeds for lane in self._queue.lanes.values()):  # Idle GPUs decide their order.
                 self._snapshot, gpus = self._read(gpu.uuid for gpu in self.pool)
-            elif now >= self._next_read or self.waitlist.held_back:
-                self._pace()
+            elif now >= self._next_read or self.waitlist.held_back or self._queue.contending_lanes:
                 self._next_read = now + _LOOK_SECONDS
                 self._snapshot = self.snapshot()
-        return self._snapshot, self._plan(free, self._snapshot, gpus, now)
+        except Refusal:
+            return self._snapshot, self._plan(free, Snapshot(parents=self.me.parents), {}, self._own_ram())
+        return self._snapshot, self._plan(free, self._snapshot, gpus, self.ram.state(self._snapshot))
 
-    def _plan(self, free: Mapping[str, int], snapshot: Snapshot, gpus: States, now: float) -> Plan:
+    def _plan(self, free: Mapping[str, int], snapshot: Snapshot, gpus: States, ram: Ram) -> Plan:
+        now = time.monotonic()
         self._with_others = {
             uuid
             for uuid, state in gpus.items()
@@ -338,15 +367,22 @@ class Broker:
         held_back = self.waitlist.behind_earlier_starts(snapshot, self.me.run)
         options = self.options
         given = RoundInput(
-            now, gpus, free, rivals, options.keep_for, options.stagger, held_back, options.timeout
+            now, gpus, free, rivals, options.keep_for, options.stagger, held_back, options.timeout, ram
         )
         return Plan(self._queue, self.standing, given)
 
     def _plan_without_ledger(self, free: Mapping[str, int], error: LedgerError) -> Plan:
         """CPU jobs go on, and GPU jobs wait."""
         obstacle = Wait(WaitCause.LEDGER, f"we {error.problem}", give_up_after=_LEDGER_SECONDS)
-        gpus = {gpu.uuid: GpuState(gpu, obstacle=obstacle) for gpu in self.machine.gpus}
-        return self._plan(free, Snapshot(parents=self.me.parents), gpus, time.monotonic())
+        known = self.machine.gpus if self.has_pool else ()
+        gpus = {gpu.uuid: GpuState(gpu, obstacle=obstacle) for gpu in known}
+        return self._plan(free, Snapshot(parents=self.me.parents), gpus, self._own_ram())
+
+    def _own_ram(self) -> Ram:
+        """Without a ledger, a run can still keep its own jobs within the RAM."""
+        tasks = [task for task in self._queue.running if task.ram]
+        leases = (replace(lease_of(task.ram, self.me), id=task.label) for task in tasks if task.ram)
+        return Ram().plus(*leases)
 
     def _is_rival(self, ticket: Ticket) -> bool:
         return ticket.run != self.me.run and not ticket.id.startswith(f"{self.ledger.line}.")
@@ -390,47 +426,39 @@ class Broker:
                 self._next_look = min(self._next_look, opens)
 
     def _claim(self, plan: Plan, snapshot: Snapshot) -> bool:
-        """False if somebody else got in the way."""
-        leases = {
-            job: lease
-            for task, own in plan.starts.items()
-            for job, lease in zip(task.gpu_jobs, own, strict=True)
-        }
+        """Return False if somebody else got in the way."""
+        leases = self._leases_of(plan, [task for task in plan.starts if task.contends])
         if not leases:
             return True
-        for job, lease in leases.items():
-            lease.job_id = job.id
-            lease.is_undeclared = job.spec.is_learnt
-        gpus = plan.given.gpus
-        files = claim(
-            self.ledger, list(leases.values()), snapshot, gpus, self._other_locks, self.me.user_max_gpus
-        )
-        if files is None:
-            return False
-        for job, lease in leases.items():
-            self.held[job] = Holding(
-                _grant(lease, gpus), files[lease.id], self.options.usage_dir, self.messages
-            )
-        return True
+        files = claim(self.ledger, plan, list(leases.values()), snapshot, self._other_locks)
+        for job, lease in leases.items() if files else ():
+            self._hold(job, _grant(lease, plan.given.gpus), files[lease.id])
+        return bool(files)
 
-    def _record_jobs_without_gpus(self, tasks: Iterable[Task]) -> None:
-        """Their leases book nothing. They tell others what runs, and what files it writes."""
-        jobs = (
-            job for task in tasks for job in task.jobs if not job.spec.request and not job.spec.runs_nothing
-        )
-        for job in jobs:
-            lease = Lease((), self.me.run, job.public_label[:MAX_LABEL], self.me.pid, time.monotonic())
-            lease.parents = self.me.parents
-            lease.output_key = job.spec.output_key
+    def _record_the_rest(self, plan: Plan) -> None:
+        """Jobs that book nothing need no claim. Their leases tell others what runs, and what it writes."""
+        for job, lease in self._leases_of(plan, plan.starts).items():
+            if job not in self.held and not job.spec.runs_nothing:
+                with suppress(LedgerError):  # They run where the ledger cannot be used.
+                    self._hold(job, Grant(lease, ()), LeaseFile(self.ledger, lease, is_claim=False))
+
+    def _leases_of(self, plan: Plan, tasks: Iterable[Task]) -> dict[Job, Lease]:
+        leases = {
+            job: lease for task in tasks for job, lease in zip(task.jobs, plan.starts[task], strict=True)
+        }
+        for job, lease in leases.items():
             lease.job_id = job.id
-            lease.is_undeclared = self.options.terms is Terms.RULE
-            with suppress(LedgerError):
-                file = LeaseFile(self.ledger, lease, is_claim=False)
-                self.held[job] = Holding(Grant(lease, ()), file, None, self.messages)
+            lease.parents = self.me.parents
+            lease.is_undeclared = job.spec.is_learnt if lease.parts else self.options.terms is Terms.RULE
+        return leases
+
+    def _hold(self, job: Job, grant: Grant, file: LeaseFile) -> None:
+        self.held[job] = Holding(grant, file, self.options.usage_dir, self.messages)
 
     def _carry_out(self, plan: Plan) -> None:
         """Tell the user and the other runs what we wait for."""
-        waits = {lane: explain(task, plan, _wall_clock) for lane, task in plan.blocked.items() if lane.gpus}
+        explained = {lane: explain(task, plan, _wall_clock) for lane, task in plan.blocked.items()}
+        waits = {lane: wait for lane, wait in explained.items() if lane.gpus or wait is not NO_CORES}
         plan.carry_out()
         self.post(waits, plan.given.now)
 

@@ -2,36 +2,38 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from itertools import chain
 
 from ..ledger.lease import LeaseFile
 from ..ledger.ledger import Ledger, Snapshot
 from ..ledger.other_locks import OtherLocks
 from ..model.gpu import ANY_OUTSIDER
-from ..model.lease import Lease
+from ..model.lease import Lease, Ticket
 from ..model.request import Request
 from ..planning.occupancy import UNSEEN, States
+from ..planning.plan import Plan
 from ..processes.environment import free_port
+from .ram_pool import leases_of_pool
 
 
 def claim(
-    ledger: Ledger,
-    leases: Sequence[Lease],
-    before: Snapshot,
-    gpus: States,
-    other_locks: OtherLocks | None,
-    user_max_gpus: int | None,
-) -> dict[str, LeaseFile] | None:
-    """Each lease's file, by its id, or None if someone else got in the way of any."""
+    ledger: Ledger, plan: Plan, leases: Sequence[Lease], before: Snapshot, other_locks: OtherLocks | None
+) -> dict[str, LeaseFile]:
+    """Return each lease's file by its id, or nothing if someone else got in the way of any."""
+    gpus = plan.given.gpus
+    on_gpus = [lease for lease in leases if lease.parts]
     with ExitStack() as undo:
         files = _publish(ledger, leases, before, undo)
         after = ledger.read([state.gpu for state in gpus.values() if state.gpu.name != UNSEEN])
-        if not _still_fit(leases, before, after, gpus) or _breaks_cap(leases[0].user, after, user_max_gpus):
-            return None
-        needs_other_locks = other_locks and not before.parents  # an enclosing lease has them already
-        if needs_other_locks and other_locks and not _take_all(other_locks, leases, files, gpus):
-            return None
+        if not (_still_fit(leases, before, after, gpus) and _ram_still_fits(plan, before, after)):
+            return {}
+        if on_gpus and _breaks_cap(plan.board.me, after):
+            return {}
+        needs_other_locks = other_locks and not before.parents  # An enclosing lease has them already.
+        if needs_other_locks and other_locks and not _take_all(other_locks, on_gpus, files, gpus):
+            return {}
         if not all(file.confirm() for file in files.values()):
-            return None
+            return {}
         undo.pop_all()
     return files
 
@@ -42,8 +44,7 @@ def _publish(
     ports = {lease.port for lease in before.everything}
     files = {}
     for lease in leases:
-        lease.parents = before.parents
-        lease.port = free_port(ports)
+        lease.port = free_port(ports) if lease.parts else None
         ports.add(lease.port)
         file = LeaseFile(ledger, lease)  # which gives the lease its id
         files[lease.id] = file
@@ -51,9 +52,20 @@ def _publish(
     return files
 
 
-def _breaks_cap(user: str, snapshot: Snapshot, most: int | None) -> bool:
-    held = {part.uuid for lease in snapshot.leases if lease.user == user for part in lease.parts}
-    return most is not None and len(held) > most
+def _breaks_cap(me: Ticket, snapshot: Snapshot) -> bool:
+    held = {part.uuid for lease in snapshot.leases if lease.user == me.user for part in lease.parts}
+    return me.user_max_gpus is not None and len(held) > me.user_max_gpus
+
+
+def _ram_still_fits(plan: Plan, before: Snapshot, after: Snapshot) -> bool:
+    me = plan.board.me
+    known = {lease.id for lease in [*before.everything, *chain(*plan.starts.values())]}
+    ram = plan.given.ram.plus(*(own for own in leases_of_pool(after, me.ram_pool) if own.id not in known))
+    for task, leases in plan.starts.items():
+        if not ram.fits(task.ram, me):
+            return False
+        ram = ram.plus(*leases)
+    return True
 
 
 def _take_all(
@@ -77,7 +89,7 @@ def _still_fit(leases: Sequence[Lease], before: Snapshot, after: Snapshot, gpus:
 
 def _clash(mine: Lease, other: Lease) -> bool:
     writes_the_same_files = mine.output_key is not None and other.output_key == mine.output_key
-    return other.port == mine.port or writes_the_same_files
+    return (mine.port is not None and other.port == mine.port) or writes_the_same_files
 
 
 def _fits(mine: Lease, others: Sequence[Lease], gpus: States) -> bool:

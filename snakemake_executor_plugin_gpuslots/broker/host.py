@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
 
+from ..model.lease import RamBound
 from ..model.text import MIB
 from ..processes import procfs
 
@@ -16,11 +17,6 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _RESERVE = 0.05
 _LEAST_RESERVE_MIB = 512
 _MOST_RESERVE_MIB = 8192
-
-
-class Bound(NamedTuple):
-    mib: int
-    source: str  # in words
 
 
 @cache
@@ -36,18 +32,23 @@ def available_mib() -> int:
 
 
 @cache
-def own_bound() -> Bound | None:
+def own_bound() -> RamBound | None:
     """Return the limit of our cgroup or our Slurm allocation, if that is below the machine's RAM."""
     limits = _cgroup_values("memory", ("memory.max", "memory.high", "memory.limit_in_bytes"))
-    bounds = [Bound(int(words[0]) // MIB, "its cgroup") for words in limits if words[0].isdecimal()]
-    bounds += [Bound(mib, "its Slurm allocation") for mib in _slurm_mib()]
-    return min((bound for bound in bounds if bound.mib < machine_mib()), default=None)
+    bounds = [
+        # Each container sees its cgroup under the same path, but the folder's inode tells them apart.
+        RamBound(int(words[0]) // MIB, f"cgroup {folder.stat().st_ino}")
+        for folder, words in limits
+        if words[0].isdecimal()
+    ]
+    bounds += [RamBound(mib, f"Slurm job {os.getenv('SLURM_JOB_ID', '')}".strip()) for mib in _slurm_mib()]
+    return min((own for own in bounds if own.mib < machine_mib()), key=attrgetter("mib"), default=None)
 
 
 @cache
 def cores() -> int:
     quotas = _cgroup_values("cpu", ("cpu.max",))
-    allowed = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdecimal()]
+    allowed = [math.ceil(int(quota) / int(period)) for _, (quota, period) in quotas if quota.isdecimal()]
     return min([len(os.sched_getaffinity(0)), *allowed])
 
 
@@ -59,8 +60,8 @@ def _meminfo(field: str) -> int:
     return (procfs.number_in("meminfo", field) or 0) // 1024
 
 
-def _cgroup_values(controller: str, names: tuple[str, ...]) -> Iterator[list[str]]:
-    """Yield the words of these files, in our cgroup and in each one above it."""
+def _cgroup_values(controller: str, names: tuple[str, ...]) -> Iterator[tuple[Path, list[str]]]:
+    """Yield the folder and the words of each of these files, in our cgroup and in all above it."""
     entries = [line.split(":", 2) for line in os.fsdecode(procfs.read("self/cgroup")).splitlines()]
     # A machine may have both versions of cgroups. A controller that the first lists is not in the second.
     paths = [(_CGROUPS / controller, path) for _, listed, path in entries if controller in listed.split(",")]
@@ -69,7 +70,7 @@ def _cgroup_values(controller: str, names: tuple[str, ...]) -> Iterator[list[str
         own = Path(path.lstrip("/"))
         for file in (root / folder / name for folder in (own, *own.parents) for name in names):
             with suppress(OSError):
-                yield file.read_text().split()
+                yield file.parent, file.read_text().split()
 
 
 def _slurm_mib() -> Iterator[int]:

@@ -65,6 +65,7 @@ class Line:
         me.since = self._broker.standing.asked or now
         me.served = ahead.served
         me.looked = now
+        me.ram_pool = ahead.ram_pool
         me.user_max_gpus = ahead.user_max_gpus
         cause, me.line_reason = _why_the_first_waits(ahead)
         self._broker.post({self._task.lane: Wait(cause, f"{me.line_reason}; {_IN_LINE}")}, now)
@@ -80,8 +81,9 @@ class Line:
 def _key(task: Task, broker: "Broker") -> str:
     """Commands with the same key could start in just the same cases."""
     options = broker.options
-    alike = [replace(request, declared=None) for request in task.requests], task.seconds, broker.me.parents
-    settings = options.lock_pattern, options.stagger, options.max_gpus
+    me = broker.me
+    alike = [replace(request, declared=None) for request in task.requests], task.seconds, task.ram
+    settings = options.lock_pattern, options.stagger, options.max_gpus, me.parents, me.ram_pool, me.ram_bound
     return hashlib.sha256(ascii((alike, settings)).encode()).hexdigest()[:16]
 
 

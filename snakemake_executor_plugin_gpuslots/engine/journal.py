@@ -59,6 +59,7 @@ class Journal:
             host=os.uname().nodename,
             terms=broker.options.terms,
             rules=self.rules,
+            ram_mib=broker.ram.most_mib,
             end_files=self.end_files,
         )
         self._append(Entry(broker.me.run, begin=self.run))

@@ -8,9 +8,10 @@ from ..broker.broker import Broker
 from ..estimates.estimator import Estimates
 from ..estimates.forecast import Forecast
 from ..estimates.observations import Observation
+from ..model.failure import Failure
 from ..model.job import Job, Outcome
 from ..planning.queue import Queue, Task
-from ..planning.ranking import appraise
+from ..planning.ranking import appraise, ram_estimates
 from .allowance import Allowance
 from .attempt import Attempt
 from .journal import Journal
@@ -38,6 +39,7 @@ class Progress:
         self._has_news = False
         self._is_urgent = False  # the next round must not go ahead without a refresh
         self._last_boost = _FIRST_BOOST
+        self._ram_pool: str | None = None  # This is the pool that the waiting tasks' bookings were made for.
         # Both go over all the jobs that are left. Only the first helps them to end sooner.
         self._for_ordering = Allowance(part=0.02)
         self._for_time_left = Allowance(part=0.002)
@@ -56,7 +58,8 @@ class Progress:
     def learn(self, outcome: Outcome) -> None:
         self.forecast.estimates.learn(outcome, self._journal.run)
         self._has_news = True
-        self._is_urgent |= outcome.out_of_memory  # or the next jobs would get the same wrong share
+        # Otherwise the next jobs would start on the same wrong estimate.
+        self._is_urgent |= outcome.out_of_memory or outcome.cause == Failure.OUT_OF_RAM
 
     def enqueue(self, tasks: Sequence[Task], capacity: Mapping[str, int]) -> None:
         for task in tasks:
@@ -77,7 +80,9 @@ class Progress:
         self.follow_setbacks()
 
     def follow_setbacks(self) -> None:
-        if self._reruns.have_news(time.monotonic()):
+        pool_before = self._ram_pool
+        self._ram_pool = self._broker.me.ram_pool
+        if self._reruns.have_news(time.monotonic()) or self._ram_pool != pool_before:
             self._reconsider()
 
     def boost(self, jobs: Iterable[Job]) -> list[Job]:
@@ -141,6 +146,7 @@ class Progress:
         if boost := max(job.boost for job in task.jobs):
             task.rank = task.rank._replace(priority=boost)
         task.requests = self._reruns.adapt(task, appraise(task, self.forecast))
+        task.ram = self._broker.book_ram(task.jobs, ram_estimates(task, self.forecast))
 
     def _pass_boosts_back(self) -> None:
         """To all that the prioritized jobs need."""

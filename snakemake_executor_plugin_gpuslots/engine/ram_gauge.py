@@ -33,7 +33,8 @@ class RamGauge:
             if is_due and watch.lease.supervisor_pid and self._for_resident.is_left():
                 watch.ram_looked = now
                 with self._for_resident.spending():
-                    sizes = {pid: _resident_kib(pid) for pid in _processes(watch, watch.lease.supervisor_pid)}
+                    tree = procfs.with_descendants(procfs.children(watch.lease.supervisor_pid))
+                    sizes = {pid: _resident_kib(pid) for pid in tree}
                 watch.note_ram(self._mib(watch, sizes, watches))
 
     def _mib(self, watch: Watch, sizes: dict[int, int], watches: Sequence[Watch]) -> int:
@@ -52,15 +53,6 @@ class RamGauge:
                     sum(_kib(f"{pid}/smaps_rollup", _PROPORTIONAL) for pid in sizes) // 1024
                 )
         return min(most, max(least, watch.proportional_mib))
-
-
-def _processes(watch: Watch, supervisor: int) -> list[int]:
-    """A nested job counts once: with this job if it books from that job's RAM, and otherwise by itself."""
-    tree = procfs.children(supervisor)
-    for pid in tree:
-        if watch.lease.is_ram_pool or not procfs.is_supervisor(pid):
-            tree += procfs.children(pid)
-    return tree
 
 
 def _resident_kib(pid: int) -> int:

@@ -1,4 +1,4 @@
-"""The one place that decides what follows a GPU job's failure."""
+"""The one place that decides what follows a job's failure."""
 
 import time
 from collections.abc import Collection
@@ -67,6 +67,8 @@ class Reruns:
         job = attempt.job
         outcome = attempt.outcome
         is_settled = job.setbacks.reruns_for_free or job.spec.starts_once
+        if outcome.cause is Failure.OUT_OF_RAM and not is_settled:
+            return self._of_ram(job, outcome)
         if is_settled or outcome.cause not in _OWN_FAULTS or not attempt.grant or not attempt.watch:
             return Verdict(job.setbacks)
         verdict = self._of_hardware(job, attempt.grant, outcome)
@@ -184,6 +186,18 @@ class Reruns:
             )
         setbacks = job.setbacks._replace(was_moved=True, reruns_for_free=True)
         return Verdict(setbacks, f"will run again on another GPU. {why}")
+
+    def _of_ram(self, job: Job, outcome: Outcome) -> Verdict:
+        """The kernel has killed it. If other jobs had RAM then, more room for it may help."""
+        others = []
+        with suppress(Refusal):
+            others = self._broker.others_with_ram(job)
+        if job.setbacks.least_ram_mib or not others:
+            return Verdict(job.setbacks)
+        setbacks = job.setbacks.with_more_ram(outcome)._replace(reruns_for_free=True)
+        return Verdict(
+            setbacks, f"ran out of RAM beside {some_of(others)}, and will run again with more booked."
+        )
 
     def _of_memory(self, job: Job, grant: Grant, outcome: Outcome, watch: Watch) -> Verdict:
         setbacks = job.setbacks

@@ -83,16 +83,16 @@ class RuleEstimates:
 
     def ram_mib(self, job: Described) -> int:
         """Return the most RAM that jobs like this one have taken, or else that any of the rule's has."""
-        if self._most_ram_mib < LEAST_RAM_MIB:
+        if self.most_ram_mib < LEAST_RAM_MIB:
             return 0
         outcome = self.from_long_ago(job)
         mib = (
-            max(self._ram_peaks.most(job) or 0, (outcome and outcome.peak_ram_mib) or 0) or self._most_ram_mib
+            max(self._ram_peaks.most(job) or 0, (outcome and outcome.peak_ram_mib) or 0) or self.most_ram_mib
         )
         return round(mib * _RAM_HEADROOM) if mib >= LEAST_RAM_MIB else 0
 
     @cached_property
-    def _most_ram_mib(self) -> int:
+    def most_ram_mib(self) -> int:
         return max((own.job.peak_ram_mib or 0 for own in [*self._observations, *self._running]), default=0)
 
     @cached_property

@@ -74,11 +74,12 @@ def _of_another_version(data: bytes) -> Lease | None:
 
 def _is_sound(want: Want) -> bool:
     requests = [*want.requests, *(want.reservable or ())]
-    return bool(want.requests) and all(0 < own.count <= len(own.gpus) <= _MAX_GPUS for own in requests)
+    asks = bool(want.requests or want.ram)
+    return asks and all(0 < own.count <= len(own.gpus) <= _MAX_GPUS for own in requests)
 
 
 def _placements(want: Want) -> int:
-    return max(want.count, 1) * len(want.requests + (want.reservable or ()))
+    return max(want.count, 1) * max(1, len(want.requests + (want.reservable or ())))
 
 
 def unknown_holder(label: str, uuids: list[str]) -> Lease:

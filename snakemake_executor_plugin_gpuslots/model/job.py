@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from .failure import Failure
 from .gpu import Gpu
-from .lease import Lease
+from .lease import LEAST_RAM_MIB, Lease
 from .request import Request
 from .stored import Bytes, Real, Whole
 from .terms import Terms
@@ -179,6 +179,11 @@ class Setbacks(NamedTuple):
     gpu_variables: GpuVariables = ()  # those that it had when it chose other GPUs
     runs_as_declared: bool = False  # What its rule's other jobs use does not suit it.
 
+    def with_more_ram(self, killed: Outcome) -> "Setbacks":
+        """The job was still growing when the kernel killed it, so it books twice as much."""
+        mib = max(killed.booked_ram_mib or 0, killed.peak_ram_mib or 0, LEAST_RAM_MIB)
+        return self._replace(least_ram_mib=2 * mib)
+
 
 _ASKS_NOTHING = Spec()
 _NO_SETBACKS = Setbacks()
@@ -204,6 +209,7 @@ class Job:
     starts: int = 0
     retries_spent: int = 0
     boost: int = 0  # the priority that `gpuslots prioritize` gave it
+    ram_mib: int = 0  # what it books when it starts
     setbacks: Setbacks = _NO_SETBACKS
 
     def __post_init__(self) -> None:

@@ -44,8 +44,10 @@ class Lease(Struct, rename={"parts": "cards"}):
     is_undeclared: bool = False  # Its rule declares no GPU.
     is_grown: bool = False  # It covers a GPU that a running job has taken by itself.
     ram_mib: Whole = 0  # the RAM that it books
-    declared_ram_mib: Whole | None = None  # If that is more than there is, it runs alone in its run.
-    ram_pool: str | None = None  # the enclosing lease from whose RAM it books
+    declared_ram_mib: Whole | None = None  # This bounds the runs inside its job.
+    is_oversize: bool = False  # Its job has declared more RAM than there is.
+    ram_pool: str | None = None  # It books from the RAM of the enclosing lease that has this id.
+    ram_bound: str | None = None  # This is the name of its run's `RamBound`.
     job_id: Whole | None = None  # of a submitted job
     preemptible: bool = False
     group: str | None = None  # the same for a run's leases whose jobs a pipe joins, which stop together
@@ -80,11 +82,6 @@ class Lease(Struct, rename={"parts": "cards"}):
         used = self.used_ram_mib or 0
         return max(self.ram_mib, used if self.ram_mib or used >= LEAST_RAM_MIB else 0)
 
-    @property
-    def is_ram_pool(self) -> bool:
-        """Tell whether the runs inside its job book from its RAM, and not from the machine's."""
-        return bool(self.parts or self.declared_ram_mib)
-
     def may_hang(self, now: float) -> bool:
         return self.quiet_since is not None and now - self.quiet_since >= HANG_SECONDS
 
@@ -92,17 +89,33 @@ class Lease(Struct, rename={"parts": "cards"}):
         return next(part for part in self.parts if part.uuid == uuid)
 
 
+class Booking(Struct, frozen=True, omit_defaults=True):
+    """The RAM that a job asks for, or that the jobs ask for which must start together."""
+
+    mib: Whole
+    total_mib: Whole | None  # By their settings, all jobs may book this much together. None is no limit.
+    is_oversize: bool = False  # They have declared more than there is, so `mib` is only an estimate.
+
+
+class RamBound(Struct, frozen=True):
+    """The limit of a cgroup or a Slurm allocation. All the jobs inside it share it."""
+
+    mib: Whole
+    name: str
+
+
 class Reservation(Struct, frozen=True, omit_defaults=True):
-    """GPUs that are left idle as they drain, so that small jobs cannot pass a large one for ever."""
+    """GPUs or RAM that are left idle as they drain, so that small jobs cannot pass a large one for ever."""
 
     label: str  # This names the job that they are reserved for.
-    gpus: tuple[str, ...]  # There are none while the job reserves only cores.
+    gpus: tuple[str, ...]  # There are none while the job reserves only cores or RAM.
     since: Real
     start: Real  # The job cannot start sooner, as far as anyone knows.
     until: Real  # The job gives up at this time, unless it has started.
     lead: Real = 0  # The GPUs close to jobs of unknown length this many seconds before `start`.
     is_open_ended: bool = False  # Whether it waits for a job whose end is unknown.
     victims: tuple[str, ...] = ()  # The leases with these ids must give way.
+    ram: Booking | None = None
 
     @property
     def closes(self) -> float:
@@ -117,7 +130,7 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
 
 
 class Want(Struct, frozen=True, omit_defaults=True):
-    """Waiting jobs of one kind that have all they need but GPUs."""
+    """Waiting jobs of one kind that have all they need but GPUs or RAM."""
 
     requests: tuple[Request, ...]  # There is one for each of the jobs that must start together.
     count: Whole = 1  # The run could start this many such jobs.
@@ -125,6 +138,7 @@ class Want(Struct, frozen=True, omit_defaults=True):
     reservable: tuple[Request, ...] | None = None  # The requests without the GPUs that it has given up on.
     reservation: Reservation | None = None
     precedence: Real | None = None  # Since when the first of them has been overdue or had a reservation.
+    ram: Booking | None = None
 
 
 class Waiting(Struct, frozen=True):
@@ -151,6 +165,8 @@ class Ticket(Struct):
     looked: Real = 0  # When the run last read the ledger.
     user_max_gpus: Whole | None = None  # All of its user's runs together may hold this many GPUs.
     line_reason: str | None = None  # If this command is behind others in a line, why the first of them waits.
+    ram_pool: str | None = None  # This is as in its leases.
+    ram_bound: RamBound | None = None
     # These are not stored.
     id: str = ""
     uid: int = -1

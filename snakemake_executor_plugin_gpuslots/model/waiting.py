@@ -21,12 +21,9 @@ class WaitCause(StrEnum):
     LEDGER = "ledger"
     GIVING_WAY = "giving_way"
 
-    @property
-    def times_out(self) -> bool:
-        """Not where the run itself is the cause, nor where to give up would have stopped a job in vain."""
-        own = (WaitCause.CORES, WaitCause.OWN, WaitCause.LIMIT, WaitCause.STAGGER)
-        return self not in (*own, WaitCause.GIVING_WAY)
 
+# A wait does not time out if the run itself is its cause, or if a job has been stopped for its sake.
+_PATIENT = (WaitCause.CORES, WaitCause.OWN, WaitCause.LIMIT, WaitCause.STAGGER, WaitCause.GIVING_WAY)
 
 SUMMARIES: dict[str, str] = {
     WaitCause.CORES: "no free core or other resource",
@@ -72,6 +69,7 @@ class Wait(NamedTuple):
     blame: tuple[tuple[Blocker, float], ...] = ()  # each with its part of the whole, for the report
     text_for_others: str | None = None  # where `text` speaks of "this run"
     give_up_after: float | None = None  # seconds, after which the job fails whatever its timeout
+    is_own: bool = False  # The ends of the run's own jobs would settle this wait for RAM.
 
     @classmethod
     def naming_our_run(
@@ -79,6 +77,10 @@ class Wait(NamedTuple):
     ) -> "Wait":
         """`text` is given what its reader would call the run."""
         return cls(cause, text(THIS_RUN), blame, text("its own run"))
+
+    @property
+    def times_out(self) -> bool:
+        return self.cause not in _PATIENT and not self.is_own
 
     def is_like(self, other: "Wait") -> bool:
         return self.cause is other.cause and self.give_up_after == other.give_up_after

@@ -58,6 +58,7 @@ class Runner(CommandFrontEnd):
 
     def __init__(self, store: Store, broker: Broker, starts_jobs: bool = True) -> None:
         broker.me.run = run_id(store.folder)
+        broker.ram.detach()
         super().__init__(broker, History(store.folder, broker.messages), _MOST_JOBS)
         self.store = store
         self.jobs: dict[int, Job] = {}  # by id

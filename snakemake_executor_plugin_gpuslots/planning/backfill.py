@@ -17,15 +17,18 @@ def backfillers(
     The caller must try to start each task before it asks for the next.
     """
     lane = blocked.lane
-    while lane.least_mib <= _room(blocked, board, seconds=0) and cores.might_fit(lane.least_needs):
+    while _might_fit(blocked, board, cores):
         gaps = _with_gaps(board, cores)
         # Tasks that fit into the same gaps find the same room, so it is worked out once for all of them.
         rooms: dict[tuple[bool, ...], float] = {}
+        ram_rooms: dict[tuple[bool, ...], float] = {}
         for task in tasks:
             fits_in = tuple(gap.admits(task.seconds, board.now) for gap in gaps)
             if fits_in not in rooms:
                 rooms[fits_in] = _room(task, board, task.seconds)
-            if task.mib > rooms[fits_in] or not cores.fit(task):
+                ram_rooms[fits_in] = _ram_room(task, board, task.seconds)
+            lacks_ram = task.ram and task.ram.mib > ram_rooms[fits_in]
+            if lacks_ram or task.mib > rooms[fits_in] or not cores.fit(task):
                 continue
             yield task
             if task in started or gaps != _with_gaps(board, cores):
@@ -37,10 +40,24 @@ def backfillers(
             return
 
 
+def _might_fit(blocked: Task, board: Board, cores: Cores) -> bool:
+    """Tell whether the least that any task of the lane needs is there, for a task that takes no time."""
+    lane = blocked.lane
+    return (
+        cores.might_fit(lane.least_needs)
+        and lane.least_mib <= _room(blocked, board, seconds=0)
+        and lane.least_ram_mib <= _ram_room(blocked, board, seconds=0)
+    )
+
+
 def _with_gaps(board: Board, cores: Cores) -> set[Reservation]:
-    """Return the reservations whose GPUs or cores a short job could still use."""
-    reserved = [*board.reserved.values(), *cores.reserved]
+    """Return the reservations whose GPUs, RAM or cores a short job could still use."""
+    reserved = [*board.reserved.values(), *board.reserved_ram.items(), *cores.reserved]
     return {reservation for reservation, _ in reserved if reservation.closes > board.now}
+
+
+def _ram_room(task: Task, board: Board, seconds: float | None) -> float:
+    return board.ram_open_to(seconds).room_for(task.ram, board.me) if task.ram else 0
 
 
 def _room(task: Task, board: Board, seconds: float | None) -> float:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..model.lease import Lease, Reservation, Ticket
+from ..model.lease import Booking, Lease, Reservation, Ticket
 from ..model.request import Request
 from .backoff import probable_end
 from .occupancy import GpuState, States
 from .placement import Limit, place
+from .ram import Ram, lease_of
 
 Requests = tuple[Request, ...]  # There is one for each of the jobs that must start together.
 Awaited = dict[str, list[Lease]]  # Each of these GPUs has the leases that must end first.
@@ -21,20 +22,39 @@ class Reserved(NamedTuple):
 
 
 class Board:
-    """A scratch copy of the GPUs' states, on which a round plays our rivals' moves and our own."""
+    """A scratch copy of the GPUs and the RAM, on which a round plays our rivals' moves and our own."""
 
-    def __init__(self, gpus: States, me: Ticket, now: float) -> None:
+    def __init__(self, gpus: States, ram: Ram, me: Ticket, now: float) -> None:
         self.gpus = dict(gpus)
+        self.ram = ram
         self.me = me
         self.now = now
         self.reserved: dict[str, Reserved] = {}
+        self.reserved_ram: dict[Reservation, Lease] = {}  # Each has a lease that stands for its booking.
 
     def open_to(self, run: Ticket, seconds: float | None) -> States:
         """Return the GPUs on which the run may start a job of this length now, if it fits."""
         return {uuid: state for uuid, state in self.gpus.items() if self._is_open(state, run, seconds)}
 
-    def find(self, requests: Requests, run: Ticket, seconds: float | None = None) -> list[Lease] | None:
-        return place(requests, self.open_to(run, seconds), run, self.limits(run))
+    def ram_open_to(self, seconds: float | None) -> Ram:
+        """Return the RAM as a job of this length finds it, with the reservations that keep it out."""
+        closed = (lease for own, lease in self.reserved_ram.items() if not own.admits(seconds, self.now))
+        return self.ram.plus(*closed)
+
+    def has_ram(self, booking: Booking | None, run: Ticket, seconds: float | None) -> bool:
+        return not booking or run.ram_pool != self.me.ram_pool or self.ram_open_to(seconds).fits(booking, run)
+
+    def find(
+        self, requests: Requests, run: Ticket, seconds: float | None = None, ram: Booking | None = None
+    ) -> list[Lease] | None:
+        """Return a lease for each of the requests, or None unless they and the RAM all fit now."""
+        if not self.has_ram(ram, run, seconds):
+            return None
+        return place(requests, self.open_to(run, seconds), run, self.limits(run)) if requests else []
+
+    def book(self, booking: Booking | None, run: Ticket) -> None:
+        if booking and run.ram_pool == self.me.ram_pool:
+            self.ram = self.ram.plus(replace(lease_of(booking, run), since=self.now))
 
     def take(self, leases: Sequence[Lease], opens: float = 0) -> None:
         """Put new leases on their GPUs. No further job of ours starts there before `opens`."""
@@ -46,11 +66,16 @@ class Board:
                 self.gpus |= {uuid: self.gpus[uuid].plus(lease) for uuid in state.gpu.siblings}
 
     def reserve(self, reservation: Reservation, run: Ticket) -> None:
-        """Reserve for the run those of the reservation's GPUs that are not reserved yet."""
+        """Reserve for the run the reservation's RAM, and those of its GPUs that are not reserved yet."""
         uuids = self.gpus.keys() & reservation.gpus
         self.reserved = dict.fromkeys(uuids, Reserved(reservation, run)) | self.reserved
+        if reservation.ram and run.ram_pool == self.me.ram_pool:
+            self.reserved_ram[reservation] = replace(
+                lease_of(reservation.ram, run, reservation.label), stuck=True
+            )
 
     def unreserve(self, reservation: Reservation) -> None:
+        self.reserved_ram.pop(reservation, None)
         self.reserved = {
             uuid: own for uuid, own in self.reserved.items() if own.reservation is not reservation
         }
@@ -61,8 +86,9 @@ class Board:
             uuid: state.only(lease for lease in state.leases if lease.id not in leases)
             for uuid, state in self.gpus.items()
         }
-        board = Board(gpus, self.me, self.now)
+        board = Board(gpus, self.ram.without(leases), self.me, self.now)
         board.reserved = self.reserved
+        board.reserved_ram = self.reserved_ram
         return board
 
     def soonest(
@@ -76,6 +102,8 @@ class Board:
 
         Free GPUs come first, and then the `preferred`: a job that kept changing its mind would never start.
         """
+        if not requests:
+            return {}
         wanted = {uuid for request in requests for uuid in request.gpus}
         awaited = {
             uuid: self._in_the_way(state, requests, run, lasting)
@@ -99,7 +127,7 @@ class Board:
         return any(uuid in self.gpus and self.gpus[uuid].has_room for uuid in uuids)
 
     def attainable(self, requests: Requests, lasting: Container[Hashable]) -> Requests | None:
-        """Narrow our requests to the GPUs that some job's end would give us. Return None if too few are left."""
+        """Narrow our requests to the GPUs that some job's end would give us, unless too few are left."""
 
         def could_have(uuid: str, request: Request) -> bool:
             state = self.gpus[uuid]

@@ -9,16 +9,19 @@ from msgspec.structs import replace
 
 from ..model.lease import MAX_LABEL, Lease, Reservation, Ticket, Want
 from .backfill import backfillers
+from .backoff import Holder
 from .board import Awaited, Board, Requests
 from .cores import Cores
 from .occupancy import States
 from .preemption import Preemption, Room, still_named
 from .queue import Lane, Queue, Task
+from .ram import Ram
 from .turns import Standing, Turns
 
 # Every rival plays our ticket through in each of its rounds, so a ticket must be short.
 MAX_KINDS = 8  # A ticket lists at most this many lanes.
 MAX_WANTS = 16  # It counts at most this many jobs in all of them together.
+NO_RAM = Ram()
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class RoundInput:
     stagger: float = 0
     held_back: Collection[Task] = ()  # These tasks must not start in this round.
     timeout: float | None = None  # This applies to the jobs that have no timeout of their own.
+    ram: Ram = NO_RAM
 
 
 class Plan:
@@ -43,16 +47,17 @@ class Plan:
 
     def __init__(self, queue: Queue, standing: Standing, given: RoundInput) -> None:
         self.given = given
-        self.starts: dict[Task, list[Lease]] = {}  # A task that starts has a lease for each GPU job.
+        self.starts: dict[Task, list[Lease]] = {}  # A task that starts has a lease for each job.
         self.blocked: dict[Lane, Task] = {}  # The first task of each lane that must wait.
         self.rooms: dict[Lane, Room] = {}  # The room that preemptible jobs are making for a blocked task.
         self.silent: dict[Lane, list[Lease]] = {}  # These jobs would give way, if their runs answered.
-        self.board = Board(given.gpus, standing.me, given.now)
+        self.short_of_ram: dict[Lane, Ram] = {}  # The RAM as a blocked task found it, if that was too little.
+        self.board = Board(given.gpus, given.ram, standing.me, given.now)
         self.cores = Cores(given.free, queue.running, given.now)
         self._queue = queue
         self._standing = standing
         self._me = standing.me
-        self._lanes = queue.gpu_lanes
+        self._lanes = queue.contending_lanes
         self._reservations: dict[Lane, Reservation] = {}
         self._wants: dict[Lane, Want] = {}
         if self._lanes:
@@ -66,14 +71,15 @@ class Plan:
         now = self.given.now
         for task, leases in self.starts.items():
             self._queue.start(task, now)
-            self._standing.granted(leases, now)
+            if task.contends:
+                self._standing.granted(leases, now)
         for lane in self._lanes:
             lane.reservation = self._reservations.get(lane)
             lane.reserver = self.blocked[lane] if lane.reservation else None
         self._standing.named = still_named(self._standing.named, self.rooms.values(), now)
         self._me.wants = self._counted_wants()
         self._me.looked = now
-        if not self._queue.gpu_lanes:
+        if not self._queue.contending_lanes:
             self._standing.leave()
         for lane in self.blocked:
             if lane not in self._wants:
@@ -84,6 +90,7 @@ class Plan:
     def _look_around(self) -> None:
         given = self.given
         leases = {lease.id: lease for state in given.gpus.values() for lease in state.leases}
+        leases |= {lease.id: lease for lease in given.ram.leases}
         for lease in self._standing.observe(leases.values(), given.rivals, given.now):
             self._queue.note_rivals_start(lease, self._me.user, len(given.gpus))
         for lane in self._lanes:
@@ -103,7 +110,7 @@ class Plan:
         """Try the tasks of all lanes in one order. Each lane is sorted already, so they are only merged."""
         heap: list[tuple[tuple[float, ...], int, Task, Iterator[Task]]] = []
         has_idle_gpu = any(state.idle and not state.obstacle for state in self.given.gpus.values())
-        gpus_starve = has_idle_gpu and not self._lanes
+        gpus_starve = has_idle_gpu and not self._queue.gpu_lanes
 
         def offer_next(lane_number: int, tasks: Iterator[Task]) -> None:
             if task := next(tasks, None):
@@ -115,7 +122,7 @@ class Plan:
             _, lane_number, task, tasks = heapq.heappop(heap)
             if not self._start(task) and task.lane not in self.blocked:
                 self.blocked[task.lane] = task
-                if task.requests:
+                if task.contends:
                     self._wait(task)
             offer_next(lane_number, tasks)
 
@@ -137,20 +144,14 @@ class Plan:
             self.board.unreserve(task.reservation)
         if not self.cores.fit(task):
             return False
-        leases = self._find(task) if task.requests else []
-        if leases is None:
+        on_gpus = self._find(task) if task.contends else []
+        if on_gpus is None:
             return False
-        now = self.given.now
-        for job, lease in zip(task.gpu_jobs, leases, strict=True):
-            lease.label = job.public_label[:MAX_LABEL]
-            lease.output_key = job.spec.output_key
-            lease.preemptible = task.preemptible
-            lease.group = f"{now} {len(self.starts)}" if leases[1:] else None
-            lease.asked = task.lane.since
-            lease.ends = None if task.seconds is None else now + task.seconds
-        if leases:
-            self.board.take(leases, now + self.given.stagger)
-            uuids = [part.uuid for lease in leases for part in lease.parts]
+        leases = self._leases_for(task, on_gpus)
+        if task.contends:
+            self.board.take(on_gpus, self.given.now + self.given.stagger)
+            self.board.book(task.ram, self._me)
+            uuids = [part.uuid for lease in on_gpus for part in lease.parts]
             self._turns.served(self._me, task.requests, uuids)
         self.cores.take(task)
         self.starts[task] = leases
@@ -158,32 +159,59 @@ class Plan:
 
     def _find(self, task: Task) -> list[Lease] | None:
         # A task that cannot start anyway must not make rivals move before our next task has had its turn.
-        found = self.board.find(task.requests, self._me, task.seconds)
-        if found and self.given.rivals:
+        found = self.board.find(task.requests, self._me, task.seconds, task.ram)
+        if found is not None and self.given.rivals:
             self._turns.serve_those_ahead(task.precedence)
-            return self.board.find(task.requests, self._me, task.seconds)
+            return self.board.find(task.requests, self._me, task.seconds, task.ram)
         return found
+
+    def _leases_for(self, task: Task, on_gpus: list[Lease]) -> list[Lease]:
+        """Return a complete lease for each of the task's jobs, with GPUs or without."""
+        me = self._me
+        now = self.given.now
+        placed = dict(zip(task.gpu_jobs, on_gpus, strict=True))
+        leases = [placed.get(job) or Lease((), me.run, "", me.pid, now, user=me.user) for job in task.jobs]
+        for job, lease in zip(task.jobs, leases, strict=True):
+            lease.label = job.public_label[:MAX_LABEL]
+            lease.output_key = job.spec.output_key
+            lease.preemptible = task.preemptible
+            lease.group = f"{now} {len(self.starts)}" if leases[1:] else None
+            lease.asked = task.lane.since
+            lease.ends = None if task.seconds is None else now + task.seconds
+            lease.ram_mib = job.ram_mib
+            lease.declared_ram_mib = job.spec.ram_mib
+            lease.is_oversize = bool(task.ram and task.ram.is_oversize)
+            lease.ram_pool = me.ram_pool
+            lease.ram_bound = me.ram_bound.name if me.ram_bound else None
+        return leases
 
     # A task that must wait
 
     def _wait(self, task: Task) -> None:
-        """Decide what the task reserves, and whether the run's ticket asks for its GPUs."""
-        requests = self.board.attainable(task.requests, ())
-        if self._preempt(task, requests) or not requests:
+        """Decide what the task reserves, and whether the run's ticket asks for its GPUs and its RAM."""
+        board = self.board
+        lacks_ram = not board.has_ram(task.ram, self._me, task.seconds)
+        if not (task.requests or lacks_ram or task.reservation):
+            return  # A CPU job that lacks only cores concerns no other run.
+        if lacks_ram and (task.requests or self.cores.fit(task)):
+            self.short_of_ram[task.lane] = board.ram_open_to(task.seconds)
+        requests = board.attainable(task.requests, ())
+        if self._preempt(task, requests) or requests is None:
             return
         lane = task.lane
         lasting = lane.back_off.outlasted_by
-        reservable = self.board.attainable(task.requests, lasting) if lasting else requests
+        reservable = board.attainable(task.requests, lasting) if lasting else requests
+        may_be_passed = task.reservation or lacks_ram or not self.cores.fit(task) or board.has_room(lane.gpus)
         awaited: Awaited = {}
-        if reservable and (task.reservation or not self.cores.fit(task) or self.board.has_room(lane.gpus)):
+        if reservable is not None and may_be_passed:
             self._turns.serve_those_ahead(task.precedence)
             reserved = task.reservation.gpus if task.reservation else ()
-            awaited = self.board.soonest(task.requests, self._me, lasting, reserved)
+            awaited = board.soonest(task.requests, self._me, lasting, reserved)
         leases = [lease for own in awaited.values() for lease in own]
-        coming_back = self.cores.coming_back(leases, self.given.gpus)
+        coming_back = self.cores.coming_back(leases, self.given.gpus) if task.requests else []
         has_cores = self.cores.fit(task, coming_back)
-        if awaited and not self._reserve(task, awaited, coming_back):
-            # The task has just given up on some holders, but it may be able to do without their GPUs.
+        if (awaited or not task.requests) and not self._reserve(task, awaited, coming_back):
+            # The task has just given up on some holders, but it may be able to do without what they hold.
             lane.reserver = None
             lane.reservation = None
             self._wait(task)
@@ -191,37 +219,44 @@ class Plan:
             self._want(task, requests, reservable)
 
     def _reserve(self, task: Task, awaited: Awaited, coming_back: list[Task]) -> bool:
-        """Reserve the task's cores and GPUs if others would take them. Return False if its try has run out.
+        """Reserve what the task needs if others would take it. Return False if its try has run out.
 
-        A task that will still lack cores when its GPUs are free reserves only cores.
+        A task that will still lack cores or RAM when its GPUs are free reserves no GPUs.
         """
         back_off = task.lane.back_off
+        given = self.given
         leases = [lease for own in awaited.values() for lease in own]
+        ram_now = self.board.ram_open_to(task.seconds)
+        ram_then = ram_now.without({lease.id for lease in leases if lease.id})
         core_holders = self.cores.in_the_way(task, coming_back, back_off.outlasted_by)
-        if core_holders is None:
+        ram_holders = ram_then.in_the_way(task.ram, self._me, given.now, back_off.outlasted_by)
+        if core_holders is None or ram_holders is None:
             return True
         before = None if task.reservation and task.reservation.victims else task.reservation
         needs_gpus = self.board.has_room(awaited) or (before and before.gpus)
-        gpus = list(awaited) if needs_gpus and not core_holders else []
-        # While its GPUs are busy, the cores would be idle for nothing, unless the next turn is the task's.
-        needs_only_cores = core_holders and (not leases or task.lane.overdue)
-        if not (gpus or needs_only_cores or before):
+        gpus = list(awaited) if needs_gpus and not (core_holders or ram_holders) else []
+        needs_ram = task.ram and ram_holders and not ram_then.any_end_would_do(task.ram, self._me)
+        # While its GPUs are busy, the rest would be idle for nothing, unless the next turn is the task's.
+        needs_the_rest = (core_holders or needs_ram) and (not leases or task.lane.overdue)
+        if not (gpus or needs_the_rest or before):
             return True
-        given = self.given
-        holders = [*leases, *core_holders]
+        holders: list[Holder] = [*leases, *core_holders, *ram_holders]
         reservation = back_off.wait_for(holders, task.public_label, gpus, given.keep_for, given.now, before)
+        if reservation and task.ram:
+            freed = ram_now.booked_mib - ram_then.booked_mib
+            reservation = replace(reservation, ram=replace(task.ram, mib=max(0, task.ram.mib - freed)))
         if reservation:
             self._hold(task, reservation, coming_back)
         return reservation is not None
 
     def _preempt(self, task: Task, requests: Requests | None) -> bool:
-        """If the task could start but for preemptible jobs, name them and reserve their GPUs."""
+        """If the task could start but for preemptible jobs, name them and reserve what they hold."""
         if not self._may_preempt(task):
             return False
         self._turns.serve_those_ahead(task.precedence)
         preemption = Preemption(task, self.board, self._standing.named)
         self.silent[task.lane] = preemption.silent()
-        if not requests or not (room := preemption.room()):
+        if requests is None or not (room := preemption.room()):
             return False
         self.rooms[task.lane] = room
         self._hold(task, room.reservation(task, self.given.now), coming_back=[])
@@ -230,22 +265,22 @@ class Plan:
 
     def _may_preempt(self, task: Task) -> bool:
         leases = (lease for uuid in task.lane.gpus for lease in self.board.gpus[uuid].leases)
-        if not any(lease.preemptible for lease in leases):
+        if not any(lease.preemptible for lease in [*leases, *(self.board.ram.leases if task.ram else ())]):
             return False
         will_not_wait = 0 in (task.jobs[0].spec.timeout, self.given.timeout)
         fits_on_our_ticket = len(self._wants) < MAX_KINDS
         return fits_on_our_ticket and not will_not_wait and self.cores.fit(task)
 
     def _hold(self, task: Task, reservation: Reservation, coming_back: list[Task]) -> None:
-        """Keep the reserved GPUs and the task's cores from all who come later in this round."""
+        """Keep the reserved GPUs and RAM, and the task's cores, from all who come later in this round."""
         self._reservations[task.lane] = reservation
         self.cores.reserve(task, reservation, coming_back)
-        if reservation.gpus:
+        if reservation.gpus or reservation.ram:
             self.board.reserve(reservation, self._me)
             self._turns.served(self._me, task.requests, reservation.gpus)
 
     def _want(self, task: Task, requests: Requests, reservable: Requests | None) -> None:
-        """Put the task on the run's ticket, so that rivals leave it GPUs when its turn comes."""
+        """Put the task on the run's ticket, so that rivals leave it room when its turn comes."""
         reservation = self._reservations.get(task.lane)
         # Rivals that have moved before our task of higher priority have moved before this one too.
         # If our ticket claimed to be ahead of them, they and we would each wait for the other.
@@ -253,13 +288,13 @@ class Plan:
         if reservation and not task.reservation:
             since = min(since, reservation.since)
         precedence = None if since == math.inf else since
-        of_gpus = reservation if reservation and reservation.gpus else None
-        self._wants[task.lane] = Want(requests, 1, task.seconds, reservable, of_gpus, precedence)
+        public = reservation if reservation and (reservation.gpus or reservation.ram) else None
+        self._wants[task.lane] = Want(requests, 1, task.seconds, reservable, public, precedence, task.ram)
 
     # After the round
 
     def _counted_wants(self) -> tuple[Want, ...]:
-        """Count the first task of each lane that wants GPUs, and as many more as the run has cores for."""
+        """Count the first task of each lane on the ticket, and as many more as the run has cores for."""
         lanes = list(self._wants)[:MAX_KINDS]
         spare = MAX_WANTS - len(lanes)
         self.cores.reserved.clear()

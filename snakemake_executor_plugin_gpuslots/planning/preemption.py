@@ -1,6 +1,6 @@
 """Which preemptible jobs must give way to a waiting one."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, islice
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _MAX_TRIES = 300  # This bounds the search for victims, and covers every choice 
 
 
 class Room(NamedTuple):
-    """The GPUs that a task gets once some preemptible jobs have ended."""
+    """The GPUs and the RAM that a task gets once some preemptible jobs have ended."""
 
     gpus: tuple[str, ...]
     victims: list[Lease]  # These must end first. Some may be stopping already.
@@ -28,7 +28,8 @@ class Room(NamedTuple):
         since = before.since if before and before.victims else now
         until = max(lease.stopping or since + MOST_GRACE for lease in self.victims) + ANSWER_SECONDS
         victims = tuple(lease.id for lease in self.victims)
-        return Reservation(task.public_label[:MAX_LABEL], self.gpus, since, since, until, victims=victims)
+        label = task.public_label[:MAX_LABEL]
+        return Reservation(label, self.gpus, since, since, until, victims=victims, ram=task.ram)
 
 
 def still_named(named: Mapping[str, float], rooms: Iterable[Room], now: float) -> dict[str, float]:
@@ -53,6 +54,9 @@ class Preemption:
         self._reserved = task.reservation.gpus if task.reservation else ()
         wanted = (board.gpus[uuid] for uuid in sorted(task.lane.gpus))
         leases = {lease.id: lease for state in wanted for lease in state.leases if lease.id}
+        self._lacks_ram = not board.has_ram(task.ram, board.me, task.seconds)
+        if self._lacks_ram:
+            leases |= {lease.id: lease for lease in board.ram.leases if lease.id}
         self._leases = sorted(leases.values(), key=lambda lease: -lease.since)  # The youngest is first.
 
     def room(self) -> Room | None:
@@ -62,13 +66,13 @@ class Preemption:
             return None
         coming = [lease for lease in self._leases if self._is_about_to_end(lease)]
         named = [lease for lease in [*coming, *candidates] if lease.id in self._ours]
-        if self._gpus_without(named, self._reserved):
+        if self._fits_without(named, self._reserved):
             # The task keeps to the jobs and the GPUs that it has named, since those may be stopping by now.
             return self._room(named, self._reserved)
-        if not self._gpus_without([*coming, *candidates]):
+        if not self._fits_without([*coming, *candidates]):
             return None
         choices = ([*coming, *own] for own in self._choices(candidates, coming))
-        return self._room(next(filter(self._gpus_without, choices)))
+        return self._room(next(filter(self._fits_without, choices)))
 
     def silent(self) -> list[Lease]:
         """Return the leases that would have to give way, if their runs answered."""
@@ -76,7 +80,7 @@ class Preemption:
 
     def _room(self, victims: list[Lease], among: Collection[str] | None = None) -> Room | None:
         victims = self._only_those_needed(victims, [], among)
-        return Room(self._gpus_without(victims, among), victims) if victims else None
+        return Room(self._gpus_without(victims, among) or (), victims) if victims else None
 
     def _yielding(self) -> list[Lease]:
         """Return the leases that this task has the right to stop."""
@@ -89,11 +93,16 @@ class Preemption:
         if not marked or self._task.preemptible:
             return []
         held = self._held_by_user()
-        return [
-            lease
-            for lease in marked
-            if lease.id in self._ours or lease.user == me.user or held[me.user] < held[lease.user] - 1e-6
-        ]
+        richer = {user for user, gpus in list(held.items()) if held[me.user] < gpus - 1e-6}
+        if self._lacks_ram:
+            richer |= self._users_with_more_ram()
+        return [lease for lease in marked if lease.id in self._ours or lease.user in {me.user, *richer}]
+
+    def _users_with_more_ram(self) -> set[str]:
+        booked: Counter[str] = Counter()
+        for lease in self._board.ram.leases:
+            booked[lease.user] += lease.counted_ram_mib
+        return {user for user, mib in booked.items() if booked[self._board.me.user] < mib}
 
     def _held_by_user(self) -> dict[str, float]:
         """Count each user's GPUs as they will be once the jobs that give way to others have ended."""
@@ -131,12 +140,17 @@ class Preemption:
         """Leave out each lease that the task can do without, beginning with the last."""
         for spared in reversed(leases):
             others = [lease for lease in leases if lease is not spared]
-            if self._gpus_without([*besides, *others], among):
+            if self._fits_without([*besides, *others], among):
                 leases = others
         return leases
 
-    def _gpus_without(self, gone: Sequence[Lease], among: Collection[str] | None = None) -> tuple[str, ...]:
-        """Return the GPUs that the task would get if these leases were gone, or none if it must still wait."""
+    def _fits_without(self, gone: Sequence[Lease], among: Collection[str] | None = None) -> bool:
+        return self._gpus_without(gone, among) is not None
+
+    def _gpus_without(
+        self, gone: Sequence[Lease], among: Collection[str] | None = None
+    ) -> tuple[str, ...] | None:
+        """Return the GPUs that the task would get if these leases were gone, or None if it must wait."""
         groups = {(lease.run, lease.group) for lease in gone if lease.group}
         partners = (lease for lease in self._leases if (lease.run, lease.group) in groups)
         board = self._board.without({lease.id for lease in [*gone, *partners]})
@@ -145,5 +159,7 @@ class Preemption:
             requests = tuple(
                 replace(own, gpus=tuple(uuid for uuid in own.gpus if uuid in among)) for own in requests
             )
-        leases = board.find(requests, board.me, self._task.seconds) or ()
+        leases = board.find(requests, board.me, self._task.seconds, self._task.ram)
+        if leases is None:
+            return None
         return tuple(dict.fromkeys(part.uuid for lease in leases for part in lease.parts))

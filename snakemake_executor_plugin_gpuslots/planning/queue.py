@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ..model.job import Job
-from ..model.lease import Lease, Reservation
+from ..model.lease import Booking, Lease, Reservation
 from ..model.request import Request
 from ..model.waiting import Blocker, Wait, WaitCause
 from .backoff import BackOff
@@ -58,6 +58,8 @@ class Task:
     seconds: float | None = None  # How long it should take, if that is known.
     handle: Any = None  # The front end knows the task by this.
     requests: tuple[Request, ...] = ()  # What its jobs ask for, or what `auto` asks in their place.
+    ram: Booking | None = None
+    most_ram_taken_mib: int = 0  # This is the most that jobs of its rule have taken.
     since: float = 0  # When it joined the queue or, once it runs, when it started.
     mib: int = 0  # The GPU memory that its requests name, in all.
     lane: "Lane" = field(init=False, repr=False)
@@ -69,6 +71,11 @@ class Task:
     @property
     def gpu_jobs(self) -> list[Job]:
         return [job for job in self.jobs if job.spec.request]
+
+    @property
+    def contends(self) -> bool:
+        """Whether it needs anything that other runs may want too."""
+        return bool(self.requests or self.ram)
 
     @property
     def leases(self) -> list[Lease]:
@@ -106,7 +113,7 @@ class Task:
     @property
     def preemptible(self) -> bool:
         """Jobs that pipes join stop together, so the task gives way only if all of them may."""
-        return all(job.spec.preemptible for job in self.gpu_jobs)
+        return all(job.spec.preemptible for job in self.gpu_jobs or self.jobs)
 
     def idle_seconds(self, now: float) -> float:
         """A running task never counts as idle, since nobody watches its cores."""
@@ -134,9 +141,11 @@ class Lane:
         self.key = key
         self.rule = "+".join(job.rule for job in task.jobs)
         self.gpus = frozenset(uuid for request in task.requests for uuid in request.gpus)
+        self.books_ram = task.ram is not None
         self.feeds = task.feeds
         self.tasks: list[Task] = []  # They are sorted by rank, so the best is last, where removal is cheap.
         self.least_mib = math.inf  # No task of the lane needs less memory.
+        self.least_ram_mib = math.inf
         self.least_needs = dict(task.needs)  # No task of the lane needs less of any of these.
         self.reserver: Task | None = None  # This task has the lane's one reservation.
         self.reservation: Reservation | None = None
@@ -170,7 +179,7 @@ class Lane:
             # Only a user's longest wait counts. Otherwise a user with many runs would get many turns.
             self._passes = 0
             self.overdue = None
-        elif not self.gpus.isdisjoint(part.uuid for part in lease.parts):
+        elif (self.books_ram and lease.ram_mib) or any(part.uuid in self.gpus for part in lease.parts):
             self._passes += 1
             if self._passes >= most and not self.overdue:
                 self.overdue = lease.since  # Every run knows this time, whenever it happens to look.
@@ -184,7 +193,7 @@ class Lane:
         if not (wait and self.wait and wait.is_like(self.wait)):
             self.changed = now
         self.wait = wait
-        if wait is None or not wait.cause.times_out:
+        if wait is None or not wait.times_out:
             self.blocked_since = None
         elif self.blocked_since is None:
             self.blocked_since = now
@@ -217,6 +226,10 @@ class Queue:
     def gpu_lanes(self) -> list[Lane]:
         return [lane for lane in self.lanes.values() if lane.gpus]
 
+    @property
+    def contending_lanes(self) -> list[Lane]:
+        return [lane for lane in self.lanes.values() if lane.gpus or lane.books_ram]
+
     def in_order(self, most: int) -> list[Task]:
         """Return the first few tasks, in the order in which they would start if there were room for all."""
         heads = {task for lane in self.lanes.values() for task in (lane.first, *lane.tasks[-most:])}
@@ -238,7 +251,9 @@ class Queue:
         self._leave(task, now)
         self._not_overdue.pop(task, None)
         if not task.requests:
-            task.blame = {Blocker(WaitCause.CORES, None, ""): now - task.since}
+            for_ram = {key: seconds for key, seconds in task.blame.items() if key.cause is WaitCause.RAM}
+            for_cores = now - task.since - sum(for_ram.values())
+            task.blame = for_ram | {Blocker(WaitCause.CORES, None, ""): for_cores}
         for job in task.jobs:
             self.by_output.pop(job.spec.output_key, None)
 
@@ -246,9 +261,10 @@ class Queue:
         """Move a task from the waiting to the running."""
         if task is task.lane.first:
             task.lane.back_off.next_try_seconds = 0
+            task.lane.served(now)
         for lane in self.gpu_lanes if task.requests else ():
             # A lane has had its turn too if the run has spent that on a task which ranks higher.
-            if task is lane.first or (task.rank > lane.first.rank and task.lane.gpus <= lane.gpus):
+            if task.rank > lane.first.rank and task.lane.gpus <= lane.gpus:
                 lane.served(now)
         task.lane.note(None, now)
         self.remove(task, now)
@@ -259,9 +275,9 @@ class Queue:
 
     def note_rivals_start(self, lease: Lease, user: str, gpus: int) -> None:
         """Count another run's new lease against the waiting tasks of this `user`'s run."""
-        lanes = [lane for lane in self.gpu_lanes if lane.since <= lease.since]
+        lanes = [lane for lane in self.contending_lanes if lane.since <= lease.since]
         for lane in lanes:
-            lane.count_pass(lease, user, PASSES * gpus)
+            lane.count_pass(lease, user, PASSES * max(gpus, 1))
         if any(part.uuid in lane.gpus for lane in lanes for part in lease.parts):
             self._count_start()
 
@@ -269,10 +285,9 @@ class Queue:
         """Let `change` give each task another rank, estimate or request."""
         for task in list(self):
             lane = task.lane
-            requests = task.requests
-            priority = task.rank.priority
+            before = task.requests, task.ram, task.rank.priority
             change(task)
-            if task.requests == requests and task.rank.priority == priority:
+            if (task.requests, task.ram, task.rank.priority) == before:
                 continue
             if (key := _lane_key(task)) == lane.key:  # The task stays, and so keeps its reservation.
                 _count_size(task)
@@ -346,12 +361,14 @@ def _lane_key(task: Task) -> Hashable:
     # The rules of submitted jobs are left out too, since each may run another program.
     rules = (job.rule for job in task.jobs if not job.spec.first_come)
     timeout = task.jobs[0].spec.timeout
-    return *rules, *requests, cores, task.feeds, task.rank.priority, task.preemptible, timeout
+    ram = task.ram and replace(task.ram, mib=0)
+    return *rules, *requests, ram, cores, task.feeds, task.rank.priority, task.preemptible, timeout
 
 
 def _count_size(task: Task) -> None:
     task.mib = sum(request.memory_mib or 0 for request in task.requests)
     task.lane.least_mib = min(task.lane.least_mib, task.mib)
+    task.lane.least_ram_mib = min(task.lane.least_ram_mib, task.ram.mib if task.ram else 0)
 
 
 def _add_blame(task: Task, blame: Blame, sign: int) -> None:

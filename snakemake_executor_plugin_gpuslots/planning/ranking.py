@@ -16,9 +16,14 @@ def appraise(task: Task, forecast: Forecast) -> tuple[Request, ...]:
         task.rank = task.rank._replace(urgency=urgency, path=path)
     task.feeds = feeds and not task.requests
     task.seconds = _longest([node.seconds for node in nodes])
+    task.most_ram_taken_mib = sum(forecast.estimates.of(job.rule).most_ram_mib for job in task.jobs)
     if len(task.jobs) == 1 and task.requests:
         return (forecast.request_of(task.jobs[0]),)
     return tuple(job.spec.request for job in task.jobs if job.spec.request)
+
+
+def ram_estimates(task: Task, forecast: Forecast) -> list[int]:
+    return [forecast.estimates.of(job.rule).ram_mib(job) for job in task.jobs]
 
 
 def _longest(estimates: list[float | None]) -> float | None:

@@ -14,6 +14,7 @@ from .occupancy import GpuState, States
 from .placement import Limit, place
 from .plan import Plan
 from .queue import Task
+from .ram_reasons import for_ram
 
 NO_CORES = Wait.naming_our_run(
     WaitCause.CORES, lambda run: f"{run}'s cores or other resources are all in use (see -j and --resources)"
@@ -37,7 +38,9 @@ def explain(task: Task, plan: Plan, clock: Clock) -> Wait:
     if room := plan.rooms.get(task.lane):
         verb = "is" if len(room.victims) == 1 else "are"
         return Wait(WaitCause.GIVING_WAY, f"{_whose(room.victims)} {verb} giving way")
-    wait = _ordinary(task, plan.board, clock)
+    wait = _ordinary(task, plan.board, clock) if task.requests else NO_CORES
+    if wait is NO_CORES and task.ram and (ram := plan.short_of_ram.get(task.lane)):
+        wait = for_ram(task, task.ram, ram, plan.board.me)
     if silent := plan.silent.get(task.lane):
         more = f"; {_whose(silent)} cannot give way, since the run that started it is dead or does not answer"
         for_others = wait.text_for_others and wait.text_for_others + more

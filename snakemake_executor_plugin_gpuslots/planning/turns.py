@@ -144,15 +144,16 @@ class Turns:
         reservation = want.reservation
         # The room that is being made for a rival is on the board already, and it will start nowhere else.
         preempts = reservation and reservation.victims
-        leases = None if preempts else board.find(want.requests, rival, want.seconds)
-        if leases and self._offer_stands(rival):
+        leases = None if preempts else board.find(want.requests, rival, want.seconds, want.ram)
+        if leases is not None and self._offer_stands(rival):
             board.take(leases)
+            board.book(want.ram, rival)
             self.served(rival, want.requests, [part.uuid for lease in leases for part in lease.parts])
             if want.count > 1:
                 others = replace(want, count=want.count - 1, reservation=None, precedence=None)
                 self._wants[rival.run].insert(0, others)
             return
-        if not reservation and not leases:
+        if not reservation and leases is None:
             reservation = self._would_reserve(rival, want)
         if reservation and self._now < reservation.until:
             board.reserve(reservation, rival)

@@ -57,6 +57,11 @@ def children(pid: int) -> list[int]:
     return [child for child in _all_children(pid) if RUNNER_MODULE not in words_of(child)[1:5]]
 
 
+def ancestors(pid: int) -> list[int]:
+    parent = number_in(f"{pid}/status", "PPid:")
+    return [parent, *ancestors(parent)] if parent else []
+
+
 def with_descendants(pids: Iterable[int]) -> list[int]:
     """Parents come first, since a shell whose child was ended first would run its next command."""
     tree = list(pids)
