@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ..model.lease import MAX_LABEL, Lease, Reservation, Ticket, Want
 from .backfill import backfillers
+from .backoff import Holder
 from .board import Awaited, Board, Requests
 from .cores import Cores
 from .occupancy import States
@@ -116,7 +117,7 @@ class Plan:
             if not self._start(task) and task.lane not in self.blocked:
                 self.blocked[task.lane] = task
                 if task.requests:
-                    self._wait(task)
+                    self._wait(task, task.reservation)
             offer_next(lane_number, tasks)
 
     def _worth_trying(self, lane: Lane) -> Iterator[Task]:
@@ -166,8 +167,8 @@ class Plan:
 
     # A task that must wait
 
-    def _wait(self, task: Task) -> None:
-        """Decide what the task reserves, and whether the run's ticket asks for its GPUs."""
+    def _wait(self, task: Task, before: Reservation | None) -> None:
+        """Decide what the task reserves after what it had `before`, and whether our ticket asks for GPUs."""
         requests = self.board.attainable(task.requests, ())
         if self._preempt(task, requests) or not requests:
             return
@@ -175,22 +176,21 @@ class Plan:
         lasting = lane.back_off.outlasted_by
         reservable = self.board.attainable(task.requests, lasting) if lasting else requests
         awaited: Awaited = {}
-        if reservable and (task.reservation or not self.cores.fit(task) or self.board.has_room(lane.gpus)):
+        if reservable and (before or not self.cores.fit(task) or self.board.has_room(lane.gpus)):
             self._turns.serve_those_ahead(task.precedence)
-            reserved = task.reservation.gpus if task.reservation else ()
-            awaited = self.board.soonest(task.requests, self._me, lasting, reserved)
+            awaited = self.board.soonest(task.requests, self._me, lasting, before.gpus if before else ())
         leases = [lease for own in awaited.values() for lease in own]
         coming_back = self.cores.coming_back(leases, self.given.gpus)
         has_cores = self.cores.fit(task, coming_back)
-        if awaited and not self._reserve(task, awaited, coming_back):
+        if awaited and not self._reserve(task, awaited, coming_back, before):
             # The task has just given up on some holders, but it may be able to do without their GPUs.
-            lane.reserver = None
-            lane.reservation = None
-            self._wait(task)
+            self._wait(task, before=None)
         elif has_cores:
             self._want(task, requests, reservable)
 
-    def _reserve(self, task: Task, awaited: Awaited, coming_back: list[Task]) -> bool:
+    def _reserve(
+        self, task: Task, awaited: Awaited, coming_back: list[Task], before: Reservation | None
+    ) -> bool:
         """Reserve the task's cores and GPUs if others would take them. Return False if its try has run out.
 
         A task that will still lack cores when its GPUs are free reserves only cores.
@@ -200,7 +200,8 @@ class Plan:
         core_holders = self.cores.in_the_way(task, coming_back, back_off.outlasted_by)
         if core_holders is None:
             return True
-        before = None if task.reservation and task.reservation.victims else task.reservation
+        if before and before.victims:
+            before = None  # No job gives way to the task any more, so an ordinary try begins.
         needs_gpus = self.board.has_room(awaited) or (before and before.gpus)
         gpus = list(awaited) if needs_gpus and not core_holders else []
         # While its GPUs are busy, the cores would be idle for nothing, unless the next turn is the task's.
@@ -208,7 +209,7 @@ class Plan:
         if not (gpus or needs_only_cores or before):
             return True
         given = self.given
-        holders = [*leases, *core_holders]
+        holders: list[Holder] = [*leases, *core_holders]
         reservation = back_off.wait_for(holders, task.public_label, gpus, given.keep_for, given.now, before)
         if reservation:
             self._hold(task, reservation, coming_back)

@@ -155,8 +155,18 @@ class Turns:
         if not reservation and not leases:
             reservation = self._would_reserve(rival, want)
         if reservation and self._now < reservation.until:
-            board.reserve(reservation, rival)
+            board.reserve(self._up_to_date(reservation), rival)
             self.served(rival, want.requests, board.gpus.keys() & reservation.gpus)
+
+    def _up_to_date(self, reservation: Reservation) -> Reservation:
+        """Close an open-ended reservation's long gap if all the jobs that it waits for now have an estimate.
+
+        A run's first job to end gives the others theirs, and the run plans again before the rival has looked.
+        """
+        states = (self._board.gpus[uuid] for uuid in self._board.gpus.keys() & reservation.gpus)
+        if reservation.is_open_ended and all(lease.ends for state in states for lease in state.leases):
+            return replace(reservation, is_open_ended=False)
+        return reservation
 
     def _offer_stands(self, rival: Ticket) -> bool:
         """Take note that the rival could start a job, and tell whether we still leave the GPUs to it."""

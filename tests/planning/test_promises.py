@@ -28,6 +28,10 @@ def test_nothing_is_overbooked_wasted_or_starved(seed):
     check(seed, checks.safety, checks.no_waste, checks.never_passed)
 
 
+def test_a_job_that_gives_up_its_try_costs_no_other_job_of_its_run_a_reservation():
+    check(198, checks.never_passed)
+
+
 @pytest.mark.parametrize(("gpus", "users"), [(1, 2), (1, 5), (4, 2), (4, 3), (2, 3)])
 def test_users_get_equal_time_however_many_runs_they_start(gpus, users):
     checks.fairness(gpus, users)

@@ -126,6 +126,21 @@ def test_a_job_that_fills_the_gap_does_not_end_the_reservation():
     assert wide.started == 10 * HOUR
 
 
+def test_estimates_that_come_after_a_reservation_let_no_stream_fill_its_gap():
+    def learn():
+        for lease in world.leases.values():
+            lease.ends = 150
+
+    wide = Work(100, gpus=4)
+    first = Run("a", [Work(seconds) for seconds in (100, 110, 120, 130)])
+    runs = [first, Run("b", [Work(200, estimate=200)], arrives=105), Run("c", [wide], arrives=1)]
+    world = World(runs)
+    world.rng.shuffle = list.reverse  # The newcomer looks before the large job does.
+    world.at(105, learn)
+    world.run()
+    assert wide.started == 130
+
+
 def test_gpus_stay_reserved_while_the_gap_is_full():
     wide = Run("b", [Work(100, gpus=2)], arrives=1)
     runs = [Run("a", [Work(HOUR, estimate=HOUR)]), wide, Run("c", [Work(100, estimate=100)], arrives=2)]
