@@ -129,7 +129,7 @@ def no_waste(world):
 
 
 def longest_wait(world, job):
-    """The manual's bound."""
+    """Return the bound that docs/internals.md gives."""
     run = next(run for run in world.runs if job in run.work)
     kinds = sum(len({other.rule for other in own.work}) for own in world.runs if own.user == run.user)
     tries = 2 + math.ceil(math.log2(LONGEST / KEEP_FOR))

@@ -99,7 +99,7 @@ class Board:
         return any(uuid in self.gpus and self.gpus[uuid].has_room for uuid in uuids)
 
     def attainable(self, requests: Requests, lasting: Container[Hashable]) -> Requests | None:
-        """Narrow our requests to the GPUs that some job's end would give us. Return None if too few are left."""
+        """Return our requests with only the GPUs that jobs' ends would give us, or None if too few would."""
 
         def could_have(uuid: str, request: Request) -> bool:
             state = self.gpus[uuid]

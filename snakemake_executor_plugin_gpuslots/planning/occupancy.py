@@ -13,24 +13,23 @@ from ..model.lease import Lease, Part
 from ..model.request import WHOLE, Request
 from ..model.waiting import Wait
 
-# What a process needs before it allocates anything.
-CONTEXT_MIB = 512
-UNSEEN = "unseen"  # the name of a GPU that we know of only from others' leases
+CONTEXT_MIB = 512  # A process needs this much memory before it allocates anything.
+UNSEEN = "unseen"  # This is the name of a GPU that we know of only from others' leases.
 
 
 class GpuState(Struct, frozen=True, dict=True):
-    """A value: adding a lease makes a new one."""
+    """One GPU with all that is on it. It never changes: adding a lease makes a new state."""
 
     gpu: Gpu
-    leases: tuple[Lease, ...] = ()
+    leases: tuple[Lease, ...] = ()  # This includes those on its siblings, which share its memory.
     driver_mib: int = 0
-    standing_mib: int = 0  # displays and tolerated processes: shares are cut from the rest
-    outside_mib: int = 0  # outside processes, which a share must fit beside
-    has_outsider: bool = False  # an outside process computes here, tolerated or not
-    used_mib: Mapping[str, int] = {}  # by lease
-    obstacle: Wait | None = None  # why we may not use the GPU at all
-    is_doubtful: bool = False  # it works as far as we know, but others go first
-    opens: float = 0  # no start before this time
+    standing_mib: int = 0  # Displays and tolerated processes hold this. Shares are cut from the rest.
+    outside_mib: int = 0  # Outside processes hold this, and a share must fit beside it.
+    has_outsider: bool = False  # Whether an outside process computes here, tolerated or not.
+    used_mib: Mapping[str, int] = {}  # How much memory each lease's job really uses, by the lease's id.
+    obstacle: Wait | None = None  # Why we may not use the GPU at all.
+    is_doubtful: bool = False  # The GPU works as far as we know, but other GPUs are chosen first.
+    opens: float = 0  # Staggering allows no start here before this time.
 
     @property
     def idle(self) -> bool:
@@ -38,7 +37,7 @@ class GpuState(Struct, frozen=True, dict=True):
 
     @property
     def own_leases(self) -> tuple[Lease, ...]:
-        """Without those on its siblings."""
+        """The leases on this GPU itself, without those on its siblings."""
         if not self.gpu.siblings:
             return self.leases
         return tuple(
@@ -47,7 +46,7 @@ class GpuState(Struct, frozen=True, dict=True):
 
     @cached_property
     def parts(self) -> list[Part]:
-        """For each lease. One on a sibling takes memory here, but no slot."""
+        """What each lease has of this GPU. A lease on a sibling takes memory here, but no slot."""
         return list(map(self._part_of, self.leases))
 
     @cached_property
@@ -56,7 +55,7 @@ class GpuState(Struct, frozen=True, dict=True):
 
     @property
     def has_room(self) -> bool:
-        """For some job. Only then is there a need to keep the GPU for a larger one."""
+        """Whether any job could still fit. Only then must the GPU be reserved for a larger one."""
         slots, mib = self._taken
         if self.gpu.memory_mib is None or not self.leases:
             return slots < 1
@@ -66,21 +65,22 @@ class GpuState(Struct, frozen=True, dict=True):
         return any(lease.run == run for lease in self.leases)
 
     def weight(self, part: Part | Request) -> float:
-        """How much of the GPU a lease takes, from 0 to 1."""
+        """Return how much of the GPU a lease or a request takes, from 0 to 1."""
         return max(float(part.share), (part.memory_mib or 0) / (self.gpu.memory_mib or 1e9))
 
     def memory_of(self, part: Part | Request) -> int:
-        """The memory that a share stands for."""
+        """Return the memory that a lease or a request books here, whether it names a size or a share."""
         usable = max(0, (self.gpu.memory_mib or 0) - self.driver_mib - self.standing_mib)
         room = usable // (1 + len(self.gpu.siblings))
         return part.memory_mib or room * part.share.numerator // part.share.denominator
 
     def part_for(self, request: Request) -> Part:
+        """Return what a lease for this request would have of the GPU."""
         slots = {part.slot for part in self.parts}
         slot = min(set(range(len(slots) + 1)) - slots)
         share = WHOLE if self._taken_whole(request) else request.share
         mib = request.memory_mib
-        if request.guessed and mib:  # our headroom may be more than the GPU has
+        if request.guessed and mib:  # A guess has headroom, which may be more than the GPU has.
             mib = min(mib, self.memory_of(Part(self.gpu.uuid)) or mib)
         return Part(self.gpu.uuid, slot, share, mib, self.gpu.index if self.gpu.index >= 0 else None)
 
@@ -88,7 +88,7 @@ class GpuState(Struct, frozen=True, dict=True):
         return self.memory_of(request) <= self.room_for(request, run)
 
     def room_for(self, request: Request, run: str) -> float:
-        """The most memory that a request like this one could have here now, or -1 if it finds no slot."""
+        """Return the most memory that a request like this one could have here, or -1 if it finds no slot."""
         if not self.leases:
             return self._room_alone(request)
         if not self._has_slot_for(request, run):
@@ -97,7 +97,7 @@ class GpuState(Struct, frozen=True, dict=True):
         return self._room_mib - self.driver_mib - taken_mib
 
     def plus(self, *leases: Lease) -> "GpuState":
-        """With those of the leases that are on this GPU."""
+        """Return the state with these leases added, leaving out those that are on other GPUs."""
         here = [lease for lease in leases if any(map(self._touches, lease.parts))]
         return self.only([*self.leases, *here]) if here else self
 
@@ -109,7 +109,7 @@ class GpuState(Struct, frozen=True, dict=True):
 
     @property
     def _room_mib(self) -> float:
-        """For all leases together, and the driver."""
+        """The memory that is left for the driver and all leases together."""
         return (self.gpu.memory_mib or math.inf) - self.standing_mib - self.outside_mib
 
     def _room_alone(self, request: Request) -> float:
@@ -140,7 +140,7 @@ class GpuState(Struct, frozen=True, dict=True):
 
     @cached_property
     def _taken(self) -> tuple[float, int]:
-        """Slots and memory. A whole GPU admits not even a neighbour that needs no slot."""
+        """The share and the memory that are taken. A whole lease counts as infinite, so none joins it."""
         shares = [float(part.share) for part in self.parts]
         pairs = zip(self.leases, self.parts, strict=True)
         mib = sum(max(self.used_mib.get(lease.id, 0), self.memory_of(part)) for lease, part in pairs)
@@ -150,9 +150,9 @@ class GpuState(Struct, frozen=True, dict=True):
         return part.uuid == self.gpu.uuid or part.uuid in self.gpu.siblings
 
     def _taken_whole(self, request: Request) -> bool:
-        """Also where sharing would fail, or can't be checked."""
+        """Tell whether the request gets the whole GPU. It also does if sharing fails or can't be checked."""
         unmeasured = request.memory_mib is not None and self.gpu.memory_mib is None
         return self.gpu.one_context or unmeasured or request.share.numerator == request.share.denominator
 
 
-States = Mapping[str, GpuState]  # by UUID
+States = Mapping[str, GpuState]  # The keys are the GPUs' UUIDs.

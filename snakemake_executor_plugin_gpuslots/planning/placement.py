@@ -10,14 +10,14 @@ from ..model.lease import Lease, Ticket
 from ..model.request import Request
 from .occupancy import GpuState, States
 
-# Bounds each search. It covers every choice of GPUs on a machine of up to 13.
+# This bounds each search, and covers every choice of GPUs on a machine that has up to 13.
 MAX_TRIES = 2000
 
 GpuSet = tuple[GpuState, ...]
 
 
 class Limit(NamedTuple):
-    """On how many GPUs a run, or all the runs of its user, may hold."""
+    """A cap on how many GPUs a run may hold, or all the runs of its user together."""
 
     most: int
     held: frozenset[str] = frozenset()
@@ -31,11 +31,14 @@ def place(
     limits: Sequence[Limit] = (),
     in_order: bool = False,
 ) -> list[Lease] | None:
-    """Leases for all the requests at once, or None. `in_order` takes the first that fit, not the best."""
+    """Return a lease for each request, or None unless all fit at once.
+
+    With `in_order`, a request gets the first of its GPUs that fit, rather than the best.
+    """
     tries = iter(range(MAX_TRIES))
 
     def most_demanding_first(number: int) -> tuple[int, Fraction, int]:
-        """So that the first try nearly always works."""
+        """Place the hardest request first, so that the first try nearly always works."""
         request = requests[number]
         return len(request.gpus), -request.share, -(request.memory_mib or 0)
 
@@ -74,19 +77,19 @@ def _lease(request: Request, states: list[GpuState], run: Ticket) -> Lease:
 def _choices(
     request: Request, gpus: States, run: Ticket, limits: Sequence[Limit], in_order: bool
 ) -> Iterator[tuple[str, ...]]:
-    """Every set of GPUs that fits, best first."""
+    """Yield every set of GPUs that fits the request within the limits, beginning with the best."""
     fitting = [gpus[uuid] for uuid in request.gpus if uuid in gpus and gpus[uuid].fits(request, run.run)]
     if len(fitting) < request.count:
         return
-    sets = _as_listed(fitting, request, limits) if in_order else _best_first(fitting, request, limits, gpus)
+    sets: Iterable[GpuSet]
+    if in_order:
+        sets = _sets_of(request.count, _held_first(fitting, request.count, limits))
+    else:
+        sets = _best_first(fitting, request, limits, gpus)
     for chosen in sets:
         uuids = tuple(state.gpu.uuid for state in chosen)
         if all(len(limit.held.union(uuids)) <= limit.most for limit in limits):
             yield uuids
-
-
-def _as_listed(fitting: list[GpuState], request: Request, limits: Sequence[Limit]) -> Iterable[GpuSet]:
-    return _sets_of(request.count, _held_first(fitting, request.count, limits))
 
 
 def _best_first(
@@ -106,7 +109,7 @@ def _best_first(
 
 
 def _held_first(fitting: list[GpuState], count: int, limits: Sequence[Limit]) -> list[GpuState]:
-    """Where a limit leaves too few new GPUs. Else the bounded search could miss every set that it allows."""
+    """Near a limit, put the GPUs first that are held already, or the bounded search could miss them."""
     tight = [limit for limit in limits if limit.most - len(limit.held) < count]
     if not tight:
         return fitting
@@ -114,7 +117,7 @@ def _held_first(fitting: list[GpuState], count: int, limits: Sequence[Limit]) ->
 
 
 def _sets_of(count: int, fitting: list[GpuState]) -> Iterator[GpuSet]:
-    """A job never gets GPUs of two makers."""
+    """Yield the sets of this many GPUs. No set mixes makers, since no job could use both kinds."""
     if count == 1:
         yield from zip(fitting)
         return
@@ -124,7 +127,7 @@ def _sets_of(count: int, fitting: list[GpuState]) -> Iterator[GpuSet]:
 
 
 def _demerits(chosen: GpuSet, ranks: dict[int | None, int]) -> tuple[int, ...]:
-    """The smallest GPU limits a job, and its slowest GPU and link pace it."""
+    """Score a set of GPUs, where less is better. Its smallest GPU and its slowest link limit a job."""
     gpus = [state.gpu for state in chosen]
     distances = [a.links.get(b.uuid, FAR) for a, b in combinations(gpus, 2)]
     smallest = max(ranks.get(gpu.memory_mib, 0) for gpu in gpus)
@@ -135,7 +138,7 @@ def _demerits(chosen: GpuSet, ranks: dict[int | None, int]) -> tuple[int, ...]:
 
 
 def _sparing_pairs(fitting: list[GpuState], gpus: States) -> list[GpuState]:
-    """Of the idle GPUs that are as fast as the first, put those first that break the fewest links."""
+    """Among idle GPUs that are as fast as the best, prefer those that break up the fewest linked pairs."""
     first = fitting[0].gpu
 
     def idle_partners(state: GpuState) -> int:

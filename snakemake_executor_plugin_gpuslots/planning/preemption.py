@@ -136,7 +136,7 @@ class Preemption:
         return leases
 
     def _gpus_without(self, gone: Sequence[Lease], among: Collection[str] | None = None) -> tuple[str, ...]:
-        """Return the GPUs that the task would get if these leases were gone, or none if it must still wait."""
+        """Return the GPUs that the task would get if these leases were gone, or none if it must wait."""
         groups = {(lease.run, lease.group) for lease in gone if lease.group}
         partners = (lease for lease in self._leases if (lease.run, lease.group) in groups)
         board = self._board.without({lease.id for lease in [*gone, *partners]})

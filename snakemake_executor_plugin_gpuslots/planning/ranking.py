@@ -6,11 +6,11 @@ from .queue import Task
 
 
 def appraise(task: Task, forecast: Forecast) -> tuple[Request, ...]:
-    """Give a waiting task its rank and its estimate. Returns what it should ask for."""
+    """Give a waiting task its rank and its estimate. Return what it should ask for."""
     nodes = [forecast.graph[job] for job in task.jobs]
     path = max(node.path for node in nodes)
     feeds = any(node.feeds for node in nodes)
-    # Whatever keeps the GPUs going stands before all of their work, not just its own chain.
+    # A task that keeps the GPUs busy holds up all the GPU work that is left, and not just its own chain.
     urgency = max(path, forecast.gpu_work) if task.requests or feeds else path
     if not task.jobs[0].spec.first_come:
         task.rank = task.rank._replace(urgency=urgency, path=path)

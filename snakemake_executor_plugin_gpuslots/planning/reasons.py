@@ -19,11 +19,11 @@ NO_CORES = Wait.naming_our_run(
     WaitCause.CORES, lambda run: f"{run}'s cores or other resources are all in use (see -j and --resources)"
 )
 
-Clock = Callable[[float], str]  # a time as people read it
+Clock = Callable[[float], str]  # It writes a time as people read it.
 
 
 class _Holder(NamedTuple):
-    """Sorts as we list them: ourselves last."""
+    """Somebody who has a GPU that we want. Holders sort as they are listed, with our own run last."""
 
     is_us: bool
     hold: Hold
@@ -34,6 +34,7 @@ class _Holder(NamedTuple):
 
 
 def explain(task: Task, plan: Plan, clock: Clock) -> Wait:
+    """Say why a task that the plan has blocked must wait, in the user's words."""
     if room := plan.rooms.get(task.lane):
         verb = "is" if len(room.victims) == 1 else "are"
         return Wait(WaitCause.GIVING_WAY, f"{_whose(room.victims)} {verb} giving way")
@@ -52,7 +53,7 @@ def _whose(leases: Sequence[Lease]) -> str:
 
 
 def _blame_too(wait: Wait, silent: Sequence[Lease]) -> tuple[tuple[Blocker, float], ...]:
-    """So that it counts as a new reason."""
+    """Add the jobs that cannot give way to the blockers, so that the user is told of them as news."""
     return (*wait.blame, (Blocker(wait.cause, None, _whose(silent)), 0)) if wait.blame else ()
 
 
@@ -64,7 +65,7 @@ def _ordinary(task: Task, board: Board, clock: Clock) -> Wait:
         return _despite_room(gpus, board)
     emptied = {uuid: state.only(()) for uuid, state in gpus.clear.items()}
     if gpus.obstacles and not gpus.would_fit(emptied):
-        # One GPU that is merely busy is reason to wait on, though the others are lost.
+        # If one GPU is merely busy, the job waits on for it, even though the others are lost.
         mildest = min(gpus.obstacles.values(), key=lambda wait: -(wait.give_up_after or math.inf))
         return mildest._replace(text="; ".join(gpus.obstacle_texts))
     return _Taken(gpus, board, clock).wait()
@@ -77,7 +78,7 @@ class _WantedGpus:
         self.requests = task.requests
         self._board = board
         self.obstacles: dict[str, Wait] = {}
-        self.clear: dict[str, GpuState] = {}  # of obstacles
+        self.clear: dict[str, GpuState] = {}  # These GPUs have no obstacle.
         for uuid in dict.fromkeys(uuid for request in task.requests for uuid in request.gpus):
             if obstacle := self._obstacle(board.gpus[uuid]):
                 self.obstacles[uuid] = obstacle
@@ -107,7 +108,7 @@ class _WantedGpus:
     def _obstacle(self, state: GpuState) -> Wait | None:
         if state.obstacle or self.has_room_on(state.only(())):
             return state.obstacle
-        # Rounded, so that a display's small changes do not read as a new reason.
+        # The size is rounded, so that a display's small changes do not read as a new reason.
         held = size(round((state.standing_mib + state.outside_mib) / 100) * 100)
         text = (
             f"GPU {state.gpu.label} lacks the memory while a display or outside processes hold about {held}"
@@ -124,7 +125,7 @@ def _beyond(limit: Limit) -> Wait:
 
 
 def _despite_room(gpus: _WantedGpus, board: Board) -> Wait:
-    """The GPUs have room, so it is cores, staggering or a limit."""
+    """Explain a wait beside GPUs that have room. Its cause is cores, staggering or a limit."""
     limits = board.limits(board.me)
     if gpus.would_fit(gpus.open, limits):
         unstaggered = {uuid: state for uuid, state in gpus.open.items() if state.opens <= board.now}
@@ -152,7 +153,7 @@ def _in_words(limit: Limit, run: str) -> str:
 
 
 class _Taken:
-    """Who holds or has reserved the GPUs that a task wants."""
+    """Explains a wait by who holds or has reserved the GPUs that the task wants."""
 
     def __init__(self, gpus: _WantedGpus, board: Board, clock: Clock) -> None:
         self._gpus = gpus
@@ -162,7 +163,7 @@ class _Taken:
         self._reserved = {
             uuid: reserved for uuid, reserved in gpus.closed.items() if gpus.has_room_on(gpus.clear[uuid])
         }
-        self._holders: Counter[_Holder] = Counter()  # a GPU that several share counts for each
+        self._holders: Counter[_Holder] = Counter()  # A shared GPU counts for each of its holders.
         for uuid, state in gpus.clear.items():
             if uuid not in self._reserved:
                 self._holders.update(set(map(self._holder_of, state.leases)))
@@ -192,7 +193,7 @@ class _Taken:
         return self._gpus.would_fit(states, limits)
 
     def _blockers(self) -> Counter[Blocker]:
-        """Each with the number of GPUs that it keeps from us."""
+        """Count for each blocker how many GPUs it keeps from the task."""
         counts = Counter(Blocker(wait.cause, None, wait.text) for wait in self._gpus.obstacles.values())
         for reserved in self._reserved.values():
             cause = WaitCause.OWN if reserved.run is self._board.me else WaitCause.OTHERS
