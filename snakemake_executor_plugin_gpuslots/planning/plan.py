@@ -123,7 +123,7 @@ class Plan:
             if not self._start(task) and task.lane not in self.blocked:
                 self.blocked[task.lane] = task
                 if task.contends:
-                    self._wait(task)
+                    self._wait(task, task.reservation)
             offer_next(lane_number, tasks)
 
     def _worth_trying(self, lane: Lane) -> Iterator[Task]:
@@ -187,11 +187,11 @@ class Plan:
 
     # A task that must wait
 
-    def _wait(self, task: Task) -> None:
-        """Decide what the task reserves, and whether the run's ticket asks for its GPUs and its RAM."""
+    def _wait(self, task: Task, before: Reservation | None) -> None:
+        """Decide what the task reserves after what it had `before`, and what our ticket asks for it."""
         board = self.board
         lacks_ram = not board.has_ram(task.ram, self._me, task.seconds)
-        if not (task.requests or lacks_ram or task.reservation):
+        if not (task.requests or lacks_ram or before):
             return  # A CPU job that lacks only cores concerns no other run.
         if lacks_ram and (task.requests or self.cores.fit(task)):
             self.short_of_ram[task.lane] = board.ram_open_to(task.seconds)
@@ -201,24 +201,23 @@ class Plan:
         lane = task.lane
         lasting = lane.back_off.outlasted_by
         reservable = board.attainable(task.requests, lasting) if lasting else requests
-        may_be_passed = task.reservation or lacks_ram or not self.cores.fit(task) or board.has_room(lane.gpus)
+        may_be_passed = before or lacks_ram or not self.cores.fit(task) or board.has_room(lane.gpus)
         awaited: Awaited = {}
         if reservable is not None and may_be_passed:
             self._turns.serve_those_ahead(task.precedence)
-            reserved = task.reservation.gpus if task.reservation else ()
-            awaited = board.soonest(task.requests, self._me, lasting, reserved)
+            awaited = board.soonest(task.requests, self._me, lasting, before.gpus if before else ())
         leases = [lease for own in awaited.values() for lease in own]
         coming_back = self.cores.coming_back(leases, self.given.gpus) if task.requests else []
         has_cores = self.cores.fit(task, coming_back)
-        if (awaited or not task.requests) and not self._reserve(task, awaited, coming_back):
+        if (awaited or not task.requests) and not self._reserve(task, awaited, coming_back, before):
             # The task has just given up on some holders, but it may be able to do without what they hold.
-            lane.reserver = None
-            lane.reservation = None
-            self._wait(task)
+            self._wait(task, before=None)
         elif has_cores:
             self._want(task, requests, reservable)
 
-    def _reserve(self, task: Task, awaited: Awaited, coming_back: list[Task]) -> bool:
+    def _reserve(
+        self, task: Task, awaited: Awaited, coming_back: list[Task], before: Reservation | None
+    ) -> bool:
         """Reserve what the task needs if others would take it. Return False if its try has run out.
 
         A task that will still lack cores or RAM when its GPUs are free reserves no GPUs.
@@ -232,7 +231,8 @@ class Plan:
         ram_holders = ram_then.in_the_way(task.ram, self._me, given.now, back_off.outlasted_by)
         if core_holders is None or ram_holders is None:
             return True
-        before = None if task.reservation and task.reservation.victims else task.reservation
+        if before and before.victims:
+            before = None  # No job gives way to the task any more, so an ordinary try begins.
         needs_gpus = self.board.has_room(awaited) or (before and before.gpus)
         gpus = list(awaited) if needs_gpus and not (core_holders or ram_holders) else []
         needs_ram = task.ram and ram_holders and not ram_then.any_end_would_do(task.ram, self._me)
