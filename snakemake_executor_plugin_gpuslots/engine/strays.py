@@ -45,11 +45,15 @@ class _Habit:
     takes_first_gpu: bool = False  # They declare no GPU, and use the first that they see.
     peak_mib: int = 0
     choices: dict[Job, Choice] = field(default_factory=dict)
+    untraced: set[Job] = field(default_factory=set)  # They ran out of memory, and we did not see where.
 
     @property
     def common_choice(self) -> Choice | None:
         distinct = set(self.choices.values())
         return distinct.pop() if len(distinct) == 1 and len(self.choices) >= _AGREEING_JOBS else None
+
+    def choice_of(self, job: Job) -> Choice | None:
+        return self.choices.get(job) or (None if job.setbacks.runs_as_declared else self.common_choice)
 
 
 class Strays:
@@ -75,8 +79,7 @@ class Strays:
 
     def explain(self, job: Job) -> str | None:
         """Say why a job asks for particular GPUs, if that is our doing."""
-        habit = self._habits[job.rule]
-        choice = habit.choices.get(job) or habit.common_choice
+        choice = self._habits[job.rule].choice_of(job)
         if not (choice and job.spec.request and {gpu.uuid for gpu in choice} == set(job.spec.request.gpus)):
             return None
         gpus = in_words(sorted(choice, key=lambda gpu: gpu.label))
@@ -140,36 +143,65 @@ class Strays:
     def judge(self, attempt: Attempt) -> Remark | None:
         """Learn from an attempt that has ended. Return a remark if that gives it a free rerun."""
         job = attempt.job
-        if job in self._habits[job.rule].choices:
+        outcome = attempt.outcome
+        if self._broker.options.terms is not Terms.RULE:  # A command says itself which GPUs it needs.
             return None
-        if job.spec.is_learnt and job.spec.variables is None:
-            return self._judge_learnt(attempt)
-        is_first_time = not job.setbacks.must_run_alone
-        if attempt.outcome.out_of_memory and is_first_time and self._is_undeclared(job) and self._can_learn():
-            attempt.outcome.undeclared = True
+        misses_a_gpu = outcome.cause is Failure.ERROR and NO_SUCH_GPU.search(outcome.last_lines)
+        if job.spec.is_learnt and job.spec.variables is None and job not in self._habits[job.rule].choices:
+            assert attempt.watch
+            was_never_seen = attempt.watch.samples >= _SAMPLES_WITHOUT_USE and not attempt.watch.last_seen_on
+            outcome.undeclared = not (misses_a_gpu or (outcome.succeeded and was_never_seen))
+        if misses_a_gpu and self._may_see_more(job):
+            job.setbacks = job.setbacks._replace(reruns_for_free=True, runs_as_declared=True)
+            return Remark("uses a GPU that it was not given, and runs again with all in sight", _USE_YOUR_OWN)
+        remark = self._judge_lack_of_memory(attempt) if outcome.out_of_memory else None
+        if remark:
             job.setbacks = job.setbacks._replace(reruns_for_free=True, must_run_alone=True)
+        return remark
+
+    def _may_see_more(self, job: Job) -> bool:
+        """Tell whether a rule's job that we have confined could be shown what it would see locally."""
+        if not job.spec.request or job.spec.variables == ():
+            return False
+        in_sight = self._broker.machine.allowed_by(os.environ)
+        are_all_ours = len(in_sight) == len(self._broker.pool)
+        return job.spec.is_learnt or (are_all_ours and len(in_sight) > job.spec.request.count)
+
+    def _judge_lack_of_memory(self, attempt: Attempt) -> Remark | None:
+        job = attempt.job
+        habit = self._habits[job.rule]
+        if self._is_undeclared(job) and not job.setbacks.must_run_alone and self._can_learn():
+            if job in habit.choices:
+                return Remark("ran out of memory on the GPU that it chose, so it runs again alone there")
+            attempt.outcome.undeclared = True
             return Remark("declares no GPU and ran out of GPU memory, so it runs again on one", _GIVE_IT_ONE)
+        if job not in habit.untraced and self._may_have_failed_elsewhere(attempt):
+            habit.untraced.add(job)
+            return Remark("ran out of GPU memory before we saw on which GPU, so it runs again alone")
         return None
 
-    def _judge_learnt(self, attempt: Attempt) -> Remark | None:
-        """Find out whether a job that we gave one GPU has borne us out."""
-        assert attempt.watch
-        outcome = attempt.outcome
-        was_never_seen = attempt.watch.samples >= _SAMPLES_WITHOUT_USE and not attempt.watch.last_seen_on
-        needs_another = outcome.cause is Failure.ERROR and NO_SUCH_GPU.search(outcome.last_lines)
-        outcome.undeclared = not (needs_another or (outcome.succeeded and was_never_seen))
-        if not needs_another:
-            return None
-        attempt.job.setbacks = attempt.job.setbacks._replace(reruns_for_free=True, runs_as_declared=True)
-        return Remark("needs other GPUs than its rule's other jobs, and runs again with all in sight")
+    def _may_have_failed_elsewhere(self, attempt: Attempt) -> bool:
+        """On a GPU that is full, a program can fail before the driver has ever listed it."""
+        job = attempt.job
+        if not (attempt.grant and attempt.watch) or attempt.grant.share_mib:
+            return False
+        may_choose = job.spec.is_learnt or job.setbacks.runs_as_declared or self._habits[job.rule].choices
+        was_seen = attempt.watch.peak_mib or attempt.watch.last_seen_on
+        return bool(may_choose) and not was_seen and len(attempt.grant.gpus) < len(self._broker.pool)
 
     def _adapted(self, job: Job, spec: Spec) -> Spec:
         habit = self._habits[job.rule]
-        if job.setbacks.runs_as_declared or spec.runs_nothing:
+        if spec.runs_nothing:
             return spec
-        if choice := habit.choices.get(job) or habit.common_choice:
+        if job.setbacks.runs_as_declared:
+            spec = replace(spec, variables=())
+        if choice := habit.choice_of(job):
             return self._with_choice(job, spec, choice)
-        if spec.request or spec.hidden or not (habit.takes_first_gpu or job.setbacks.must_run_alone):
+        if job in habit.untraced:  # Only with all GPUs can it be sure to have the one that it will take.
+            return self._with_choice(job, spec, frozenset(self._broker.pool))
+        if spec.request or spec.hidden or job.setbacks.runs_as_declared:
+            return spec
+        if not (habit.takes_first_gpu or job.setbacks.must_run_alone):
             return spec
         request = self._broker.resolve(_request(1, (), 0 if job.setbacks.must_run_alone else habit.peak_mib))
         return replace(spec, request=request, is_learnt=True)
@@ -185,7 +217,7 @@ class Strays:
         if not self._broker.may_use(choice, spec):
             raise Refusal("the run may not use those GPUs")
         # Its choice may depend on the variables that it had.
-        variables = job.setbacks.gpu_variables or (None if spec.request else ())
+        variables = job.setbacks.gpu_variables or (spec.variables if spec.request else ())
         return replace(spec, request=request, auto=False, is_learnt=not spec.request, variables=variables)
 
     def _note_deed(self, attempt: Attempt, mib: int) -> tuple[str, str]:
@@ -206,11 +238,13 @@ class Strays:
         attempt.outcome.undeclared = False
         habit.takes_first_gpu = False
         habit.choices[job] = frozenset(used)
-        if attempt.grant:
+        if attempt.grant and job.spec.variables is None:
             had = self._broker.machine.variables(attempt.grant.gpus, job.spec.command)
-            job.setbacks = job.setbacks._replace(gpu_variables=job.spec.variables or tuple(had.items()))
+            job.setbacks = job.setbacks._replace(gpu_variables=tuple(had.items()))
         fix = f"Stop it from setting {self._broker.machine.backend(used[0]).variable} itself"
-        if not attempt.grant:
+        if job.setbacks.runs_as_declared:
+            fix = _USE_YOUR_OWN
+        elif not attempt.grant:
             fix = f"Give its rule {terms.asking('gpu', len(used))}, and have it use the GPUs that it is given"
         own = f"its own is {labels(attempt.grant.gpus)}" if attempt.grant else "asked for none"
         return (
@@ -277,6 +311,7 @@ class Strays:
 
 
 _GIVE_IT_ONE = "Its rule's jobs now wait for a GPU each. To say so yourself, give the rule `resources: gpu=1`"
+_USE_YOUR_OWN = "Ask for as many GPUs as it uses, and have it count them from 0, as in `cuda:0`"
 
 
 def _request(count: int, uuids: tuple[str, ...], peak_mib: int) -> Request:

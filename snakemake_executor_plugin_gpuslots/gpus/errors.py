@@ -33,7 +33,8 @@ _ODD_WORDINGS = [
 _SHAPE = rf"^(?=.*?(?:{'|'.join(_RAN_OUT)}))(?=.*?(?:{'|'.join(_OF_A_GPU)}))(?!.*?(?:{_OF_THE_HOST}))"
 OUT_OF_MEMORY = re.compile("|".join([f"(?i:{_SHAPE})", *_ODD_WORDINGS]).encode(), re.MULTILINE)
 
-NO_SUCH_GPU = re.compile(r"(?i)invalid[ _]?device([ _]ordinal| id)?\b")
+# A program has named a GPU that it cannot see. An "invalid device function" is something else.
+NO_SUCH_GPU = re.compile(r"(?i)invalid device (ordinal|id)\b|error_?invalid_?device\b")
 
 # Only what no program can cause. An illegal access or a launch failure is more often the job's own bug.
 BROKEN_HARDWARE = re.compile(

@@ -7,16 +7,19 @@ import pytest
 from ..lab import alive, until
 
 # A program that takes memory on the first GPU that it sees, as CUDA's do, and fails if there is no room.
+# With $ORDINAL it takes a later one, as `cuda:1` does.
 PROGRAM = """
     #!/bin/bash
-    name=$1 mib=$2 visible=${CUDA_VISIBLE_DEVICES-0}
-    uuid=$(sed -n "$((${visible%%,*} + 1))s/ .*//p" $STANDIN/gpus)
+    name=$1 mib=$2 visible=${CUDA_VISIBLE_DEVICES-0,1,2,3}
+    index=$(cut -d, -f$((ORDINAL + 1)) <<< "$visible,")
+    [ -n "$index" ] || { echo "CUDA error: invalid device ordinal" >&2; exit 1; }
+    uuid=$(sed -n "$((index + 1))s/ .*//p" $STANDIN/gpus)
     exec 9> $STANDIN/lock && flock 9
     used=$(cat $STANDIN/procs/* 2> /dev/null | while read on pid size _; do
         [ $on = $uuid ] && [ -e /proc/$pid/fd/0 ] && echo $size; done | paste -sd+)
     ((${used:-0} + mib <= 24000)) || { echo "CUDA out of memory" >&2; exit 1; }
     echo "$uuid $$ $mib C 10" > $STANDIN/procs/$$
-    exec 9>&- env ON=${visible%%,*} $JOB $name "${@:3}"
+    exec 9>&- env ON=$index $JOB $name "${@:3}"
 """
 
 
@@ -118,6 +121,34 @@ def test_programs_that_choose_one_gpu_hold_it_one_at_a_time_and_their_user_is_to
     assert all("uses GPU 3" in lab.stdout("logs", number) for number in (1, 2, 3))
     finished = sorted((job for job in lab.jobs() if job.end < float("inf")), key=lambda job: job.start)
     assert len(finished) == 3 and not any(a.overlaps(b) for a, b in itertools.combinations(finished, 2))
+
+
+def test_jobs_that_declare_nothing_and_overfill_the_gpu_of_their_choice_all_finish(lab):
+    lab.gpus.show(4)
+    undeclared(lab, 4, "10000 sleep=2", before="CUDA_VISIBLE_DEVICES=1")
+    assert "smaller batch" not in lab.snakemake().succeeds()
+    assert gpus_of(lab) == ["1"] * 4
+
+
+def test_a_job_that_is_seen_on_the_gpu_of_its_choice_and_then_runs_out_of_memory_runs_again_alone(lab):
+    fails_once = "500 hold; [ -e tried ] || ! echo CUDA out of memory | tee tried"
+    undeclared(lab, 1, fails_once, before="CUDA_VISIBLE_DEVICES=1")
+    run = lab.snakemake()
+    run.says("so it now holds GPU 1")
+    lab.release()
+    assert "runs again alone there" in run.succeeds()
+    assert lab.jobs()[1].env["GPUSLOTS_UUIDS"] == lab.gpus.uuid(1)
+
+
+def test_jobs_that_ask_for_one_gpu_and_pick_it_by_their_own_number_all_finish_there(lab):
+    undeclared(lab, 4, "15000 sleep=2", "gpu=1", before="ORDINAL=$(({wildcards.i} % 2))")
+    assert "as in `cuda:0`" in lab.snakemake().succeeds()
+    assert {job.env["ON"] for job in lab.jobs() if job.name in ("train1", "train3")} == {"1"}
+
+
+def test_such_a_job_is_never_shown_a_gpu_that_the_run_may_not_use(lab):
+    undeclared(lab, 1, "500", "gpu=1", before="ORDINAL=1")
+    assert lab.snakemake("--gpuslots-devices", 0).fails().count("starts on") == 1
 
 
 def test_a_job_fails_if_it_chooses_a_gpu_that_the_run_may_not_use(lab):
