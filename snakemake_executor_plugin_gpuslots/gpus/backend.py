@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from ..model.errors import Refusal
 from ..model.gpu import Gpu
 
 Variables = Mapping[str, str | None]  # None takes one out of the environment
@@ -20,6 +21,10 @@ class NoGpu(Exception):
     def __init__(self, why: str, installed: bool = False) -> None:
         super().__init__(why)
         self.installed = installed  # the driver is, so the machine probably has such GPUs
+
+
+class NoGpuAtAll(Refusal):
+    """A job needs a GPU, and the machine has none of any kind."""
 
 
 class GpuLost(Exception):

@@ -11,7 +11,7 @@ from ..model.text import plain
 from ..settings.parsing import MAX_GPUS
 from ..settings.table import Options
 from . import cuda
-from .backend import Backend, Depth, Reading, Variables
+from .backend import Backend, Depth, NoGpuAtAll, Reading, Variables
 
 
 class Unmeasured(Backend):
@@ -36,7 +36,7 @@ class Unmeasured(Backend):
         elif options.devices:
             self.gpus = _on_trust(flag, options.devices)
         else:
-            raise Refusal(
+            raise NoGpuAtAll(
                 f"this machine has no GPU that we can see ({why_none}). To go on without one, add "
                 f"{options.flag('fallback_gpus')} 4x24GB. If it does have GPUs, name them with {flag}."
             )

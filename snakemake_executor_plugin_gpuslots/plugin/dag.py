@@ -11,6 +11,7 @@ from ..engine.loop import Loop
 from ..model.errors import Refusal
 from ..model.job import Job, Outcome, Spec, State
 from ..model.steering import Selection
+from ..model.text import some_of
 from ..planning.queue import CORES, Needs, Rank, Task
 from . import internals
 from .internals import Handle, Scheduler, members
@@ -35,14 +36,8 @@ class Dag(FrontEnd):
 
     def preflight(self) -> None:
         """Refuse what can never run, before anything does."""
-        graph = internals.jobs_to_run(self._dag)
-        pending = {follower for followers in graph.values() for follower in followers}
-        for handle in graph:
-            if spec := self._rules.foresee(handle, inputs_pending=handle in pending):
-                self._foreseen[handle] = spec
-        for group in map(members, internals.groups_of(self._dag, graph)):
-            if all(handle in self._foreseen for handle in group):
-                self._rules.require_together({handle: self._foreseen[handle] for handle in group})
+        self._foreseen = self._rules.foresee_jobs(self._dag)
+        self._rules.foresee_later_rules(self._dag)
 
     def next_round(self, loop: Loop) -> dict[Task, list[Attempt]]:
         """Tell the engine what has become ready, and return what starts."""
@@ -87,6 +82,14 @@ class Dag(FrontEnd):
         if all(job.state.is_final for job in self._checkpoints):
             return False
         return any(selection.could_match(rule, names) for rule, names in self._wildcard_names.items())
+
+    def why_not_to_requeue(self) -> str | None:
+        if changed := internals.changed_snakefiles(self._dag):
+            return (
+                f"{some_of(changed)} has changed, and this run would start the job with its old rules. "
+                "A new run is needed: cancel the job, and run Snakemake again."
+            )
+        return None
 
     # The steps of a round
 

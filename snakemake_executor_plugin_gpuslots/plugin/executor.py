@@ -76,6 +76,8 @@ class GpuExecutor(HookedExecutor):
             return
         if not (attempt := self._attempts.get(job)):  # its group has ended already
             raise QuietFailure
+        if attempt.job.starts > 1:  # Its script may have been mended since its last start.
+            internals.reread_script(job)
         end_file = EndFile(f"{self._loop.journal.end_files}/{new_id()}")
         with suppress(OSError):  # The job is worth more than a record of its end.
             if not attempt.job.spec.runs_nothing:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import snakemake
@@ -24,7 +25,8 @@ Handle = Any  # Snakemake's own job, or its group of jobs that pipes join
 Launch = Callable[..., Any]  # takes the place of subprocess.Popen
 QuietFailure = SpawnedJobError  # Snakemake prints no traceback for it
 
-_MAX_SIZES = 32  # that we look up for one job
+_MAX_SIZES = 32  # We look up the sizes of at most so many of a job's inputs.
+_UNKNOWN = "<TBD>"  # Snakemake gives this for a resource that it cannot work out yet.
 
 # Not a context variable: each worker keeps one asyncio runner, and with it its first job's context.
 _thread = threading.local()
@@ -317,17 +319,51 @@ def launch_directory(dag: Any) -> str:
     return str(dag.workflow.workdir_init)
 
 
-def resources_of(job: Handle) -> dict[str, Any]:
-    """Without those that depend on files which don't exist yet."""
-    return {name: value for name, value in job.resources.items() if value != "<TBD>"}
+def resources_of(job: Handle, fractions: Collection[str]) -> dict[str, Any]:
+    """Return the resources that are known by now. Those named in `fractions` may be between 0 and 1."""
+    return _known(job.rule, job.resources, fractions, job)
+
+
+def fixed_resources_of(rule: Any, fractions: Collection[str]) -> dict[str, Any]:
+    """Do the same for a rule that has no job yet, and leave out what its callables would give."""
+    callables = {name for name in rule.resources if name != "_cores" and _callable_of(rule, name)}
+    return _known(rule, rule.expand_resources({}, [], 1, skip_evaluation=callables), fractions, None)
+
+
+def _known(rule: Any, resources: Any, fractions: Collection[str], job: Handle) -> dict[str, Any]:
+    known = {name: value for name, value in resources.items() if value != _UNKNOWN}
+    for name in fractions:
+        if known.get(name) in (0, 1):
+            value = _before_rounding(rule, name, job)
+            if isinstance(value, float) and 0 < value < 1:
+                known[name] = value
+    return known
+
+
+def _before_rounding(rule: Any, name: str, job: Handle) -> object:
+    """Snakemake rounds every resource and keeps no original, so we go back to what the user wrote."""
+    if function := _callable_of(rule, name):
+        given = {"input": job.input, "attempt": job.attempt, "threads": job.threads, "rulename": rule.name}
+        if hasattr(rule.workflow, "async_run"):  # Snakemake 8 has none.
+            given["async_run"] = rule.workflow.async_run
+        return rule.apply_input_function(function, job.wildcards_dict, **given)[0]
+    return None if name in set_on_command_line(rule) else _written_in(rule).get(name)
+
+
+def has_unknown(job: Handle, names: Collection[str]) -> bool:
+    """Tell whether one of these resources can be worked out only once the job is ready."""
+    return any(job.resources.get(name) == _UNKNOWN for name in names)
 
 
 def has_callable(rule: Any, names: Collection[str]) -> bool:
-    values = (rule.resources[name] for name in rule.resources if name in names)
-    # Snakemake 9 wraps each value in an object.
-    return any(
-        value.is_evaluable() if hasattr(value, "is_evaluable") else callable(value) for value in values
-    )
+    return any(_callable_of(rule, name) for name in rule.resources if name in names)
+
+
+def _callable_of(rule: Any, name: str) -> Any:
+    value = rule.resources[name]
+    if hasattr(value, "is_evaluable"):  # Snakemake 9 wraps each value in an object.
+        return value._evaluator
+    return value if callable(value) else None
 
 
 def set_on_command_line(rule: Any) -> set[str]:
@@ -335,8 +371,65 @@ def set_on_command_line(rule: Any) -> set[str]:
 
 
 def set_in_rule(rule: Any) -> set[str]:
-    """As opposed to --default-resources."""
-    return set(rule.ruleinfo.resources[1]) if rule.ruleinfo.resources else set()
+    """Return the names of the rule's own resources, without those from --default-resources."""
+    return set(_written_in(rule))
+
+
+def _written_in(rule: Any) -> dict[str, object]:
+    return dict(rule.ruleinfo.resources[1]) if rule.ruleinfo.resources else {}
+
+
+def inputs_awaiting_checkpoints(dag: Any) -> Iterator[object]:
+    """Yield the input functions that cannot name their files until a checkpoint has run."""
+    if not any(dag.checkpoint_jobs):
+        return
+    for rule, job in {job.rule: job for job in dag.needrun_jobs()}.items():
+        for function in filter(callable, inputs_of(rule)):
+            _, is_waiting = rule.apply_input_function(function, job.wildcards_dict, groupid="local")
+            if is_waiting:
+                yield function
+
+
+def inputs_of(rule: Any) -> list[object]:
+    """Return each of the rule's inputs as a pattern or as a function."""
+    items = (getattr(item, "_file", item) for item in rule.input)  # A flag such as `ancient` wraps one.
+    return [getattr(item, "callable", None) or item for item in items]
+
+
+def outputs_by_rule(dag: Any) -> dict[Any, list[str]]:
+    return {rule: list(map(str, rule.output)) for rule in dag.workflow.rules}
+
+
+def rules_with_jobs(dag: Any) -> set[Any]:
+    return {job.rule for job in dag.jobs}
+
+
+def changed_snakefiles(dag: Any) -> list[str]:
+    """Return the names of the Snakefiles that are no longer as this run has read them."""
+    workflow = dag.workflow
+    return [own.get_filename() for own in workflow.included if _has_changed(own, workflow.sourcecache)]
+
+
+def reread_script(job: Handle) -> None:
+    """Snakemake copies a script when it first needs it, and would run that copy for the rest of the run."""
+    cache = job.dag.workflow.sourcecache
+    if script := job.rule.script or job.rule.notebook:
+        source = job._path_to_source_file(script)
+    elif job.rule.wrapper:
+        prefix = job.dag.workflow.workflow_settings.wrapper_prefix
+        source = import_module("snakemake.wrapper").get_script(job.rule.wrapper, cache, prefix)
+    else:
+        return
+    if _has_changed(source, cache):
+        cache._do_cache(source, cache._cache_entry(source))
+
+
+def _has_changed(source: Any, cache: Any) -> bool:
+    """Compare a local file with Snakemake's copy of it. One that cannot be read counts as unchanged."""
+    if isinstance(source, import_module("snakemake.sourcecache").LocalSourceFile):
+        with suppress(OSError):
+            return bool(Path(source.path).read_bytes() != cache._cache_entry(source).read_bytes())
+    return False
 
 
 def reads_temp_file(job: Handle) -> bool:
@@ -361,10 +454,36 @@ def command_of(job: Handle) -> str:
 
 
 def container_arguments(job: Handle) -> str | None:
-    """None if the job runs in no container."""
+    """Return the user's arguments for Apptainer, or None if the job does not run under it."""
+    if hasattr(type(job), "software_env"):  # This Snakemake has deployment plugins, which take no arguments.
+        return "" if _is_in_apptainer(job.software_env) else None
     settings = job.dag.workflow.deployment_settings
     in_use = any(method.name == "APPTAINER" for method in settings.deployment_method)
     return settings.apptainer_args or "" if in_use and job.container_img_url else None
+
+
+def _is_in_apptainer(environment: Any) -> bool:
+    if environment is None:
+        return False
+    runtime = getattr(environment.settings, "runtime", None)
+    return str(runtime) == "apptainer" or _is_in_apptainer(environment.within)
+
+
+@contextmanager
+def around_dry_run(prepare: Callable[[Any, Any], Callable[[], None]]) -> Iterator[None]:
+    """Call `prepare` with a dry run's DAG and logger, and call what it returns after the list of jobs."""
+    dry_run = import_module("snakemake.executors.dryrun").Executor
+    original = dry_run.__init__
+
+    def init(executor: Any, *arguments: Any, **options: Any) -> None:
+        original(executor, *arguments, **options)
+        executor.shutdown = prepare(executor.dag, executor.logger)  # Its own does nothing.
+
+    dry_run.__init__ = init
+    try:
+        yield
+    finally:
+        dry_run.__init__ = original
 
 
 class _Subprocess:

@@ -11,7 +11,8 @@ from ..model.text import plain
 from ..settings.parsing import MAX_JOBS_PER_GPU, parse_count, parse_grace, parse_limit, parse_mib
 from . import dialects
 
-_COUNTS = ("gpu", "gpus", "GPU", "nvidia_gpu", "request_gpus", "_gpus", "gres", *dialects.OPTIONS)
+NUMBERS = ("gpu", "gpus", "GPU", "nvidia_gpu", "request_gpus", "_gpus")
+_COUNTS = (*NUMBERS, "gres", *dialects.OPTIONS)
 _MEMORY = {"gpu_mem": "", "gpu_mem_mb": "MB", "gpu_mem_mib": "MiB"}
 _MODELS = ("gpu_model", "gpu_manufacturer")
 _STOPPING = ("gpu_time_limit", "gpu_grace", "gpu_preemptible")
@@ -45,8 +46,10 @@ def request_of(
         return NO_GPU
     memory, declared = _memory(given, overridden)
     share = _share(amount, given.get("jobs_per_gpu"))
-    says_how_to_use_one = any(given.get(name) for name in deliberate & {"jobs_per_gpu", "gpu_devices"})
-    if not (amount or memory or says_how_to_use_one):
+    implying = {"jobs_per_gpu", "gpu_devices"}
+    if deliberate.isdisjoint(NUMBERS):  # A callable for the number may have given None, or nothing so far.
+        implying |= {*_MODELS, "gpu_preemptible"}
+    if not (amount or memory or any(map(given.get, deliberate & implying))):
         return None
     return Request(
         count=math.ceil(amount) or 1,

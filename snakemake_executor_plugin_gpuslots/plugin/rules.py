@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -16,10 +17,12 @@ from ..model.request import WHOLE, Request, largest
 from ..model.text import counted, job_label, size
 from ..processes.output import output_key
 from . import dialects, internals
-from .internals import Handle
+from .checkpoints import later_rules
+from .internals import Handle, members
 from .resources import (
     NAMES,
     NO_GPU,
+    NUMBERS,
     SHARING,
     BadSize,
     as_written,
@@ -39,14 +42,38 @@ def wildcards_of(handle: Handle) -> dict[str, str]:
 class Rules:
     """Reads jobs' resources. It belongs to Snakemake's scheduler thread, since users' callables run in it."""
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, checks_gpus: bool = True) -> None:
+        """Without `checks_gpus`, requests are read but not compared with the machine's GPUs."""
         self._broker = broker
+        self._checks_gpus = checks_gpus
         self._options = broker.options
         self._warn = broker.messages.warn
         self._of_rule: dict[str, Spec] = {}  # for rules whose jobs all ask alike
         self._resolved: dict[Request, Request] = {}
         self._looked_over: set[str] = set()
         self._zero_rules: dict[str, bool] = {}  # those that ask for 0 GPUs, and whether we have said so
+
+    def foresee_jobs(self, dag: Any) -> dict[Handle, Spec]:
+        """Return what the DAG's jobs ask for, as far as that is known, or refuse one that can never run."""
+        graph = internals.jobs_to_run(dag)
+        pending = {follower for followers in graph.values() for follower in followers}
+        specs = {handle: spec for handle in graph if (spec := self.foresee(handle, handle in pending))}
+        for group in map(members, internals.groups_of(dag, graph)):
+            if all(handle in specs for handle in group):
+                self._require_together({handle: specs[handle] for handle in group})
+        return specs
+
+    def foresee_later_rules(self, dag: Any) -> dict[str, Spec]:
+        """Do the same for the rules that get their jobs only after a checkpoint."""
+        specs = {}
+        for rule in later_rules(dag):
+            resources = None
+            with suppress(Exception):  # Its `threads` may need a job's wildcards.
+                resources = internals.fixed_resources_of(rule, NUMBERS)
+            if resources and not internals.has_callable(rule, NAMES):
+                with about(f"rule {rule.name}, which follows a checkpoint, cannot run"):
+                    specs[rule.name] = self._of_resources(rule, resources)
+        return specs
 
     def foresee(self, handle: Handle, inputs_pending: bool) -> Spec | None:
         """For a job that may not be ready. None where only its fresh inputs can tell."""
@@ -64,7 +91,7 @@ class Rules:
     def of_ready(self, handles: Sequence[Handle]) -> list[Spec]:
         """For a job whose inputs are there, or the members of such a group."""
         specs = {handle: self._spec(handle) for handle in handles}
-        self.require_together(specs)
+        self._require_together(specs)
         return [
             replace(
                 spec,
@@ -74,19 +101,18 @@ class Rules:
             for handle, spec in specs.items()
         ]
 
-    def require_together(self, specs: Mapping[Handle, Spec]) -> None:
-        requests = [spec.request for spec in specs.values() if spec.request]
-        if len(requests) > 1:
-            with about(f"rules {', '.join(sorted(map(_label, specs)))} cannot run"):
-                self._broker.require_together(requests)
-
     def announce(self) -> None:
         if rules := sorted(name for name, said in self._zero_rules.items() if not said):
             self._zero_rules.update(dict.fromkeys(rules, True))
             self._broker.messages.say(
-                f"{counted(len(rules), 'rule')} asking for 0 GPUs will see none: {', '.join(rules)}. "
-                "(Snakemake rounds gpu=0.5 to 0; half a GPU is jobs_per_gpu=2.)"
+                f"{counted(len(rules), 'rule')} asking for 0 GPUs will see none: {', '.join(rules)}."
             )
+
+    def _require_together(self, specs: Mapping[Handle, Spec]) -> None:
+        requests = [spec.request for spec in specs.values() if spec.request]
+        if len(requests) > 1 and self._checks_gpus:
+            with about(f"rules {', '.join(sorted(map(_label, specs)))} cannot run"):
+                self._broker.require_together(requests)
 
     def _spec(self, handle: Handle) -> Spec:
         if spec := self._of_rule.get(handle.rule.name):
@@ -98,22 +124,28 @@ class Rules:
         return spec
 
     def _read(self, handle: Handle) -> Spec:
-        spec = Spec(
-            runs_nothing=internals.runs_nothing(handle),
-            adds_jobs=bool(handle.is_checkpoint),
-            is_service=bool(handle.is_service),
-        )
-        if spec.runs_nothing:
-            return spec
-        resources = internals.resources_of(handle)
+        spec = Spec(runs_nothing=True)
+        if not internals.runs_nothing(handle):
+            retry = _label(handle) if handle.attempt > 1 else None
+            spec = self._of_resources(handle.rule, internals.resources_of(handle, NUMBERS), retry)
+            if spec.request:
+                spec = replace(spec, command=self._command(handle, spec.request))
+            elif not spec.hidden:
+                spec = replace(spec, has_no_process=internals.runs_in_thread(handle))
+        return replace(spec, adds_jobs=bool(handle.is_checkpoint), is_service=bool(handle.is_service))
+
+    def _of_resources(self, rule: Any, resources: Mapping[str, object], retry: str | None = None) -> Spec:
+        """If the resources are those of a job's retry, `retry` is that job's label."""
+        spec = Spec(grace=grace_of(resources, self._options.grace), asked=as_written(resources))
         runtime = resources.get("runtime")
         if isinstance(runtime, int) and 0 < runtime < 10**9:
             spec = replace(spec, runtime=runtime)
-        spec = replace(spec, grace=grace_of(resources, self._options.grace), asked=as_written(resources))
-        request = self._request(handle.rule, resources)
+        request = self._request(rule, resources)
         if request is None or request == NO_GPU:
-            return self._on_cpu(spec, handle, asks_for_none=request is not None)
-        return self._on_gpus(spec, handle, request, resources)
+            return self._on_cpu(spec, rule, asks_for_none=request is not None)
+        if retry and request.memory_mib:
+            request = self._at_most_the_largest(request, retry)
+        return self._on_gpus(spec, request, resources)
 
     def _request(self, rule: Any, resources: Mapping[str, object]) -> Request | None:
         slot = Fraction(1, self._options.jobs_per_gpu or 1)
@@ -122,6 +154,8 @@ class Rules:
                 resources, internals.set_in_rule(rule), internals.set_on_command_line(rule), slot
             )
         except BadSize as refusal:
+            if not self._checks_gpus:
+                raise
             raise Refusal(f"{refusal} {largest(self._broker.pool)}") from None
         if rule.name not in self._looked_over:
             self._looked_over.add(rule.name)
@@ -130,24 +164,19 @@ class Rules:
                 self._warn(f"rule {rule.name} has the resource '{name}', which we ignore{how_far}.{hint}")
         return request
 
-    def _on_cpu(self, spec: Spec, handle: Handle, asks_for_none: bool) -> Spec:
-        rule = handle.rule
+    def _on_cpu(self, spec: Spec, rule: Any, asks_for_none: bool) -> Spec:
         if asks_for_none:
             self._zero_rules.setdefault(rule.name, False)
         if "gpu_time_limit" in internals.set_in_rule(rule):
             self._warn(f"rule {rule.name} has no GPU, so its gpu_time_limit does nothing.")
-        hidden = asks_for_none or self._options.hide_gpus
-        return replace(spec, hidden=hidden, has_no_process=not hidden and internals.runs_in_thread(handle))
+        return replace(spec, hidden=asks_for_none or self._options.hide_gpus)
 
-    def _on_gpus(self, spec: Spec, handle: Handle, request: Request, resources: Mapping[str, object]) -> Spec:
+    def _on_gpus(self, spec: Spec, request: Request, resources: Mapping[str, object]) -> Spec:
         time_limit = time_limit_of(resources, self._options.time_limit)
-        if handle.attempt > 1 and request.memory_mib:
-            request = self._at_most_the_largest(request, handle)
         if request not in self._resolved:
-            self._resolved[request] = self._broker.resolve(request)
+            self._resolved[request] = self._broker.resolve(request) if self._checks_gpus else request
         request = self._resolved[request]
         declares_no_share = request.count == request.share == 1 and not any(map(resources.get, SHARING))
-        self._check_container(handle, request)
         return replace(
             spec,
             request=request,
@@ -155,22 +184,22 @@ class Rules:
             idle_limit=self._options.idle_limit,
             preemptible=is_preemptible(resources, self._options.preemptible),
             auto=declares_no_share and self._options.jobs_per_gpu is None,
-            command=f"{internals.container_arguments(handle) or ''} {handle.rule.shellcmd or ''}",
         )
 
-    def _check_container(self, handle: Handle, request: Request) -> None:
+    def _command(self, handle: Handle, request: Request) -> str:
+        """Return enough of a GPU job's command to tell what container it starts."""
         arguments = internals.container_arguments(handle)
-        if arguments is None:
-            return
-        machine = self._broker.machine
-        gpu = next(gpu for gpu in machine.gpus if gpu.uuid == request.gpus[0])
-        if flag := machine.missing_container_flag(gpu, arguments):
-            self._warn(
-                f"rule {handle.rule.name} runs in a container without {flag}, so it cannot use its GPU. "
-                f"Add --apptainer-args={flag}."
-            )
+        if arguments is not None and self._checks_gpus:
+            machine = self._broker.machine
+            gpu = next(gpu for gpu in machine.gpus if gpu.uuid == request.gpus[0])
+            if flag := machine.missing_container_flag(gpu, arguments):
+                self._warn(
+                    f"rule {handle.rule.name} runs in a container without {flag}, so it cannot use its GPU. "
+                    f"Add --apptainer-args={flag}, or set APPTAINER_{flag[2:].upper()}=1."
+                )
+        return f"{arguments or ''} {handle.rule.shellcmd or ''}"
 
-    def _at_most_the_largest(self, request: Request, handle: Handle) -> Request:
+    def _at_most_the_largest(self, request: Request, label: str) -> Request:
         """A retry often asks for more each time. It should not be refused before it has had all there is."""
         whole = self._broker.resolve(structs.replace(request, share=WHOLE, memory_mib=None, declared=None))
         gpus = (gpu for gpu in self._broker.machine.gpus if gpu.uuid in whole.gpus)
@@ -179,7 +208,7 @@ class Rules:
         if (request.memory_mib or 0) <= most:
             return request
         self._warn(
-            f"{_label(handle)} asks for {request.declared} on its retry, which is more than there is. "
+            f"{label} asks for {request.declared} on its retry, which is more than there is. "
             f"It gets the largest GPU ({size(most)}) whole."
         )
         return structs.replace(whole, gpus=tuple(uuid for uuid in whole.gpus if sizes[uuid] >= most))

@@ -29,8 +29,61 @@ from snakemake_executor_plugin_gpuslots.settings.table import parse_options
 )
 def test_an_impossible_job_stops_the_run_before_its_inputs_are_made(lab, resources, flags, expected):
     lab.rules(prepare=(1, "", ""), train=(1, resources, "", 'input: "prepare.0"'))
+    lab.snakemake(*flags, "--dry-run").refuses(*expected)
     lab.snakemake(*flags).refuses(*expected)
     assert not lab.jobs()
+
+
+def behind_a_checkpoint(lab, wanted):
+    lab.write(
+        "Snakefile",
+        f"""
+        def results(wildcards):
+            with open(checkpoints.plan.get().output[0]) as plan:
+                names = plan.read().split()
+            return {wanted}
+        rule all:
+            input: results
+        checkpoint plan:
+            output: "plan"
+            shell: "$JOB plan; echo a > {{output}}"
+        rule train:
+            output: touch("models/{{name}}.pt")
+            resources: gpu_mem="40GB", mem_mb=lambda wildcards: len(wildcards.name)
+            shell: "true"
+        rule score:
+            input: "models/{{name}}.pt"
+            output: touch("scores/{{name}}")
+            shell: "true"
+        rule guess:
+            output: touch("guesses/{{name}}")
+            shell: "true"
+        """,
+    )
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        'expand("models/{name}.pt", name=names)',
+        '[f"scores/{name}" for name in names]',
+        "expand(rules.train.output, name=names)",
+    ],
+)
+def test_an_impossible_rule_behind_a_checkpoint_stops_the_run_before_the_checkpoint(lab, wanted):
+    behind_a_checkpoint(lab, wanted)
+    for flags in (["--dry-run"], []):
+        lab.snakemake(*flags).refuses("rule train, which follows a checkpoint", "largest GPU has 24.0 GiB")
+    assert not lab.jobs()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("wanted", ['"guesses/a"', '"scores/a" if "b" in names else []'])
+def test_an_impossible_rule_that_a_checkpoint_need_not_lead_to_stops_nothing(lab, wanted):
+    lab.gpus.show(0)
+    behind_a_checkpoint(lab, wanted)
+    lab.snakemake().succeeds()
 
 
 def test_no_gpu_at_all_points_to_pretend_gpus_which_say_what_they_are(lab):

@@ -68,7 +68,9 @@ def test_counts(name, value, expected):
         ({"gpu": 2, "gpu_mem_mib": 8000}, asks(2, memory_mib=8000)),
         ({"gpu": 0, "gpu_mem": "8GB"}, NO_GPU),
         ({"gpu": 1, "gpu_model": "a100", "gpu_manufacturer": "nvidia"}, asks(1, models=("a100", "nvidia"))),
-        ({"slurm_partition": "gpu", "tasks_per_gpu": 2, "gpu_model": "a100"}, None),
+        ({"slurm_partition": "gpu", "tasks_per_gpu": 2, "gpu_model": ""}, None),
+        ({"gpu_model": "a100"}, asks(1, models=("a100",))),
+        ({"gpu": 0, "gpu_model": "a100"}, NO_GPU),
     ],
 )
 def test_combinations(resources, expected):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from ..lab import require
+from ..standin import Gpu
 
 core = pytest.mark.core
 
@@ -220,18 +221,84 @@ def test_a_cluster_group_or_an_inherited_rule_runs_as_it_would_locally(lab):
 def test_only_a_rule_that_itself_asks_for_0_sees_no_gpu(lab):
     lab.rules(
         none=(1, "gpu=0", ""),
-        half=(1, "gpu=lambda wildcards: 0.5", ""),
         silent=(1, "", ""),
         told=(1, "gpus=2", ""),
     )
     output = lab.snakemake("--default-resources", "gpu=0", "--set-resources", "told:gpu=0").succeeds()
     assert {job.name: job.gpus for job in lab.jobs()} == {
         "none0": "",
-        "half0": "",
         "silent0": None,
         "told0": "",
     }
-    assert output.count("will see none: half, none, told") == 1 and "jobs_per_gpu=2" in output
+    assert output.count("will see none: none, told") == 1 and "round" not in output
+
+
+HALVES = [
+    pytest.param("gpu=0.5", [], id="constant"),  # Snakemake 8 itself refuses this one.
+    pytest.param("gpu=lambda wildcards, attempt: attempt / 2", [], marks=core, id="callable"),
+    pytest.param("gpu=1", ["--set-resources", "train:gpu=0.5"], marks=core, id="set-resources"),
+    pytest.param("", ["--default-resources", "nvidia_gpu=0.5"], marks=core, id="default-resources"),
+]
+
+
+@pytest.mark.parametrize(("resources", "flags"), HALVES)
+def test_an_unquoted_half_is_half_a_gpu(lab, resources, flags):
+    lab.gpus.show(1)
+    lab.rules(train=(3, resources, "hold"))
+    run = lab.snakemake(*flags)
+    lab.started(count=2)
+    run.says("the GPUs are taken")
+    lab.release()
+    run.succeeds()
+    assert [job.gpus for job in lab.jobs()] == ["0"] * 3 and lab.most_on_a_gpu() == 2
+
+
+def test_only_a_number_below_one_is_kept_from_rounding_and_the_command_line_beats_it(lab):
+    lab.rules(most=(1, "gpu=0.75", ""), more=(1, "gpu=1.6", ""), told=(1, "gpu=0.5", ""))
+    lab.snakemake("--set-resources", "told:gpu=0").succeeds()
+    assert lab.started("most").env["GPUSLOTS_MEM_FRACTION"].startswith("0.7")
+    assert (lab.started("more").gpus, lab.started("told").gpus) == ("0,1", "")
+
+
+@core
+def test_a_rule_that_says_what_its_gpu_must_be_like_gets_one(lab):
+    lab.gpus.show([Gpu(), Gpu("NVIDIA A100")])
+    lab.rules(
+        model=(1, 'gpu_model="a100"', ""),
+        maker=(1, 'gpu_manufacturer="nvidia"', ""),
+        polite=(1, "gpu_preemptible=True", ""),
+        optional=(1, 'gpu=lambda wildcards: None, gpu_model="a100"', ""),
+        silent=(1, "", ""),
+    )
+    lab.snakemake("--default-resources", "gpu_manufacturer=nvidia").succeeds()
+    assert lab.started("model").gpus == "1"
+    assert lab.started("maker").gpus and lab.started("polite").gpus
+    assert lab.started("optional").gpus is lab.started("silent").gpus is None
+
+
+@core
+@pytest.mark.parametrize(
+    "directive",
+    ['script: "code/wrapper.py"', 'wrapper: "file:code"', 'shadow: "shallow"\n  script: "code/wrapper.py"'],
+)
+def test_a_requeued_job_runs_its_mended_script_but_never_an_outdated_snakefile(lab, directive):
+    code = 'import os\nos.system("$JOB {0} hold")\nopen(snakemake.output[0], "w").write("{0}")\n'
+    lab.write("code/wrapper.py", code.format("old"))
+    lab.write("code/environment.yaml", "dependencies: []\n")
+    rule = f'rule train:\n  output: "out"\n  resources: gpu=1\n  {directive}\n'
+    lab.write("Snakefile", 'include: "train.smk"')
+    lab.write("train.smk", rule)
+    run = lab.snakemake("out", "--drop-metadata")  # Snakemake 8 would call conda to record a wrapper's.
+    lab.started("old")
+    lab.write("code/wrapper.py", code.format("new"))
+    lab.write("train.smk", rule.replace("gpu=1", "gpu=2"))
+    lab.gpuslots("requeue", "train").refuses("train.smk has changed", "A new run is needed")
+    lab.write("train.smk", rule)
+    lab.gpuslots("requeue", "train").succeeds()
+    lab.started(count=2)
+    lab.release()
+    run.succeeds()
+    assert (lab.work / "out").read_text() == "new"
 
 
 @core
