@@ -51,7 +51,8 @@ def main():
     ):
         copy(name)
     standin.build(BUNDLE / "tests/standin/prebuilt")
-    shutil.copy(Path(__file__).with_name("run.py"), BUNDLE)
+    for name in ("run.py", "trials.py"):
+        shutil.copy(Path(__file__).with_name(name), BUNDLE)
     size = sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
     print(
         f"{BUNDLE.relative_to(REPO)} has {size / 1e6:.1f} MB. Copy it over, and run `python3 run.py` in it."

@@ -38,7 +38,6 @@ class Trial:
             "PYTHONPATH": ":".join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
             "PATH": f"{site}/bin:{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
-            "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),  # the bundle may be read-only
             "XDG_CACHE_HOME": str(folder / "cache"),
         }
 
@@ -89,8 +88,10 @@ def try_all(trial):
     trial.step("install", 90, python, pip / "pip", *offline, "--target", trial.folder / "site", *wheels)
     trial.step("the driver's raw answers", 45, python, "-m", "benchmarks.driver_answers")
     trial.step("doctor", 60, "gpuslots", "doctor")
-    tests = ("-v", "-m", "gpu", "--timeout=90", "-p", "no:cacheprovider", "tests/gpus/test_real_gpu.py")
-    trial.step("the gpu tests", 200, python, "-m", "pytest", *tests)
+    trial.step("a rule that declares no GPU", 45, python, "trials.py", "undeclared")
+    trial.step("a program that chooses its GPU late", 45, python, "trials.py", "late_choice")
+    tests = ("-v", "-m", "gpu", "--timeout=150", "-p", "no:cacheprovider", "tests/gpus/test_real_gpu.py")
+    trial.step("the gpu tests", 240, python, "-m", "pytest", *tests)
     sweep = trial.folder / "sweep"
     sweep.mkdir()
     (sweep / "Snakefile").write_text(SNAKEFILE)

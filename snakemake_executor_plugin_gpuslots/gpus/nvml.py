@@ -44,18 +44,14 @@ def memory(handle: Any) -> Any:
 
 
 def processes(kind: str, handle: Any) -> dict[int, int | None]:
+    """Return the bytes that each PID in one of the driver's lists holds, or None where that is unknown."""
     name = f"nvmlDeviceGet{kind}RunningProcesses"
     found = optional(getattr(api, name), handle)
     if found is None:
         found = optional(getattr(api, f"{name}_v2"), handle)
-    sizes: dict[int, int | None] = {}
-    for process in found or ():
-        # In a sandbox, many processes may be listed under one PID.
-        before = sizes.get(process.pid, 0)
-        sizes[process.pid] = (
-            None if None in (before, process.usedGpuMemory) else before + process.usedGpuMemory
-        )
-    return sizes
+    # In a sandbox a PID may have several rows. Each has that PID's total, so we keep the largest.
+    rows = sorted(found or (), key=lambda process: process.usedGpuMemory or 0)
+    return {process.pid: process.usedGpuMemory for process in rows}
 
 
 def loads(handle: Any) -> dict[int, int] | None:

@@ -22,6 +22,12 @@ print("sees", uuid.UUID(bytes=raw.raw), os.environ.get("GPUSLOTS_UUIDS"), flush=
 time.sleep(float(sys.argv[2]))
 """
 
+PIDS = """
+import pynvml as n
+n.nvmlInit()
+print(*(process.pid for process in n.nvmlDeviceGetComputeRunningProcesses(n.nvmlDeviceGetHandleByIndex(0))))
+"""
+
 SHAPES = """
 import json, pynvml as n
 n.nvmlInit()
@@ -66,6 +72,7 @@ def real(request, lab):
     if "auto" in request.node.name and not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
     lab.use_real_gpu()
+    lab.env["SPIN"] = "10"  # These seconds give the driver time to sample the utilisation.
     lab.write("cuda_job.py", CUDA)
     lab.start("gpuslots", "run", "--timeout", "20s", "--", "true").succeeds()  # or it is not idle
     return lab
@@ -128,10 +135,32 @@ def test_declared_shares_run_side_by_side_and_a_greedy_one_is_named(real):
     ]
     for job in jobs:
         job.says("sees")
-    jobs[1].says("greedy exceeds its share")
-    gpu = real.status()["devices"][0]
-    assert not gpu["unmanaged"] and all(lease["memory_used_mb"] > 1000 for lease in gpu["leases"])
+    leases = real.status()["devices"][0]["leases"]
+    assert len(leases) == 2
+    listed = real.start(sys.executable, "-c", PIDS).succeeds().split()
+    assert listed
+    if {str(lease["pid"]) for lease in leases} <= set(listed):  # A sandbox or a container lists other PIDs.
+        jobs[1].says("greedy exceeds its share")
+        gpu = real.status()["devices"][0]
+        assert not gpu["unmanaged"] and all(lease["memory_used_mb"] > 1000 for lease in gpu["leases"])
     assert "exceeds" not in jobs[0].output
+
+
+@pytest.mark.parametrize(
+    "test",
+    [test_cuda_reports_the_leased_uuid, test_declared_shares_run_side_by_side_and_a_greedy_one_is_named],
+)
+def test_they_pass_where_every_process_is_listed_as_pid_1(stand_in, test):
+    stand_in.env["STANDIN_SANDBOX"] = "1"
+    test(stand_in)
+
+
+def test_rows_that_repeat_a_pid_count_once(stand_in):
+    stand_in.env["STANDIN_SANDBOX"] = "1"
+    stand_in.outside(0, 1000)
+    stand_in.outside(0, 2000)
+    (outsider,) = stand_in.status()["devices"][0]["unmanaged"]
+    assert outsider["memory_used_mb"] == round(3000 * 2**20 / 1e6)
 
 
 def test_auto_recovers_from_pytorchs_own_out_of_memory_error(real):
@@ -152,8 +181,8 @@ def test_auto_leaves_a_job_that_keeps_the_gpu_busy_alone(real):
     real.write(
         "spin.py",
         """
-        import time, torch
-        x, end = torch.ones(8192, 8192, device="cuda"), time.time() + 2.5
+        import os, time, torch
+        x, end = torch.ones(8192, 8192, device="cuda"), time.time() + float(os.environ.get("SPIN", 2.5))
         while time.time() < end:
             (x @ x).sum().item()
         """,

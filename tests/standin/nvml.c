@@ -9,6 +9,8 @@
  *             M MPS client, X compute in another PID namespace
  *             (mib -1: not available). Except for X, a process shows only while it lives.
  *
+ * With $STANDIN_SANDBOX set, every process is listed as PID 1, as under gVisor.
+ *
  * Built with -DOLD_DRIVER, it lacks the newer versions of the functions. With -DRESERVE_IN_USED, the
  * second version of the memory query counts the driver's reserve as used too, as some nvml.h say it does.
  */
@@ -138,8 +140,12 @@ static int list(long h, const char *kinds, unsigned *count, ProcessInfo *out) {
     Proc all[MAX];
     unsigned room = *count;
     if ((*count = read_procs(&c, kinds, all)) > room) return TOO_SMALL;
-    for (unsigned i = 0; i < *count; i++)
-        out[i] = (ProcessInfo){all[i].pid, all[i].mib < 0 ? ~0ULL : (u64)all[i].mib << 20, ~0U, ~0U};
+    for (unsigned i = 0; getenv("STANDIN_SANDBOX") && i < *count; i++) all[i].pid = 1;
+    for (unsigned i = 0; i < *count; i++) {
+        u64 total = 0;  /* Each row of a PID has the total of all its rows. */
+        for (unsigned k = 0; k < *count; k++) total += all[k].pid == all[i].pid ? all[k].mib : 0;
+        out[i] = (ProcessInfo){all[i].pid, all[i].mib < 0 ? ~0ULL : total << 20, ~0U, ~0U};
+    }
     return OK;
 }
 #define LISTS(v) \

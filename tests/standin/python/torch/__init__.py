@@ -26,6 +26,10 @@ def _handle():
 
 class cuda:
     @staticmethod
+    def is_available():
+        return os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+
+    @staticmethod
     def mem_get_info():
         memory = pynvml.nvmlDeviceGetMemoryInfo(_handle())
         return memory.free, memory.total
@@ -33,6 +37,8 @@ class cuda:
 
 class Tensor:
     def __init__(self, size):
+        if not cuda.is_available():
+            raise RuntimeError("No CUDA GPUs are available")
         self._mib = 500 + (size >> 20)
         with open(_FOLDER / "allocating", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
