@@ -13,7 +13,6 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -21,20 +20,17 @@ from pathlib import Path
 from ..broker.broker import Broker
 from ..gpus import cuda
 from ..gpus.backend import Depth
-from ..ledger.ledger import user_name
 from ..ledger.mounts import mount_of
 from ..model.errors import Refusal
 from ..model.messages import Messages
 from ..model.text import counted, plain
-from ..plain_jobs.store import folder_for
-from ..processes import procfs
 from ..processes.supervised import Supervised, room_for_jobs
 from ..settings import machine_file
 from ..settings.table import LOCK_DIR_VARIABLE, SETTINGS, Options
 from .doctor_gpus import Check, try_gpus
+from .doctor_login import check_login, in_container
 
 _ENOUGH_JOBS = 64
-_OWN_SCOPE = "systemd-run --user --scope -p OOMPolicy=continue"
 # A job that must see no GPU needs both of our hooks, and neither a GPU nor the ledger.
 _SNAKEFILE = f"""
 rule check:
@@ -96,10 +92,7 @@ def _checks(options: Options) -> list[Check]:
             _supervisor(),
             *machine,
             _limits(),
-            _logout(),
-            *_scope(),
-            _queue(options),
-            *_surroundings(),
+            *check_login(options.lock_dir),
             *(Check("set-up", "warning", text) for text in warnings.texts),
         ]
 
@@ -201,7 +194,7 @@ def _ledger(broker: Broker) -> Check:
     private = is_tmp and re.search(r"systemd-private|slurm|/\.?[0-9]+$|tmp-inst", mount.source_path)
     if mount.is_network:
         problem = f"is on {mount.kind}, where locks work differently and other machines see them. {move}"
-    elif private or (mount.point == "/" and _in_container()):
+    elif private or (mount.point == "/" and in_container()):
         owner = "service or job" if private else "container"
         problem = f"is private to this {owner}, so runs outside it miss our leases. {move}"
     elif os.path.realpath(path).startswith("/dev/shm/"):
@@ -236,85 +229,3 @@ def _limits() -> Check:
             "limits", "warning", f"You may have {counted(processes, 'thread')} in all. Raise `ulimit -u`."
         )
     return Check("limits", "ok", f"Open files and processes suffice for {_ENOUGH_JOBS} GPU jobs at once.")
-
-
-def _logout() -> Check:
-    settings = _logind_settings()
-    user = user_name(os.geteuid())
-    kills = settings.get("KillUserProcesses", "no").lower() in ("yes", "true", "on", "1")
-    if only := settings.get("KillOnlyUsers", "").split():
-        kills = user in only
-    if kills and user not in settings.get("KillExcludeUsers", "root").split():
-        return Check(
-            "logout",
-            "warning",
-            "logind ends your processes when you log out, so also your queue's runner and its jobs. Have "
-            "root set KillUserProcesses=no in logind.conf. Or run `loginctl enable-linger`, and submit "
-            f"through `{_OWN_SCOPE} gpuslots submit ...`.",
-        )
-    return Check("logout", "ok", "logind's files do not tell it to end submitted jobs when you log out.")
-
-
-def _scope() -> Iterator[Check]:
-    """A runner and its jobs stay in the systemd unit of whoever started it."""
-    found = re.search(
-        r"(?m)^(?:0:|\d+:name=systemd):(.*)/([^/\n]+\.scope)$", procfs.read("self/cgroup").decode()
-    )
-    if not found:
-        return
-    manager = ["--user"] if "/user@" in found[1] else []
-    with suppress(OSError, subprocess.SubprocessError):
-        command = ["systemctl", *manager, "show", "--property=OOMPolicy", found[2]]
-        policy = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
-        if re.search(r"\b(stop|kill)\b", policy):
-            detail = (
-                f"If the kernel kills one job for RAM, systemd stops all of {plain(found[2])}, with every "
-                f"job that was started from this shell. Start long work through `{_OWN_SCOPE} ...`."
-            )
-            yield Check("scope", "warning", detail)
-
-
-def _queue(options: Options) -> Check:
-    folder = str(folder_for(options.lock_dir))
-    if mount_of(folder).needs_kerberos:
-        detail = (
-            f"Your queue is in {plain(folder)}, which needs Kerberos credentials. Those end when you log "
-            "out, and then no job can start or write its log. Set XDG_STATE_HOME to a folder of yours on a "
-            "local disk."
-        )
-        return Check("queue", "warning", detail)
-    return Check("queue", "ok", f"Your queue in {plain(folder)} can be written after you log out.")
-
-
-def _logind_settings() -> dict[str, str]:
-    """Files in /etc replace those of the same name elsewhere, and later names beat earlier ones."""
-    roots = [Path(root, "systemd") for root in ("/usr/lib", "/usr/local/lib", "/run", "/etc")]
-    drop_ins = {path.name: path for root in roots for path in root.glob("logind.conf.d/*.conf")}
-    mains = [root / "logind.conf" for root in roots if (root / "logind.conf").exists()]
-    settings: dict[str, str] = {}
-    for path in [*mains[-1:], *map(drop_ins.__getitem__, sorted(drop_ins))]:
-        with suppress(OSError):
-            settings.update(
-                re.findall(r"(?m)^\s*(Kill\w+)[ \t]*=[ \t]*(.*?)\s*$", path.read_text(errors="replace"))
-            )
-    return settings
-
-
-def _surroundings() -> Iterator[Check]:
-    if _in_container():
-        detail = (
-            "This is a container. If the driver reports the host's PIDs here, jobs that share a GPU cannot "
-            "be measured. Starting it with --pid=host avoids that."
-        )
-        yield Check("container", "warning", detail)
-    else:
-        yield Check("container", "ok", "This does not look like a container.")
-    if re.search(r"hidepid=(?!0|off)", mount_of("/proc").options):
-        yield Check(
-            "hidepid", "ok", "Other users' processes are hidden, so we cannot name those without a lease."
-        )
-
-
-def _in_container() -> bool:
-    marks = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
-    return any(map(os.path.exists, marks)) or "KUBERNETES_SERVICE_HOST" in os.environ
