@@ -17,7 +17,7 @@ test-newest: .venv/.dev
 	.venv/bin/pip install --quiet --upgrade --upgrade-strategy eager snakemake
 	$(MAKE) test
 
-# PyTorch, conda, Apptainer, gVisor and Slurm. Needs root, Debian's apt, and micromamba for conda-forge.
+# PyTorch and its frameworks, conda, Apptainer, gVisor and Slurm. Needs root, Debian's apt, and micromamba for conda-forge.
 test-slow: .venv/.dev
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
@@ -26,6 +26,7 @@ test-slow: .venv/.dev
 	test -d .tools/python3.12 || micromamba create -y -q -p $(CURDIR)/.tools/python3.12 -c conda-forge python=3.12
 	test -d .tools/gvisor || tests/fetch_gvisor.sh .tools/gvisor
 	.venv/bin/pip install --quiet torch==2.13.0 snakemake-executor-plugin-slurm
+	.venv/bin/pip install --quiet transformers accelerate lightning wandb
 	CI=true .venv/bin/pytest -m slow
 
 lint: .venv/.dev
