@@ -2,6 +2,10 @@
 # A job for tests: job.sh NAME [hold] [mib=N] [util=N] [on=UUID] [sleep=S] [work=MS contention=N] [exit=N]
 # It notes its start, its end and its environment in $EVENTS. `hold` waits for Lab.release.
 # `work` takes so long alone, and `contention` times as long again for each neighbour that works too.
+
+# Without a trap, bash drops an INT that comes just as a `sleep` ends. Real programs don't.
+trap 'trap - INT; kill -INT $$' INT
+
 name=$1 hold= mib= util=0 on=${GPUSLOTS_UUIDS%%,*} sleep= work= contention=0 exit=0
 for word in "${@:2}"; do
     if [ "$word" = hold ]; then hold=1; else declare "$word"; fi
