@@ -1,6 +1,7 @@
 """`gpuslots doctor`: whether gpuslots will work here. What cannot be tried is skipped, never ok."""
 
 import json
+import math
 import os
 import platform
 import re
@@ -17,13 +18,14 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from ..broker import host
 from ..broker.broker import Broker
 from ..gpus import cuda
 from ..gpus.backend import Depth
 from ..ledger.mounts import mount_of
 from ..model.errors import Refusal
 from ..model.messages import Messages
-from ..model.text import counted, plain
+from ..model.text import counted, plain, size
 from ..processes.supervised import Supervised, room_for_jobs
 from ..settings import machine_file
 from ..settings.table import LOCK_DIR_VARIABLE, SETTINGS, Options
@@ -91,10 +93,22 @@ def _checks(options: Options) -> list[Check]:
             snakemake.result(),
             _supervisor(),
             *machine,
+            _ram(options),
             _limits(),
             *check_login(options.lock_dir),
             *(Check("set-up", "warning", text) for text in warnings.texts),
         ]
+
+
+def _ram(options: Options) -> Check:
+    text = f"The machine has {size(host.machine_mib())} for jobs, beside a reserve for Linux."
+    if options.ram == math.inf:
+        text += f" By {options.origin('ram')}, no job waits for RAM."
+    elif options.ram:
+        text += f" By {options.origin('ram')}, jobs may book {size(options.ram)} together."
+    if bound := host.own_bound():
+        text += f" Those that start here are also bounded to {size(bound.mib)} by {plain(bound.name)}."
+    return Check("RAM", "ok", text)
 
 
 def _versions() -> Check:

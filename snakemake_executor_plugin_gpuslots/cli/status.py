@@ -1,4 +1,4 @@
-"""`gpuslots status`: the GPUs, who holds them, and who waits."""
+"""`gpuslots status`: the GPUs and the RAM, who holds them, and who waits."""
 
 import json
 import math
@@ -8,6 +8,8 @@ from argparse import Namespace
 from operator import attrgetter, itemgetter
 from typing import Any
 
+from ..broker import host
+from ..broker.ram_pool import leases_of_pool
 from ..broker.survey import Survey
 from ..gpus.backend import Depth, Reading
 from ..gpus.machine import Machine
@@ -84,8 +86,19 @@ def _status(machine: Machine, options: Options) -> Json:
             }
             for gpu in gpus
         ],
+        "ram": _ram(snapshot, options, now),
         "waiting": sorted(waiting, key=itemgetter("seconds"), reverse=True),
         "runs": [_run(run, now) for run in sorted(runs, key=attrgetter("user", "pid"))],
+    }
+
+
+def _ram(snapshot: Snapshot, options: Options, now: float) -> Json:
+    leases = sorted(leases_of_pool(snapshot, None), key=attrgetter("since"))
+    return {
+        "total_mb": None if options.ram == math.inf else megabytes(int(options.ram or host.machine_mib())),
+        "booked_mb": megabytes(sum(lease.counted_ram_mib for lease in leases)),
+        "available_mb": megabytes(max(0, host.available_mib())),
+        "leases": [_lease(lease, now) for lease in leases if not lease.parts],
     }
 
 
@@ -135,7 +148,7 @@ def _gpu(state: GpuState, reading: Reading, survey: Survey, now: float) -> Json:
         "memory_used_mb": _mb(reading.used_mib),
         "utilisation": reading.utilisation,
         "leases": [
-            _lease(lease, state, now)
+            _lease(lease, now) | _part(lease, state, now)
             for lease in sorted(state.own_leases, key=attrgetter("since"))
             if lease.id
         ],
@@ -160,10 +173,9 @@ def _condition(state: GpuState) -> str:
     return "busy" if state.obstacle else "idle"
 
 
-def _lease(lease: Lease, state: GpuState, now: float) -> Json:
-    part = lease.on(state.gpu.uuid)
-    watched = now - (lease.sampled or -math.inf) < _UNWATCHED_SECONDS
-    may_hang = watched and lease.may_hang(now)
+def _lease(lease: Lease, now: float) -> Json:
+    may_hang = _is_watched(lease, now) and lease.may_hang(now)
+    ends = None if may_hang else lease.ends
     return {
         "id": lease.id,
         "user": lease.user,
@@ -171,14 +183,21 @@ def _lease(lease: Lease, state: GpuState, now: float) -> Json:
         "owner_pid": lease.pid or None,
         "label": f"left by {lease.label}" if lease.left_pid else lease.label,
         "seconds": round(max(0, now - lease.since), 1) if lease.since else None,
-        "seconds_left": round(lease.ends - now, 1)
-        if lease.ends and lease.ends > now and not may_hang
-        else None,
+        "seconds_left": round(ends - now, 1) if ends and ends > now else None,
         "may_hang": may_hang,
         "run": plain(lease.run[:MAX_LABEL]) or None,
-        "idle_seconds": round(max(0, now - lease.idle_since.get(part.uuid, now)), 1) if watched else None,
         "preemptible": lease.preemptible,
         "stopping": lease.stopping is not None,
+        "ram_booked_mb": megabytes(lease.ram_mib),
+        "ram_used_mb": _mb(lease.used_ram_mib),
+    }
+
+
+def _part(lease: Lease, state: GpuState, now: float) -> Json:
+    part = lease.on(state.gpu.uuid)
+    idle_seconds = round(max(0, now - lease.idle_since.get(part.uuid, now)), 1)
+    return {
+        "idle_seconds": idle_seconds if _is_watched(lease, now) else None,
         "port": lease.port,
         "slot": part.slot,
         "share": float(part.share),
@@ -186,6 +205,10 @@ def _lease(lease: Lease, state: GpuState, now: float) -> Json:
         "memory_declared": lease.declared,
         "memory_used_mb": _mb(state.used_mib.get(lease.id)),
     }
+
+
+def _is_watched(lease: Lease, now: float) -> bool:
+    return now - (lease.sampled or -math.inf) < _UNWATCHED_SECONDS
 
 
 def _mb(mib: int | None) -> int | None:

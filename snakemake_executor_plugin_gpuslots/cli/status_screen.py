@@ -13,8 +13,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from ..model.lease import LEAST_RAM_MIB
 from ..model.run import SHORT_ID
-from ..model.text import counted, duration, roughly
+from ..model.text import counted, duration, megabytes, roughly, some_of
 from ..report.words import moment
 from .terminal import plain_console, table_of
 
@@ -41,7 +42,7 @@ def show(state: Callable[[], Json], watch: bool) -> None:
 
 
 def screen(state: Json, width: int) -> RenderableType:
-    parts: list[RenderableType] = [_gpus(state["devices"]), *_holders(state, width)]
+    parts: list[RenderableType] = [_gpus(state["devices"]), "", *_ram(state), *_holders(state, width)]
     if state["waiting"]:
         parts += ["", _waiting(state)]
     if state["waiting"][_MAX_WAITING:]:
@@ -77,6 +78,28 @@ def _state(device: Json) -> Iterator[Text]:
     if kept := device["kept_for"]:
         until = moment(kept["expected_start"] or kept["until"], "%a %H:%M")
         yield Text(f"kept for {kept['label']} ({kept['user']}) until {until}")
+
+
+def _ram(state: Json) -> Iterator[Text]:
+    ram = state["ram"]
+    of_total = "" if ram["total_mb"] is None else f" of {_gib(ram['total_mb'])}"
+    yield Text(
+        f"RAM: {_gib(ram['booked_mb'])}{of_total} GiB booked, {_gib(ram['available_mb'])} GiB not in use"
+    )
+    on_gpus = {lease["id"]: lease for device in state["devices"] for lease in device["leases"]}
+    by_user: dict[str, list[Json]] = {}
+    for lease in sorted([*on_gpus.values(), *ram["leases"]], key=_counted_mb, reverse=True):
+        if _counted_mb(lease):
+            by_user.setdefault(lease["user"], []).append(lease)
+    for user, leases in by_user.items():
+        labels = some_of([lease["label"] for lease in leases], 2)
+        used = _gib(sum(lease["ram_used_mb"] or 0 for lease in leases))
+        yield Text(f"  {user} has {_gib(sum(map(_counted_mb, leases)))} GiB and uses {used}: {labels}")
+
+
+def _counted_mb(lease: Json) -> int:
+    mb: int = max(lease["ram_booked_mb"], lease["ram_used_mb"] or 0)
+    return mb if lease["ram_booked_mb"] or mb >= megabytes(LEAST_RAM_MIB) else 0
 
 
 def _holders(state: Json, width: int) -> Iterator[RenderableType]:

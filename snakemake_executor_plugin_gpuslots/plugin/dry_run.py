@@ -96,8 +96,17 @@ def _share(spec: Spec) -> str:
     return "all" if spec.request.share == 1 else str(spec.request.share)
 
 
+def _ram(spec: Spec) -> str:
+    return size(spec.ram_mib) if spec.ram_mib else "auto"
+
+
 def _time_limit(spec: Spec) -> str:
     return duration(spec.time_limit) if spec.time_limit else "-"
 
 
-_COLUMNS: dict[str, Callable[[Spec], str]] = {"GPUs": _gpus, "of each GPU": _share, "time limit": _time_limit}
+_COLUMNS: dict[str, Callable[[Spec], str]] = {
+    "GPUs": _gpus,
+    "of each GPU": _share,
+    "RAM": _ram,
+    "time limit": _time_limit,
+}

@@ -1,4 +1,4 @@
-"""From a job's resources, in any of their spellings, to what it asks of the GPUs."""
+"""From a job's resources, in any of their spellings, to what it asks of the GPUs and the RAM."""
 
 import math
 import re
@@ -19,6 +19,8 @@ _STOPPING = ("gpu_time_limit", "gpu_grace", "gpu_preemptible")
 _YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 SHARING = (*_MEMORY, "jobs_per_gpu")
 NAMES = frozenset([*_COUNTS, *SHARING, *_MODELS, *dialects.WISHES, "gpu_devices", *_STOPPING])
+
+RAM = {"mem_mb": "MB", "mem_mib": "MiB", "mem": ""}
 
 NO_GPU = Request(0)  # the rule itself asks for none, so its jobs must see none
 
@@ -60,6 +62,22 @@ def request_of(
         devices=given.get("gpu_devices") or None,
         least_gpu_mib=dialects.least_size(given),
     )
+
+
+def ram_of(resources: Mapping[str, object], own: Collection[str], overridden: Collection[str]) -> int | None:
+    """Return the MiB that a job declares. Snakemake's default resources are no declaration."""
+    name = next((name for names in (overridden, own) for name in RAM if name in names), None)
+    if not name or not (text := _text(resources.get(name) or "")):
+        return None
+    with about(f"{name}='{plain(text)}'"):
+        is_number = re.fullmatch(r"[0-9.]+", text)
+        return parse_mib(text + (RAM[name] or "MB") if is_number else text) or None
+
+
+def as_python(resources: Mapping[str, object], own: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    """Return those of a rule's own resources that the report's line to paste must keep."""
+    advised = {*_COUNTS, *SHARING}
+    return tuple((name, repr(resources[name])) for name in own if name in resources and name not in advised)
 
 
 def time_limit_of(resources: Mapping[str, object], default: float | None) -> float | None:

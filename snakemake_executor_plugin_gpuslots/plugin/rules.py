@@ -23,11 +23,14 @@ from .resources import (
     NAMES,
     NO_GPU,
     NUMBERS,
+    RAM,
     SHARING,
     BadSize,
+    as_python,
     as_written,
     grace_of,
     is_preemptible,
+    ram_of,
     request_of,
     time_limit_of,
 )
@@ -95,6 +98,7 @@ class Rules:
         return [
             replace(
                 spec,
+                threads=handle.threads,
                 input_bytes=None if spec.runs_nothing else internals.input_bytes(handle),
                 output_key=None if spec.runs_nothing else _output_key(handle),
             )
@@ -119,7 +123,7 @@ class Rules:
             return spec
         with about(f"rule {_label(handle)} cannot run"):
             spec = self._read(handle)
-        if not internals.has_callable(handle.rule, _READ):
+        if not internals.has_callable(handle.rule, _READ | (RAM.keys() & _deliberate(handle.rule))):
             self._of_rule[handle.rule.name] = spec
         return spec
 
@@ -136,7 +140,12 @@ class Rules:
 
     def _of_resources(self, rule: Any, resources: Mapping[str, object], retry: str | None = None) -> Spec:
         """If the resources are those of a job's retry, `retry` is that job's label."""
-        spec = Spec(grace=grace_of(resources, self._options.grace), asked=as_written(resources))
+        own = internals.set_in_rule(rule)
+        spec = Spec(
+            grace=grace_of(resources, self._options.grace),
+            asked=as_written(resources),
+            ram_mib=ram_of(resources, own, internals.set_on_command_line(rule)),
+        )
         runtime = resources.get("runtime")
         if isinstance(runtime, int) and 0 < runtime < 10**9:
             spec = replace(spec, runtime=runtime)
@@ -145,6 +154,7 @@ class Rules:
             return self._on_cpu(spec, rule, asks_for_none=request is not None)
         if retry and request.memory_mib:
             request = self._at_most_the_largest(request, retry)
+        spec = replace(spec, other_resources=as_python(resources, sorted(own)))
         return self._on_gpus(spec, request, resources)
 
     def _request(self, rule: Any, resources: Mapping[str, object]) -> Request | None:
@@ -212,6 +222,10 @@ class Rules:
             f"It gets the largest GPU ({size(most)}) whole."
         )
         return structs.replace(whole, gpus=tuple(uuid for uuid in whole.gpus if sizes[uuid] >= most))
+
+
+def _deliberate(rule: Any) -> set[str]:
+    return internals.set_in_rule(rule) | internals.set_on_command_line(rule)
 
 
 def _label(handle: Handle) -> str:
