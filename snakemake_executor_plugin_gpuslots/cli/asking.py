@@ -16,7 +16,7 @@ from ..model.request import Request
 from ..model.text import plain
 from ..plain_jobs.submission import Asked
 from ..processes.escapes import check_command
-from ..settings.parsing import parse_count, parse_flag, parse_limit, parse_mib
+from ..settings.parsing import parse_count, parse_declared_ram, parse_flag, parse_limit, parse_mib
 from ..settings.table import Options
 from . import messages
 
@@ -44,7 +44,7 @@ def read(arguments: Namespace, options: Options, command: list[str]) -> Asked:
         grace=options.grace,
         preemptible=options.preemptible,
         on_fail=options.on_fail,
-        ram_mib=None if arguments.mem is None else parse_flag("--mem", arguments.mem, parse_mib) or None,
+        ram_mib=None if arguments.mem is None else parse_flag("--mem", arguments.mem, parse_declared_ram),
         total_ram=arguments.ram and arguments.ram.strip(),
         threads=count_of("--threads", arguments.threads, 0) or None,
         retries=count_of("--retries", vars(arguments).get("retries"), 0, least=0),

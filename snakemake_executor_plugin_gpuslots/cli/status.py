@@ -95,8 +95,10 @@ def _status(machine: Machine, options: Options) -> Json:
 def _ram(snapshot: Snapshot, options: Options, now: float) -> Json:
     leases = sorted(leases_of_pool(snapshot, None), key=attrgetter("since"))
     return {
-        "total_mb": None if options.ram == math.inf else megabytes(int(options.ram or host.machine_mib())),
-        "booked_mb": megabytes(sum(lease.counted_ram_mib for lease in leases)),
+        "total_mb": None
+        if options.ram == math.inf
+        else megabytes(options.ram or host.machine_mib(), math.floor),
+        "booked_mb": sum(megabytes(lease.counted_ram_mib, math.ceil) for lease in leases),
         "available_mb": megabytes(max(0, host.available_mib())),
         "leases": [_lease(lease, now) for lease in leases if not lease.parts],
     }
@@ -188,7 +190,7 @@ def _lease(lease: Lease, now: float) -> Json:
         "run": plain(lease.run[:MAX_LABEL]) or None,
         "preemptible": lease.preemptible,
         "stopping": lease.stopping is not None,
-        "ram_booked_mb": megabytes(lease.ram_mib),
+        "ram_booked_mb": megabytes(lease.ram_mib, math.ceil),
         "ram_used_mb": _mb(lease.used_ram_mib),
     }
 

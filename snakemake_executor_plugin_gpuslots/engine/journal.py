@@ -78,6 +78,8 @@ class Journal:
         if not outcome.gpus:
             if outcome.note:  # Snakemake tells of an ordinary failure.
                 self._messages.say(f"{job.title} {what_happened(outcome)}")
+            if verdict:
+                self._messages.say(f"{job.title} {verdict}")
             return
         self._gpu_attempts.append(outcome)
         self._messages.say(

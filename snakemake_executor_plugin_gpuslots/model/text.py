@@ -1,6 +1,6 @@
 """Numbers and users' text, as we print them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 MIB = 2**20
 
@@ -25,9 +25,9 @@ def some_of(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
-def megabytes(mib: float) -> int:
-    """Decimal, as Snakemake counts them."""
-    return round(mib * MIB / 1e6)
+def megabytes(mib: float, rounding: Callable[[float], int] = round) -> int:
+    """Return decimal MB, as Snakemake counts them."""
+    return rounding(mib * MIB / 1e6)
 
 
 def size(mib: float) -> str:

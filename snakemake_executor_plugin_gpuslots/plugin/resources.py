@@ -8,7 +8,14 @@ from fractions import Fraction
 from ..model.errors import Refusal, about
 from ..model.request import WHOLE, Request
 from ..model.text import plain
-from ..settings.parsing import MAX_JOBS_PER_GPU, parse_count, parse_grace, parse_limit, parse_mib
+from ..settings.parsing import (
+    MAX_JOBS_PER_GPU,
+    parse_count,
+    parse_declared_ram,
+    parse_grace,
+    parse_limit,
+    parse_mib,
+)
 from . import dialects
 
 NUMBERS = ("gpu", "gpus", "GPU", "nvidia_gpu", "request_gpus", "_gpus")
@@ -71,7 +78,7 @@ def ram_of(resources: Mapping[str, object], own: Collection[str], overridden: Co
         return None
     with about(f"{name}='{plain(text)}'"):
         is_number = re.fullmatch(r"[0-9.]+", text)
-        return parse_mib(text + (RAM[name] or "MB") if is_number else text) or None
+        return parse_declared_ram(text + (RAM[name] or "MB") if is_number else text)
 
 
 def as_python(resources: Mapping[str, object], own: Iterable[str]) -> tuple[tuple[str, str], ...]:

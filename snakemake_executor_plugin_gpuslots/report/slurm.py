@@ -98,7 +98,7 @@ def _of_rule(rule: str, run: PastRun, jobs: list[Outcome], ever: list[Outcome]) 
 
 def _host_resources(jobs: list[Outcome], ever: list[Outcome]) -> dict[str, int | str]:
     """Slurm would give a job one core and 1,000 MB, and end it for taking more RAM."""
-    declared = max(megabytes(job.declared_ram_mib or 0) for job in jobs)
+    declared = max(megabytes(job.declared_ram_mib or 0, math.ceil) for job in jobs)
     cores = max(max(job.threads or 1, len(job.gpus)) for job in jobs)  # Each GPU needs a core to feed it.
     return {"mem_mb": max(declared, ram_to_declare(ever) or 0, _LEAST_RAM_MB), "cpus_per_task": cores}
 

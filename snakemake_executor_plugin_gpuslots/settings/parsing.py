@@ -26,7 +26,7 @@ def parse_count(text: str, most: int, least: int = 1) -> int:
     return int(text)
 
 
-def parse_mib(text: str) -> int:
+def parse_mib(text: str, rounding: Callable[[float], int] = math.ceil) -> int:
     """A bare number is in MB, like Snakemake's `mem`."""
     import humanfriendly  # here, to keep it out of the start of most commands
 
@@ -36,7 +36,12 @@ def parse_mib(text: str) -> int:
         text += "MB"
     if not re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)? *([KMGT]i?B?|B)", text, re.IGNORECASE):
         raise Refusal("it is not a size. Write it like 8GB, 500MB or 7.5GiB.")
-    return math.ceil(humanfriendly.parse_size(re.sub("(?i)i$", "iB", text)) / MIB)
+    return rounding(humanfriendly.parse_size(re.sub("(?i)i$", "iB", text)) / MIB)
+
+
+def parse_declared_ram(text: str) -> int | None:
+    """This rounds down, so that three jobs of 300MB fit into 900MB."""
+    return parse_mib(text, math.floor) or None
 
 
 def parse_ram(text: str) -> float:
