@@ -102,7 +102,8 @@ loader = DataLoader(data, num_workers=2, persistent_workers=True)
 TORCHRUN = f"""
 device = "cpu"
 torch.distributed.init_process_group("gloo")
-{from_manual("worker_init_fn")}
+{from_manual("register_at_fork")}
+loader = DataLoader(data, num_workers=2)
 {OWN_LOOP}
 {from_manual("all_reduce", indent=4)}
     if stops:
