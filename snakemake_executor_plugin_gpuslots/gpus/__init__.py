@@ -1,1 +1,1 @@
-"""The machine's GPUs: one back end for each kind, sampling, and whose each process is."""
+"""This folder finds and reads the machine's GPUs, with one back end for each kind."""

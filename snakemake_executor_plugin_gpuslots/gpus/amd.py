@@ -1,4 +1,4 @@
-"""AMD's GPUs, from sysfs alone."""
+"""This is the back end for AMD's GPUs, which reads nothing but sysfs."""
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -31,17 +31,17 @@ class Amd(Backend):
     description = "AMD, through sysfs"
 
     def __init__(self, first_index: int) -> None:
-        """`first_index` leaves the lower ones to NVIDIA's GPUs."""
+        """Our indices begin at `first_index`, and the lower ones are left to NVIDIA's GPUs."""
         self.unusable = {}
         self.why_rocm_fails: str | None = None
         self._hides_some = False
-        self._in_rocms_order: list[Node | None] = []  # None for one that hangs, which still has its number
+        self._in_rocms_order: list[Node | None] = []  # A node that hangs is None, and keeps its number.
         all_nodes = self._find_nodes()
         nodes = sorted(filter(None, self._in_rocms_order), key=lambda node: node.address)
         if not nodes:
             raise NoGpu("there is no AMD GPU")
         self._partitions = {node for node in nodes if _is_partition(node, all_nodes)}
-        self._nodes: dict[str, Node] = {}  # by UUID
+        self._nodes: dict[str, Node] = {}  # The keys are UUIDs.
         self.gpus = [self._add_gpu(index, node) for index, node in enumerate(nodes, first_index)]
 
     def read(self, gpu: Gpu, depth: Depth) -> Reading:
@@ -50,7 +50,7 @@ class Amd(Backend):
             raise GpuLost("does not answer (it has gone from sysfs)", is_proven=True)
         processes = node.processes()
         listed_mib = sum(process.mib or 0 for process in processes)
-        if node in self._partitions:  # the device's files cover all of its partitions
+        if node in self._partitions:  # The device's own files cover all of its partitions.
             can_tell = node.gpu_id and (kfd.KFD / "proc").is_dir()
             return Reading(listed_mib if can_tell else None, 0, processes)
         used_mib = _used_mib(node)
@@ -74,20 +74,20 @@ class Amd(Backend):
         if outer is None and inner is None:
             return None
         nodes = self._in_rocms_order if outer is None else _listed(outer, self._in_rocms_order)
-        if inner is not None and inner != outer:  # Slurm gives all of them the same value
+        if inner is not None and inner != outer:  # Slurm gives all these variables the same value.
             nodes = _listed(inner, nodes)
         gpus = {self._nodes[gpu.uuid]: gpu for gpu in self.gpus}
         return [gpus[node] for node in nodes if node]
 
     def variables(self, gpus: Sequence[Gpu], lost: Collection[Gpu], command: str) -> Variables:
-        # As of now, since ROCm's numbers shift when a GPU is removed.
+        # We count afresh, since ROCm's numbers shift when a GPU is removed.
         present = [node for node in self._in_rocms_order if not node or self._locate(node)]
         nodes = [self._nodes[gpu.uuid] for gpu in gpus]
         if not all(node in present for node in nodes):
             raise Refusal("its GPU has just gone from sysfs.")
         return {
             VISIBLE: ",".join(str(present.index(node)) for node in nodes),
-            AMONG_THOSE: ",".join(map(str, range(len(gpus)))),  # Ray insists on it
+            AMONG_THOSE: ",".join(map(str, range(len(gpus)))),  # Ray insists on this variable.
             # These would narrow the list further.
             cuda.VISIBLE: None,
             ORDINAL: None,
@@ -101,7 +101,7 @@ class Amd(Backend):
         return self._hides_some
 
     def _find_nodes(self) -> list[Node]:
-        """Also returns those that we can read but ROCm skips, as in a container."""
+        """Return all nodes that we can read, even those that ROCm skips, as in a container."""
         found = Deadline[Path](_NODE_SECONDS).each(_node_and_error, kfd.node_paths())
         nodes = []
         for result in found.values():
@@ -144,7 +144,7 @@ class Amd(Backend):
         )
 
     def _locate(self, node: Node) -> bool:
-        """Follow a node to its present folder. False if it has gone."""
+        """Follow a node to its present folder. Return False if it has gone."""
         for path in [node.path, *kfd.node_paths()]:
             with suppress(OSError):
                 if (found := kfd.node_at(path)) and found.identity == node.identity:
@@ -153,7 +153,7 @@ class Amd(Backend):
         return False
 
     def _inner_list(self, environ: Mapping[str, str]) -> str | None:
-        """It counts within what the outer one leaves."""
+        """Return HIP's list of GPUs, which counts within those that ROCm's own list leaves."""
         # HIP reads CUDA's variable too, but beside NVIDIA's GPUs the user means it for those.
         is_for_us = self.gpus[0].index == 0 or VISIBLE in environ
         names = [AMONG_THOSE, cuda.VISIBLE, ORDINAL] if is_for_us else [AMONG_THOSE, ORDINAL]
@@ -179,7 +179,7 @@ def _used_mib(node: Node) -> int | None:
 
 
 def _listed(text: str, nodes: list[Node | None]) -> list[Node | None]:
-    """As ROCm reads a list: a bad, ambiguous or repeated entry ends it."""
+    """Read a list as ROCm does: a bad, ambiguous or repeated entry ends it."""
     chosen: list[int] = []
     for entry in text.lower().split(","):
         found = [number for number, node in enumerate(nodes) if _names(entry.strip(), number, node)]

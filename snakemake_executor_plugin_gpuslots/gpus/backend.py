@@ -1,4 +1,4 @@
-"""What gpuslots needs to know of one kind of GPU."""
+"""This module says what gpuslots needs to know of each kind of GPU."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,9 +10,9 @@ from msgspec import Struct
 from ..model.errors import Refusal
 from ..model.gpu import Gpu
 
-Variables = Mapping[str, str | None]  # None takes one out of the environment
+Variables = Mapping[str, str | None]  # None takes a variable out of the environment.
 CONTAINER_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
-SILENCE_SECONDS = 300  # for which we wait for a driver that does not answer
+SILENCE_SECONDS = 300  # We wait so long for a driver that does not answer.
 
 
 class NoGpu(Exception):
@@ -20,7 +20,7 @@ class NoGpu(Exception):
 
     def __init__(self, why: str, installed: bool = False) -> None:
         super().__init__(why)
-        self.installed = installed  # the driver is, so the machine probably has such GPUs
+        self.installed = installed  # If the driver is installed, the machine probably has such GPUs.
 
 
 class NoGpuAtAll(Refusal):
@@ -32,19 +32,19 @@ class GpuLost(Exception):
 
     def __init__(self, text: str, is_proven: bool) -> None:
         super().__init__(text)
-        self.is_proven = is_proven  # the driver says that it is lost, or needs a reset
+        self.is_proven = is_proven  # The driver itself says that the GPU is lost or needs a reset.
 
 
 class Symptom(NamedTuple):
-    """Something that the driver has told us once. It is no proof that the GPU is broken."""
+    """The driver has reported this once. It is no proof that the GPU is broken."""
 
     text: str
-    is_serious: bool  # if a job fails there just then, the GPU is probably to blame
+    is_serious: bool  # If a job fails there just then, the GPU is probably to blame.
     time: float
 
 
 class Depth(Enum):
-    """How much a reading tells. Each call into a driver costs time, and may wake a GPU."""
+    """This says how much a reading tells. Each call into a driver costs time, and may wake a GPU."""
 
     GLANCE = "its processes, if any memory is in use"
     PLAN = "its memory and processes, and now and then its health"
@@ -57,7 +57,7 @@ class Depth(Enum):
 
 
 class Unlisted(Enum):
-    """What memory is that is in use, but by no process that the driver lists."""
+    """This says what we make of memory that is in use, but by no process that the driver lists."""
 
     WORK = "of processes that we cannot see"
     DISPLAY = "of a desktop, or of the host where the GPU has no memory of its own"
@@ -73,54 +73,54 @@ class GpuProcess(Struct, frozen=True):
 
 
 class Reading(Struct, frozen=True):
-    """What a driver cannot tell is None, never zero."""
+    """This is one look at a GPU. What its driver cannot tell is None, never zero."""
 
-    used_mib: int | None = None  # without the driver's reserve, where that is known
+    used_mib: int | None = None  # This leaves out the driver's reserve, where that is known.
     driver_mib: int = 0
     processes: tuple[GpuProcess, ...] = ()
-    utilisation: int | None = None  # percent of the last second or less in which any kernel ran
+    utilisation: int | None = None  # A kernel ran for this percentage of the last second or less.
     unlisted: Unlisted = Unlisted.WORK
-    symptom: Symptom | None = None  # the last one, however old
+    symptom: Symptom | None = None  # This is the last one, however old it is.
 
 
 class Backend(ABC):
-    """The GPUs of one maker."""
+    """A back end knows the GPUs of one maker. Any thread may read them."""
 
     gpus: list[Gpu]
-    unusable: dict[int, str]  # why, by index
-    variable: str  # by which the environment narrows the GPUs down
-    container_flag: str  # that Apptainer needs to reach them
-    description: str  # of the driver
-    measures = True  # whether `read` tells anything
+    unusable: dict[int, str]  # This gives the reason for each index that is left out.
+    variable: str  # The environment narrows the GPUs down by this variable.
+    container_flag: str  # Apptainer needs this flag to reach the GPUs.
+    description: str  # This names the driver.
+    measures = True  # Where this is False, `read` tells nothing.
 
     @abstractmethod
     def read(self, gpu: Gpu, depth: Depth) -> Reading:
-        """Raises GpuLost, or may never return."""
+        """Ask the driver about one GPU. This may raise GpuLost, or never return."""
 
     @abstractmethod
     def allowed(self, environ: Mapping[str, str], warn: Callable[[str], None]) -> list[Gpu] | None:
-        """The GPUs that the environment leaves us, in its order, or None if it does not say."""
+        """Return the GPUs that the environment leaves us, in its order, or None if it does not say."""
 
     @abstractmethod
     def variables(self, gpus: Sequence[Gpu], lost: Collection[Gpu], command: str) -> Variables:
-        """What confines a job to these GPUs. `command` tells whether it starts a container."""
+        """Return the variables that confine a job to these GPUs. Its `command` may start a container."""
 
     def defaults(self) -> Mapping[str, str]:
-        """Variables that a job gets unless its user has set them."""
+        """Return the variables that a job gets unless its user has set them."""
         return {}
 
     def links(self, gpus: Sequence[Gpu]) -> dict[str, dict[str, int]]:
-        """The distances among these GPUs, by UUID."""
+        """Return the distances among these GPUs, by UUID."""
         return {}
 
     def is_renumbered(self) -> bool:
-        """Whether we see only some of the machine's GPUs, so that our indices are not the host's."""
+        """Tell whether we see only some of the machine's GPUs, so that our indices are not the host's."""
         return False
 
     def probe(self, gpu: Gpu) -> tuple[str, str] | None:
-        """For gpus/probe.py: the name of its way to this GPU, and how the GPU should call itself."""
+        """Return the function by which gpus/probe.py reaches this GPU, and the name that it should find."""
         return None
 
     def remarks(self) -> dict[str, tuple[str, str]]:
-        """Further checks for `gpuslots doctor`: a result and its detail, by name."""
+        """Return further checks for `gpuslots doctor`, by name. Each has a result and its detail."""
         return {}

@@ -1,4 +1,4 @@
-"""CUDA's variables, which choose among real and pretend GPUs alike."""
+"""This module reads and sets CUDA's variables, which choose among real and pretend GPUs alike."""
 
 import os
 import re
@@ -11,14 +11,14 @@ from ..model.text import plain
 from .backend import CONTAINER_PREFIXES
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-IN_CONTAINERS = "NVIDIA_VISIBLE_DEVICES"  # which GPUs Docker's runtime and `--nvccli` pass in
+IN_CONTAINERS = "NVIDIA_VISIBLE_DEVICES"  # Docker's runtime and `--nvccli` pass in these GPUs.
 ORDER = "CUDA_DEVICE_ORDER"
 OLLAMA_VULKAN = "OLLAMA_VULKAN"
 NO_GPU = {VISIBLE: "", IN_CONTAINERS: "none"}
 
 
 def variables(names: Sequence[str], uuids: Sequence[str] | None, command: str) -> dict[str, str]:
-    """`uuids` are None where no driver has told us any."""
+    """Return the variables that show a job just these GPUs. `uuids` is None if no driver has told us any."""
     result = {
         VISIBLE: ",".join(names),
         ORDER: "PCI_BUS_ID",
@@ -49,14 +49,14 @@ def mps_runs() -> bool:
         suppress(OSError, ValueError, OverflowError),
         open(f"{mps_folder()}/nvidia-cuda-mps-control.pid") as file,
     ):
-        import psutil  # here, to keep it out of `gpuslots submit`
+        import psutil  # We import it late, so that `gpuslots submit` starts quickly.
 
         return (pid := int(file.read(20))) > 0 and psutil.pid_exists(pid)
     return False
 
 
 def plainly_listed() -> int | None:
-    """How many GPUs the environment lists, where that needs no driver, which a container may lack."""
+    """Count the GPUs that the environment lists, if that can be done without a driver."""
     listed = entries(os.environ.get(VISIBLE, ""))
     return len(set(listed)) if all(re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w/-]+", e) for e in listed) else None
 
@@ -64,7 +64,7 @@ def plainly_listed() -> int | None:
 def allowed(
     gpus: Sequence[Gpu], skipped: Collection[int], environ: Mapping[str, str], warn: Callable[[str], None]
 ) -> list[Gpu] | None:
-    """Read the inherited list as CUDA does: a bad entry ends it. Those in `skipped` are good but unusable."""
+    """Read the inherited list as CUDA does: a bad entry ends it. An unusable GPU in `skipped` does not."""
     inherited = environ.get(VISIBLE)
     if inherited is None:
         return None

@@ -1,4 +1,4 @@
-"""Calls into a driver, which may never return."""
+"""This module puts a deadline on calls into a driver, which may never return."""
 
 import queue
 import signal
@@ -10,7 +10,7 @@ Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
 _TICK_SECONDS = 0.1
-_AFTER_A_STALL = 0.1  # the part of the time that later calls get, since one stall often holds up all
+_AFTER_A_STALL = 0.1  # Later calls get this part of the time, since one stall often holds up all.
 _FOR_THE_MAIN_THREAD = [
     getattr(signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")
 ]
@@ -24,7 +24,7 @@ class Deadline(Generic[Key]):
         self._stuck: dict[Key, threading.Thread] = {}
 
     def each(self, call: Callable[[Key], Result], keys: Iterable[Key]) -> dict[Key, Result | Exception]:
-        """What each call returned or raised. A late one gives TimeoutError."""
+        """Return what each call returned or raised. A late one gives TimeoutError."""
         results: dict[Key, Result | Exception] = dict.fromkeys(keys, TimeoutError("the driver's call hangs"))
         todo = [key for key in results if not self._is_stuck(key)]
         seconds = self._seconds
@@ -39,7 +39,7 @@ class Deadline(Generic[Key]):
         return results
 
     def one(self, call: Callable[[], Result], key: Key, while_waiting: Callable[[float], None]) -> Result:
-        """`while_waiting` hears of the seconds that have passed."""
+        """Make one call, and tell `while_waiting` of each second that passes."""
         worker = _Worker(lambda _: call(), [key])
         for second in range(round(self._seconds)):
             while_waiting(second)
@@ -53,7 +53,7 @@ class Deadline(Generic[Key]):
         return key in self._stuck and self._stuck[key].is_alive()
 
     def _wait(self, worker: "_Worker[Key, Result]", seconds: float) -> list[Result | Exception]:
-        # In ticks, so that time which we spent stopped by Ctrl-Z does not count.
+        # We count ticks, so that time which we spent stopped by Ctrl-Z does not count.
         for _ in range(round(seconds / _TICK_SECONDS)):
             try:
                 return [worker.answers.get(timeout=_TICK_SECONDS)]

@@ -1,4 +1,4 @@
-"""What programs print when a GPU fails them."""
+"""These patterns find what programs print when a GPU fails them."""
 
 import re
 
@@ -21,7 +21,7 @@ _OF_A_GPU = [
     r"device[ _]?(memory|alloc|buffer)|on device|cache blocks|kv cache|RESOURCE_EXHAUSTED",
 ]
 _OF_THE_HOST = r"CPUAllocator|host[ _]?(memory|alloc)|device:CPU|pinned|shared memory|oom.kill"
-# These do not have that shape.
+# These messages do not have that shape. Beside each is the library that prints it.
 _ODD_WORDINGS = [
     r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.{0,200}CUDACachingAllocator",  # PyTorch on MIG and Jetson
     r"Dst tensor is not initialized",  # TensorFlow
@@ -36,7 +36,7 @@ OUT_OF_MEMORY = re.compile("|".join([f"(?i:{_SHAPE})", *_ODD_WORDINGS]).encode()
 # A program has named a GPU that it cannot see. An "invalid device function" is something else.
 NO_SUCH_GPU = re.compile(r"(?i)invalid device (ordinal|id)\b|error_?invalid_?device\b")
 
-# Only what no program can cause. An illegal access or a launch failure is more often the job's own bug.
+# No program can cause these. An illegal access or a launch failure is more often the job's own bug.
 BROKEN_HARDWARE = re.compile(
     rb"uncorrectable ECC error encountered|uncorrectable NVLink error detected"
     rb"|(CUDA_ERROR_|cudaError)(?i:(ECC|NVLink)_?Uncorrectable)|GPU has fallen off the bus"

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of a GPU's health."""
+"""This module asks NVIDIA's driver about a GPU's health."""
 
 import math
 import time
@@ -7,22 +7,22 @@ from typing import Any
 from .backend import Symptom
 from .nvml import api, tolerant
 
-_RECOVERY_ACTION = 230  # a field that older bindings have no name for
+_RECOVERY_ACTION = 230  # Older bindings have no name for this field.
 _RECOVERIES = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a reset", 7: "a reboot"}
-# By NVIDIA's catalog of Xids. For the rest it advises at most to start the program again.
+# NVIDIA's catalog of Xids calls for a reset after these, and at most for a program's restart after others.
 _SERIOUS_XIDS = {46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158}
-_PROGRAMS_XIDS = {13, 31, 43, 45, 68, 109}  # everyday bugs, which are not worth a word
-_MAX_EVENTS = 100  # at one look
-_HEALTHY_SECONDS = 5  # between looks
+_PROGRAMS_XIDS = {13, 31, 43, 45, 68, 109}  # These are everyday bugs, which are not worth a word.
+_MAX_EVENTS = 100  # We take at most so many events at one look.
+_HEALTHY_SECONDS = 5  # We pause so long between two looks at a healthy GPU.
 _BROKEN_SECONDS = 1
 
 
 class Health:
-    """Of one GPU, from the moment at which this is made. Old ECC errors harm no new work."""
+    """This follows one GPU's health from the moment at which it is made. Old ECC errors harm no new work."""
 
     def __init__(self, handle: Any) -> None:
-        self.fault: str | None = None  # why it is broken, for as long as the driver says so
-        self.symptom: Symptom | None = None  # the last thing that it has told us just once
+        self.fault: str | None = None  # This says why the GPU is broken, for as long as the driver does.
+        self.symptom: Symptom | None = None  # This is the last thing that the driver has reported just once.
         self._handle = handle
         self._checked = -math.inf
         self.old_ecc_errors = self._ecc_errors = self._count_ecc_errors()

@@ -1,4 +1,4 @@
-"""The nodes of AMD's driver, in sysfs. A missing file makes a figure unknown, not the GPU unusable."""
+"""This module reads AMD's nodes in sysfs. A missing file makes a figure unknown, not the GPU unusable."""
 
 import errno
 import os
@@ -13,20 +13,20 @@ KFD = Path("/sys/class/kfd/kfd")
 
 _NAMES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
 _VRAM_HEAPS = (1, 2)
-_XGMI = 11  # a link's type
+_XGMI = 11  # This is the type of a direct link between two GPUs.
 _MI300A = 0x74A0
 # Sysfs has no flag for a built-in GPU. These are the `gfx_target_version`s of Ryzens' small ones.
 _SMALL_APUS = {90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110502, 110503}
 _SMALL_SIMDS = 32
 _SMALL_CARVE_OUT = 512 * MIB
-_WRAPPED = 2**62  # some kernels let a process's size go below zero
+_WRAPPED = 2**62  # Some kernels let a process's size go below zero, and so above this.
 
 
 @dataclass(eq=False)
 class Node:
-    """One GPU, or one partition of a GPU."""
+    """A node is one GPU, or one partition of a GPU."""
 
-    path: Path  # which changes when another GPU is removed
+    path: Path  # The path changes when another GPU is removed.
     facts: dict[str, int]
     gpu_id: int | None
 
@@ -57,12 +57,12 @@ class Node:
         return f"GPU-{self.facts['unique_id']:016x}" if self.facts.get("unique_id") else None
 
     def says_it_is_a_partition(self) -> bool:
-        """Also where its siblings are hidden from us. Only the first one has the device's own files."""
+        """This works even if its siblings are hidden. Only the first partition has the device's files."""
         is_a_later_one = self.address[1] & 7 or self.device.resolve().name.startswith("amdgpu_xcp")
         return bool(is_a_later_one) or text(self.device / "current_compute_partition") not in ("", "SPX")
 
     def opening_error(self) -> int | None:
-        """What ROCm meets when it opens the render node."""
+        """Return the error that ROCm will meet when it opens the render node, if there is one."""
         if "drm_render_minor" not in self.facts or not any(map(os.path.exists, ("/dev/dri", "/dev/kfd"))):
             return None
         try:
@@ -78,7 +78,7 @@ class Node:
         return in_banks or self.facts.get("local_mem_size") or whole or 0
 
     def is_apu(self) -> bool:
-        """One that takes its memory from the host's."""
+        """Tell whether the GPU takes its memory from the host's."""
         facts = self.facts
         if facts.get("gfx_target_version") in _SMALL_APUS or facts.get("device_id") == _MI300A:
             return True
@@ -133,7 +133,7 @@ def node_paths() -> list[Path]:
 
 
 def node_at(path: Path) -> Node | None:
-    """None for a CPU. Raises OSError for a GPU that a cgroup hides."""
+    """Return None for a CPU's node, and raise OSError for a GPU that a cgroup hides."""
     gpu_id = None
     with suppress(FileNotFoundError, ValueError):
         gpu_id = int((path / "gpu_id").read_text())
@@ -157,7 +157,7 @@ def number(path: Path) -> int | None:
 
 
 def text(path: Path) -> str:
-    """Empty if it cannot be read, as while the GPU sleeps."""
+    """Return a file's text, or nothing if it cannot be read, as while the GPU sleeps."""
     with suppress(OSError):
         return path.read_text(errors="replace").strip()
     return ""

@@ -1,4 +1,4 @@
-"""Which GPUs the machine has, which of them this process may use, and which work."""
+"""This module knows which GPUs the machine has, which of them this process may use, and which work."""
 
 import math
 import os
@@ -21,21 +21,21 @@ from .pretend import Unmeasured
 
 NO_GPU: Variables = cuda.NO_GPU | amd.NO_GPU
 CHOOSING_VARIABLES = (cuda.VISIBLE, amd.VISIBLE, amd.AMONG_THOSE)
-# All that a back end reads to tell which GPUs are allowed, or sets for a job.
+# A back end reads these to tell which GPUs are allowed, or sets them for a job.
 GPU_VARIABLES = (*CHOOSING_VARIABLES, cuda.ORDER, cuda.IN_CONTAINERS, amd.ORDINAL, cuda.OLLAMA_VULKAN)
-DOUBT_SECONDS = 600  # after which a GPU that has shown nothing more is trusted again
+DOUBT_SECONDS = 600  # After so long with no further symptom, a GPU is trusted again.
 _READ_SECONDS = 3
 
 
 class Fault(NamedTuple):
-    """Why a GPU gets no jobs for now."""
+    """This says why a GPU gets no jobs for now."""
 
     text: str
-    is_proven: bool  # by the driver's word, and not just by its silence
+    is_proven: bool  # The driver has said so, and has not just been silent.
 
 
 class Machine:
-    """Any thread may read the GPUs. What it knows of each one's health is as of the last reading."""
+    """This joins all back ends. Any thread may read the GPUs, and each reading updates their health."""
 
     def __init__(self, options: Options, messages: Messages, patience: float = 0) -> None:
         """We wait `patience` seconds for a GPU that hangs at the start, before we go on without it."""
@@ -58,12 +58,12 @@ class Machine:
 
     @property
     def faults(self) -> dict[str, Fault]:
-        """By UUID."""
+        """Return the fault of each GPU that has one, by UUID."""
         return self._faults.copy()
 
     @property
     def symptoms(self) -> dict[str, Symptom]:
-        """By UUID: the GPUs that work, but to which we prefer others for a while."""
+        """Return the recent symptoms, by UUID. Those GPUs work, but for a while we prefer others."""
         now = time.monotonic()
         return {uuid: own for uuid, own in self._symptoms.copy().items() if now - own.time < DOUBT_SECONDS}
 
@@ -71,11 +71,11 @@ class Machine:
         return self._backend_of[gpu.uuid]
 
     def real_size(self, gpu: Gpu) -> int | None:
-        """Inside a lease too."""
+        """Return the GPU's whole size, even inside a lease that has only a share of it."""
         return next(found.memory_mib for found in self._as_found() if found.uuid == gpu.uuid)
 
     def out_of_service(self) -> dict[str, str]:
-        """The reasons, by UUID."""
+        """Return why the machine's file has taken each GPU out of service, by UUID."""
         reasons: dict[str, str] = {}
         for entry, why in (self._options.out_of_service or {}).items():
             found = find(entry, self.gpus)
@@ -91,7 +91,7 @@ class Machine:
         return [gpu for gpu in self.gpus if gpu.uuid not in closed]
 
     def pool(self, built_in_too: bool = False, environ: Mapping[str, str] | None = None) -> list[Gpu]:
-        """The GPUs to choose from, in order of preference. `environ` stands in for our own variables."""
+        """Return the GPUs to choose from, in order of preference. `environ` replaces our own variables."""
         environ = os.environ if environ is None else environ
         if self._options.devices is not None:
             return self.chosen(self._options.devices, environ)
@@ -99,12 +99,12 @@ class Machine:
         return [gpu for gpu in allowed if built_in_too or not gpu.built_in] or allowed
 
     def is_in_users_order(self, environ: Mapping[str, str] | None = None) -> bool:
-        """Whether the user has put the pool in an order of preference."""
+        """Tell whether the user has put the pool in an order of preference."""
         allowed = self.allowed_by(os.environ if environ is None else environ)
         return self._options.devices is not None or allowed != [gpu for gpu in self.gpus if gpu in allowed]
 
     def allowed_by(self, environ: Mapping[str, str]) -> list[Gpu]:
-        """Whoever lists some of one maker's GPUs does not mean to add all of another's."""
+        """Return the GPUs that these variables allow. A list of one maker's GPUs adds none of another's."""
         lists = (backend.allowed(environ, self._messages.warn) for backend in self.backends)
         given = [listed for listed in lists if listed is not None]
         by_uuid = {gpu.uuid: gpu for gpu in self.gpus}
@@ -127,7 +127,7 @@ class Machine:
         return chosen
 
     def find_links(self, pool: Sequence[Gpu]) -> None:
-        """Among these GPUs alone, since that takes a call for each pair."""
+        """Find the links among these GPUs alone, since that takes a call for each pair."""
 
         def of_backend(backend: Backend) -> dict[str, dict[str, int]]:
             return backend.links([gpu for gpu in pool if self.backend(gpu) is backend])
@@ -137,7 +137,7 @@ class Machine:
                 self.gpus = [replace(gpu, links=links.get(gpu.uuid, gpu.links)) for gpu in self.gpus]
 
     def within_lease(self, pool: list[Gpu]) -> list[Gpu]:
-        """Only the enclosing lease's GPUs. From now on, a GPU is as large as that lease's share of it."""
+        """Return the enclosing lease's GPUs. From now on, a GPU is as large as that lease's share of it."""
         granted = os.environ.get("GPUSLOTS_UUIDS", "").split(",")
         share = os.environ.get("GPUSLOTS_MEM_MB", "")
         if share.isdecimal():
@@ -152,7 +152,7 @@ class Machine:
         )
 
     def read(self, gpus: Iterable[Gpu] | None = None, depth: Depth = Depth.PLAN) -> dict[str, Reading]:
-        """These GPUs, or all. One that has a fault is missing from the result."""
+        """Read these GPUs, or all. One that has a fault is missing from the result."""
         uuids = {gpu.uuid for gpu in (self.gpus if gpus is None else gpus)}
         if not self.measures:
             return dict.fromkeys(uuids, Reading())
@@ -166,7 +166,7 @@ class Machine:
         return {gpu.uuid: result for gpu, result in results.items() if isinstance(result, Reading)}
 
     def variables(self, gpus: Sequence[Gpu], command: str) -> Variables:
-        """What confines a job to these GPUs, which are of one maker."""
+        """Return the variables that confine a job to these GPUs, which are of one maker."""
         lost = [gpu for gpu in self._as_found() if gpu.uuid in self._faults]
         # Where AMD's runtime finds its variable empty, it sees no GPU.
         of_other_maker = amd.NO_GPU if len(self.backends) > 1 else {}
@@ -178,7 +178,7 @@ class Machine:
         return None if by_variable or re.search(rf"{flag}(ccli)?\b", arguments) else flag
 
     def fingerprint(self) -> list[str] | None:
-        """Two processes that see the same GPUs have the same. It is None while a GPU does not answer."""
+        """Return a value that is equal for processes which see the same GPUs, or None if one is unusable."""
         return None if self.unusable else sorted(f"{gpu.uuid} {gpu.memory_mib}" for gpu in self.gpus)
 
     def describe(self, gpus: list[Gpu]) -> str:
@@ -223,7 +223,7 @@ def computing_pids() -> Iterator[set[int]]:
 
 def _backends(options: Options, messages: Messages, patience: float) -> list[Backend]:
     try:
-        from .nvidia import Nvidia  # only now, so that a broken pynvml costs no workflow without GPU jobs
+        from .nvidia import Nvidia  # We import it late, so that a broken pynvml stops only GPU jobs.
 
         nvidia = Nvidia(messages.say, options.devices, patience)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs."""
+"""This is the back end for NVIDIA's GPUs."""
 
 import glob
 import os
@@ -20,9 +20,9 @@ from .deadline import Deadline
 from .health import Health
 from .nvml import api
 
-_GPU_SECONDS = 5  # for one GPU to describe itself
+_GPU_SECONDS = 5  # One GPU has so long to describe itself.
 _SLOW_START_SECONDS = 3
-_WSL_DESKTOP_MIB = 3500  # Windows' own programs hold up to so much, under no process that we can see
+_WSL_DESKTOP_MIB = 3500  # Windows' own programs hold up to so much, under no process that we can see.
 _SLOW_START = (
     "waiting for the NVIDIA driver, which is slow to answer. Without persistence mode "
     f"(`nvidia-smi -pm 1`) its start can take half a minute. We wait up to {duration(SILENCE_SECONDS)}."
@@ -30,7 +30,7 @@ _SLOW_START = (
 
 
 class Nvidia(Backend):
-    """Finds the GPUs once, and reads each when asked."""
+    """This finds the GPUs once, and reads each when it is asked to."""
 
     variable = cuda.VISIBLE
     container_flag = "--nv"
@@ -40,10 +40,10 @@ class Nvidia(Backend):
         self.gpus = []
         self.unusable = {}
         self._say = say
-        self._unseen: list[int] = []  # by CUDA too, perhaps, which then counts the later ones differently
-        self._handles: dict[str, Any] = {}  # by UUID
-        self._parents: dict[int, Any] = {}  # the handles of whole GPUs, by index
-        self._health: dict[int, Health] = {}  # of those that we have read
+        self._unseen: list[int] = []  # CUDA may miss these too, and then counts the later ones differently.
+        self._handles: dict[str, Any] = {}  # The keys are UUIDs.
+        self._parents: dict[int, Any] = {}  # These are the handles of whole GPUs, by index.
+        self._health: dict[int, Health] = {}  # A GPU gets its entry when we first read it.
         self._unlisted: dict[int, Unlisted] = {}
         self._is_wsl = os.path.exists("/dev/dxg")
         began = time.monotonic()
@@ -78,7 +78,7 @@ class Nvidia(Backend):
     def links(self, gpus: Sequence[Gpu]) -> dict[str, dict[str, int]]:
         whole = [gpu.uuid for gpu in gpus if gpu.mig is None]
         links: dict[str, dict[str, int]] = {uuid: {} for uuid in whole}
-        if len(whole) > 2:  # else there is nothing to choose
+        if len(whole) > 2:  # Among fewer there is nothing to choose.
             for one, other in combinations(whole, 2):
                 links[one][other] = links[other][one] = _distance(self._handles[one], self._handles[other])
         return links
@@ -87,7 +87,7 @@ class Nvidia(Backend):
         return cuda.allowed(self.gpus, self.unusable, environ, warn)
 
     def variables(self, gpus: Sequence[Gpu], lost: Collection[Gpu], command: str) -> Variables:
-        """Indices, which every tool can read, unless CUDA may count these GPUs differently."""
+        """Name the GPUs by index, which every tool can read, unless CUDA may count them differently."""
         first_missing = min(
             [*self._unseen, *(gpu.index for gpu in lost if gpu in self.gpus)], default=self.count
         )
@@ -98,7 +98,7 @@ class Nvidia(Backend):
         return cuda.variables(names, uuids, command)
 
     def defaults(self) -> Mapping[str, str]:
-        return {cuda.OLLAMA_VULKAN: "0"}  # through Vulkan, Ollama would take the GPUs that we have hidden
+        return {cuda.OLLAMA_VULKAN: "0"}  # Through Vulkan, Ollama would take the GPUs that we have hidden.
 
     def probe(self, gpu: Gpu) -> tuple[str, str]:
         return "cuda", re.sub("^(GPU|MIG)-", "", gpu.uuid)
@@ -121,7 +121,7 @@ class Nvidia(Backend):
         return remarks
 
     def is_renumbered(self) -> bool:
-        """As in a container, or in a Slurm job with device cgroups."""
+        """GPUs are renumbered in a container, and in a Slurm job with device cgroups."""
         granted = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", "")
         if "GPUSLOTS_LEASE" not in os.environ:
             granted += f",{os.environ.get(cuda.IN_CONTAINERS, '')}"
@@ -130,7 +130,7 @@ class Nvidia(Backend):
         on_host = len(glob.glob("/proc/driver/nvidia/gpus/*"))
         return max(numbers, default=0) >= self.count or on_host > self.count
 
-    # Finding the GPUs
+    # These methods find the GPUs.
 
     def _start_driver(self) -> int:
         try:
@@ -194,7 +194,7 @@ class Nvidia(Backend):
             self._unlisted[gpu.index] = Unlisted.DISPLAY
             return replace(gpu, memory_mib=_host_memory().total // MIB)
         if re.search(r"\bG[HB][23]00\b", gpu.name) or nvml.tolerant("nvmlDeviceGetNumaNodeId", handle):
-            self._unlisted[gpu.index] = Unlisted.CACHE  # Linux manages its memory
+            self._unlisted[gpu.index] = Unlisted.CACHE  # Linux manages this GPU's memory.
         return gpu
 
     def _instances(self, parent: Gpu, mode: int | None) -> list[Gpu]:
@@ -213,7 +213,7 @@ class Nvidia(Backend):
 
         return [
             replace(gpu, mig=number, parent=parent.uuid, siblings=siblings(gpu))
-            for number, gpu in enumerate(gpu_instances)  # without gaps, as `nvidia-smi -L` has them
+            for number, gpu in enumerate(gpu_instances)  # Like `nvidia-smi -L`, we leave no gaps.
         ]
 
     def _gpu(self, index: int, handle: Any, mode: int | None) -> Gpu:
@@ -225,13 +225,13 @@ class Nvidia(Backend):
         alone = mode == api.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and not cuda.mps_runs()
         return Gpu(index, uuid, name, memory.total // MIB if memory else None, one_context=alone)
 
-    # Reading one
+    # These methods read one GPU.
 
     def _read_memory(self, gpu: Gpu, handle: Any) -> Reading:
         memory = nvml.memory(handle)
         reserved = getattr(memory, "reserved", 0)
         used_mib = None
-        if memory:  # not `used`: releases of nvml.h disagree on whether it includes the reserve
+        if memory:  # We avoid `used`, since releases of nvml.h disagree on whether it includes the reserve.
             used_mib = max(0, memory.total - memory.free - reserved) // MIB
         elif gpu.memory_mib:
             used_mib = max(0, gpu.memory_mib - _host_memory().available // MIB)
@@ -261,7 +261,7 @@ class Nvidia(Backend):
         try:
             return nvml.processes(kind, self._handles[uuid])
         except api.NVMLError_Unknown:
-            if self._is_wsl:  # where the lists may fail on a GPU that works
+            if self._is_wsl:  # There the lists may fail on a GPU that works.
                 return {}
             raise
 
@@ -276,7 +276,7 @@ class Nvidia(Backend):
 
 
 def _host_memory() -> Any:
-    import psutil  # here, to keep it out of `gpuslots submit`
+    import psutil  # We import it late, so that `gpuslots submit` starts quickly.
 
     return psutil.virtual_memory()
 

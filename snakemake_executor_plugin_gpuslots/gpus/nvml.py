@@ -1,4 +1,4 @@
-"""NVML's calls, with the ways in which drivers differ smoothed over."""
+"""This module makes NVML's calls, and smooths over the ways in which drivers differ."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import pynvml as api
 
 from ..model.errors import Refusal
 
-if hasattr(api, "__path__"):  # a folder, which Python prefers to the real module
+if hasattr(api, "__path__"):  # Then it is a folder, which Python prefers to the real module.
     raise Refusal(
         "the old package `pynvml` hides NVIDIA's own `nvidia-ml-py`. "
         "Run `pip uninstall pynvml`, then `pip install --force-reinstall nvidia-ml-py`."
@@ -24,7 +24,7 @@ ABSENT = (api.NVMLError_NotFound,)
 
 
 def optional(query: Callable[..., Any], *args: Any, errors: tuple[type[Exception], ...] = _UNKNOWN) -> Any:
-    """None if this driver cannot tell."""
+    """Return the query's answer, or None if this driver cannot tell."""
     try:
         return query(*args)
     except errors:
@@ -32,13 +32,13 @@ def optional(query: Callable[..., Any], *args: Any, errors: tuple[type[Exception
 
 
 def tolerant(name: str, *args: Any) -> Any:
-    """None after any error. Under WSL, a GPU's name may not even decode."""
+    """Return the query's answer, or None after any error. Under WSL, a GPU's name may not even decode."""
     query = getattr(api, name, None)
     return query and optional(query, *args, errors=(*ANY_ERROR, UnicodeDecodeError))
 
 
 def memory(handle: Any) -> Any:
-    """Only the second version tells the driver's reserve from memory in use."""
+    """Prefer the query's second version, which alone tells the driver's reserve from memory in use."""
     second = tolerant("nvmlDeviceGetMemoryInfo", handle, api.nvmlMemory_v2)
     return second or optional(api.nvmlDeviceGetMemoryInfo, handle)
 
@@ -55,7 +55,7 @@ def processes(kind: str, handle: Any) -> dict[int, int | None]:
 
 
 def loads(handle: Any) -> dict[int, int] | None:
-    """Utilisation by PID, without idle processes. The driver samples each about once a second."""
+    """Return the utilisation by PID, without idle processes. The driver samples about once a second."""
     try:
         samples = api.nvmlDeviceGetProcessUtilization(handle, int((time.time() - 2) * 1e6))
     except api.NVMLError_NotFound:

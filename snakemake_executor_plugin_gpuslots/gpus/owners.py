@@ -1,4 +1,4 @@
-"""Whose the processes and the memory on a GPU are."""
+"""This module finds out whose the processes and the memory on a GPU are."""
 
 import os
 from collections.abc import Collection, Iterable, Sequence
@@ -13,7 +13,7 @@ from ..model.names import LABEL_VARIABLE, RUNNER
 from ..model.text import plain
 from .backend import GpuProcess, Reading, Unlisted
 
-# These hold a compute context without doing anybody's work.
+# These programs hold a compute context without doing anybody's work.
 _BYSTANDERS = (
     "nvidia-cuda-mps",
     "Xorg",
@@ -31,7 +31,7 @@ _DESKTOP_PROGRAMS = (
     *("gnome-", "nautilus", "ptyxis", "cosmic-", "xdg-desktop"),
     *("nxnode", "anydesk", "teamviewer", "rustdesk"),
 )
-ANY_PID = 1  # under gVisor, the driver lists every process as this one
+ANY_PID = 1  # Under gVisor, the driver lists every process as this one.
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _DESKTOP_MIB = 512
 _MAX_ANCESTORS = 100
@@ -40,13 +40,13 @@ _UNREADABLE = (psutil.Error, OverflowError)
 
 @dataclass(frozen=True)
 class Outsider:
-    """A process that computes on a GPU without a lease on it."""
+    """This process computes on a GPU without a lease on it."""
 
     pid: int
     mib: int | None
     name: str = "unknown"
     user: str = "unknown"
-    job: str | None = None  # the label of the job that started it, which may have ended
+    job: str | None = None  # This is the label of the job that started it, which may have ended.
 
     @property
     def in_words(self) -> str:
@@ -54,7 +54,7 @@ class Outsider:
 
 
 class Proof:
-    """Tells whether a PID in the driver's list surely means the process that has this number here.
+    """This tells whether a PID in the driver's list surely means the process that has this number here.
 
     Inside a container, older drivers list the host's PIDs, and one of those may match ours by chance.
     """
@@ -86,19 +86,19 @@ def _exists(pid: int) -> bool:
 
 
 class Attribution:
-    """Who uses a GPU's memory."""
+    """This sorts the processes and the memory of one reading by who uses them."""
 
     def __init__(self, reading: Reading, leases: Iterable[Lease], here: Collection[Lease]) -> None:
         """A process that we cannot see is put down to those of `here` that have none which we can.
 
         That is how another user's job looks under `hidepid`, and any job from inside a container.
         """
-        self.processes: dict[str, list[GpuProcess]] = {}  # by lease
+        self.processes: dict[str, list[GpuProcess]] = {}  # The keys are the ids of leases.
         self.outsiders: list[Outsider] = []
         self.displays: list[GpuProcess] = []
-        self.guessed = False  # whether a lease has been given a process that we cannot see
+        self.guessed = False  # It is True once a lease has been given a process that we cannot see.
         self.display_mib = 0
-        self.unlisted_mib = 0  # of no process that we can put down to anybody
+        self.unlisted_mib = 0  # We cannot put this memory down to anybody.
         others = self._take_our_own(reading, list(leases))
         unaccounted = [lease.id for lease in here if lease.job_pid and lease.id not in self.processes]
         for process in others:
@@ -113,7 +113,7 @@ class Attribution:
         return not _only_draws(process, name="")
 
     def _take_our_own(self, reading: Reading, leases: Sequence[Lease]) -> list[GpuProcess]:
-        """Returns the others."""
+        """Give each lease the processes that its job has started, and return the others."""
         others = []
         for process in reading.processes:
             if lease := owner_among(process.pid, leases):
@@ -135,7 +135,7 @@ class Attribution:
             self.guessed = True
 
     def _share_out_the_rest(self, reading: Reading) -> None:
-        """The memory that is in use by no listed process."""
+        """Account for the memory that is in use by no listed process."""
         display_sizes = _known_sizes(self.displays)
         self.display_mib = sum(display_sizes)
         rest = max(0, (reading.used_mib or 0) - sum(_known_sizes(reading.processes)))
@@ -160,7 +160,7 @@ def _only_draws(process: GpuProcess, name: str) -> bool:
 
 
 def stderr_file(pid: int) -> str | None:
-    """The file to which a process has sent its errors, if they go to no pipe or terminal."""
+    """Return the file to which a process sends its errors, or None if they go to a pipe or terminal."""
     with suppress(OSError):
         path = os.readlink(f"/proc/{pid}/fd/2")
         if path == os.devnull or os.path.isfile(path):
@@ -184,7 +184,7 @@ def owner_among(pid: int, leases: Sequence[Lease]) -> Lease | None:
 
 @lru_cache(1024)  # A process stays below its supervisor for life.
 def _lineage(process: psutil.Process) -> list[int]:
-    """Return it and its ancestors, up to any runner: a queue's jobs are not those of whoever started it."""
+    """Return a process and its ancestors. We stop at a runner, whose jobs are not its starter's."""
     pids: list[int] = []
     with suppress(*_UNREADABLE):
         while process.pid > 1 and process.name() != RUNNER and len(pids) < _MAX_ANCESTORS:
@@ -194,14 +194,14 @@ def _lineage(process: psutil.Process) -> list[int]:
 
 
 def state_of(pid: int) -> str:
-    """One of psutil's words, where a process that is gone is a zombie too."""
+    """Return a process's state in psutil's words. One that is gone counts as a zombie."""
     with suppress(*_UNREADABLE):
         return psutil.Process(pid).status()
     return psutil.STATUS_ZOMBIE
 
 
 def _outsider(found: GpuProcess) -> Outsider | None:
-    """None for a process that we cannot see."""
+    """Describe a process, or return None if we cannot see it."""
     if found.pid == ANY_PID:
         return None
     with suppress(*_UNREADABLE):

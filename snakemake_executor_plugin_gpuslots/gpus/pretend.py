@@ -1,4 +1,4 @@
-"""GPUs that no driver tells us of: pretend ones, and those that we take on trust."""
+"""This is the back end for GPUs that no driver tells us of: pretend ones, and those taken on trust."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from .backend import Backend, Depth, NoGpuAtAll, Reading, Variables
 
 
 class Unmeasured(Backend):
-    """They are leased like any, but nothing is known of what runs on them."""
+    """These GPUs are leased like any, but nothing is known of what runs on them."""
 
     variable = cuda.VISIBLE
     container_flag = "--nv"
@@ -30,7 +30,8 @@ class Unmeasured(Backend):
         if options.fallback_gpus:
             count, mib = options.fallback_gpus
             self.gpus = [Gpu(index, f"GPU-pretend-{index:02}", "pretend", mib) for index in range(count)]
-        elif leased and os.environ.get(cuda.VISIBLE):  # inside a lease, whose owner knew of these GPUs
+        # We are inside a lease, whose owner knew of these GPUs.
+        elif leased and os.environ.get(cuda.VISIBLE):
             listed = _on_trust(cuda.VISIBLE, os.environ[cuda.VISIBLE])
             self.gpus = [replace(gpu, uuid=uuid) for gpu, uuid in zip(listed, entries(leased), strict=False)]
         elif options.devices:

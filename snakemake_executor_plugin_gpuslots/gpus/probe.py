@@ -1,4 +1,4 @@
-"""Run by `gpuslots doctor` under a lease: uses its GPU as a job would, with no framework.
+"""`gpuslots doctor` runs this under a lease. It uses its GPU as a job would, with no framework.
 
 It prints one line of JSON, then holds its memory until its stdin is closed.
 """

@@ -1,1 +1,1 @@
-"""Snakemake's side. Private, except for the names that the package exports."""
+"""This folder is Snakemake's side. It is private, except for the names that the package exports."""

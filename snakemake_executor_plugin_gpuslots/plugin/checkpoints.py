@@ -1,4 +1,4 @@
-"""Which rules a checkpoint will lead to. Snakemake itself finds that out only once the checkpoint has run.
+"""This module finds the rules that a checkpoint will lead to, which Snakemake knows only after its run.
 
 We name a rule only if nothing else could be meant, since a rule that the run does not need must not stop it.
 """
@@ -55,7 +55,7 @@ def _strings_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, str):
             yield constant
-        elif isinstance(constant, CodeType):  # Such is the body of a comprehension.
+        elif isinstance(constant, CodeType):  # A comprehension has code of its own.
             yield from _strings_in(constant)
 
 

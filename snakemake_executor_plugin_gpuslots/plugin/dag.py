@@ -1,4 +1,4 @@
-"""The engine's front end for a workflow: it keeps the engine in step with Snakemake's DAG."""
+"""This is the engine's front end for a workflow."""
 
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
@@ -19,20 +19,23 @@ from .rules import Rules, wildcards_of
 
 
 class Dag(FrontEnd):
-    """It belongs to Snakemake's scheduler thread, but for the methods of `FrontEnd`."""
+    """This keeps the engine in step with Snakemake's DAG.
 
-    scheduler: Scheduler  # from the first round on
+    It belongs to Snakemake's scheduler thread, but the engine's thread calls the methods of `FrontEnd`.
+    """
+
+    scheduler: Scheduler  # The executor sets this in the first round.
 
     def __init__(self, dag: Any, broker: Broker) -> None:
         self._dag = dag
         self._rules = Rules(broker)
-        self._wildcard_names = internals.wildcard_names(dag)  # by rule
+        self._wildcard_names = internals.wildcard_names(dag)
         self._foreseen: dict[Handle, Spec] = {}
-        self._jobs: dict[Handle, Job] = {}  # single jobs
-        self._offered: dict[Handle, list[Job]] = {}  # single jobs and groups, until they start
-        self._checkpoints: list[Job] = []  # the DAG changes when one is done
+        self._jobs: dict[Handle, Job] = {}  # The keys are single jobs, never groups.
+        self._offered: dict[Handle, list[Job]] = {}  # Each job or group stays here until it starts.
+        self._checkpoints: list[Job] = []  # The DAG changes when one of these is done.
         self._running_checkpoints: list[Handle] = []
-        self._refused: set[Job] = set()  # in this round
+        self._refused: set[Job] = set()  # The engine has refused these in this round.
 
     def preflight(self) -> None:
         """Refuse what can never run, before anything does."""
@@ -60,7 +63,7 @@ class Dag(FrontEnd):
         self.scheduler.take([task.handle for task in started])
         return started
 
-    # For the engine's thread
+    # The engine's thread calls these.
 
     @property
     def stopping(self) -> bool:
@@ -91,7 +94,7 @@ class Dag(FrontEnd):
             )
         return None
 
-    # The steps of a round
+    # These are the steps of a round.
 
     def _newly_ready(self, loop: Loop) -> set[Handle]:
         ready = self.scheduler.ready()
@@ -114,8 +117,8 @@ class Dag(FrontEnd):
         return all(job and job.state not in (State.DONE, State.FAILED) for job in jobs)
 
     def _lay_out(self, loop: Loop, ready: set[Handle]) -> None:
-        """At the start, and whenever a checkpoint has changed the DAG."""
-        loop.inbox.wait_until_handled()  # so that the jobs' states are up to date
+        """Give the engine the whole graph, at the start and whenever a checkpoint has changed the DAG."""
+        loop.inbox.wait_until_handled()  # The jobs' states must be up to date.
         ready_jobs = {member for handle in ready for member in members(handle)}
         graph = dict.fromkeys(ready_jobs, ()) | internals.jobs_to_run(self._dag)
         # After a checkpoint, Snakemake has new objects for some of the jobs that we know.
@@ -147,7 +150,7 @@ class Dag(FrontEnd):
     def _foresee(self, handle: Handle) -> Spec:
         spec = self._foreseen.get(handle)
         if not spec:
-            with suppress(Refusal):  # the job fails when its turn comes
+            with suppress(Refusal):  # The job fails when its turn comes.
                 spec = self._rules.foresee(handle, inputs_pending=True)
         return spec or Spec(adds_jobs=bool(handle.is_checkpoint))
 

@@ -1,4 +1,4 @@
-"""How clusters' executors ask for GPUs. What we do not understand is never dropped in silence."""
+"""This module reads how clusters' executors ask for GPUs, and names what we do not understand."""
 
 import difflib
 import re
@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 from ..settings.parsing import parse_mib
 
-OPTIONS = ("slurm_extra", "lsf_extra", "sge_extra", "pbs_extra")  # flags for the cluster's own command
+OPTIONS = ("slurm_extra", "lsf_extra", "sge_extra", "pbs_extra")  # These hold flags for a cluster's command.
 _LEAST_SIZES = ("gpus_minimum_memory", "htcondor_gpus_min_mem_mb")
-WISHES = (*_LEAST_SIZES, "constraint")  # say which GPUs will do, but ask for none
+WISHES = (*_LEAST_SIZES, "constraint")  # These say which GPUs will do, but ask for none.
 
 _VALUE = r"""(?:=|\s+|(?<=-[GC]))['"]?([^\s'"]+)"""
 _GRES = re.compile(rf"""(?:^|[\s'"])(?:--gres|--tres-per-task){_VALUE}""")
@@ -23,7 +23,7 @@ _MODEL = re.compile(
 _OF_GPUS = re.compile(
     rf"(?i)gpu|cuda|vram|nvidia|rocm|tesla|accelerator|\b(?:shard|mps):|{_MODEL.pattern[4:]}"
 )
-# Harmless beside a request that we have understood.
+# These flags are harmless beside a request that we have understood.
 _BESIDE = re.compile(
     r"(?i)(?:partition|queue|qos|account|project|-[pqA])[= ]+\S+"
     r"|[\w-]+[-_]per[-_]gpu\S*|--gpu-(?:bind|freq)\S*"
@@ -37,7 +37,7 @@ _HINTS = {
 
 
 def as_gres(options: str) -> Iterator[str]:
-    """Each request for GPUs among a cluster's flags, as Slurm's `--gres` would have it."""
+    """Yield each request for GPUs among a cluster's flags, as Slurm's `--gres` would have it."""
     yield from _GRES.findall(options)
     for value in _SLURM_COUNT.findall(options):
         yield ",".join(f"gpu:{entry}" for entry in value.split(","))
@@ -47,7 +47,7 @@ def as_gres(options: str) -> Iterator[str]:
 
 
 def least_size(given: Mapping[str, str]) -> int | None:
-    """Of the GPU itself, in MiB. Clusters' `80g` means a GPU that is sold as 80 GB."""
+    """Return the least size of the GPU itself, in MiB. Clusters' `80g` means one that is sold as 80 GB."""
     texts = [given[name] for name in _LEAST_SIZES if name in given]
     texts += [
         found for name in ("gres", "constraint", *OPTIONS) for found in _SIZE.findall(given.get(name, ""))
@@ -59,14 +59,14 @@ def least_size(given: Mapping[str, str]) -> int | None:
 
 
 def models_in(given: Mapping[str, str]) -> Iterator[str]:
-    """Those that a constraint names, as in `--constraint="a100|h100"` or LSF's `-R a100`."""
+    """Yield the models that a constraint names, as in `--constraint="a100|h100"` or LSF's `-R a100`."""
     for name in ("constraint", *OPTIONS):
         if models := _MODEL.findall(_without_counts(_BESIDE.sub("", given.get(name, "")))):
             yield "|".join(models)
 
 
 def ignored(resources: Mapping[str, object], known: Collection[str], has_gpu: bool) -> dict[str, str]:
-    """The resources that speak of GPUs in a way that we ignore, each with a hint or with nothing."""
+    """Return the resources that speak of GPUs in a way that we ignore, each with a hint if we have one."""
     found = {}
     for name, value in resources.items():
         text = f"{name}={value}"
@@ -79,7 +79,7 @@ def ignored(resources: Mapping[str, object], known: Collection[str], has_gpu: bo
                 continue
         elif name in known and (has_gpu or name not in WISHES):
             continue
-        if "/" in str(value) and name not in known:  # a path
+        if "/" in str(value) and name not in known:  # A path may mention GPUs by chance.
             text = name
         if _OF_GPUS.search(_BESIDE.sub("", text) if has_gpu else text):
             found[name] = _hint(name, known, has_gpu)

@@ -1,4 +1,4 @@
-"""What Snakemake loads for every command, with any executor. So it imports nothing that can fail."""
+"""Snakemake loads this for every command and with any executor, so it imports nothing that can fail."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from .flags import ExecutorSettings, options_of
 
 __all__ = ["Executor", "ExecutorSettings", "common_settings"]
 
-# As the local executor's, so that -j counts cores and no job starts a Snakemake of its own.
+# These are the local executor's, so that -j counts cores and no job starts a Snakemake of its own.
 common_settings = CommonSettings(
     non_local_exec=False,
     implies_no_shared_fs=False,
@@ -27,7 +27,7 @@ common_settings = CommonSettings(
 
 
 class Executor(AbstractExecutor):
-    """Hands over to the real executor, which needs Snakemake's private parts and our own libraries."""
+    """This hands over to the real executor, which needs Snakemake's private parts and our own libraries."""
 
     def __new__(cls, workflow: Any, logger: Any) -> Any:
         with _explaining_missing_parts():

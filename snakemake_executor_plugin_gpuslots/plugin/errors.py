@@ -1,4 +1,4 @@
-"""Our refusals, as errors that Snakemake knows."""
+"""This module turns our refusals into errors that Snakemake knows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,14 +7,14 @@ from snakemake_interface_common.exceptions import ApiError
 
 from ..model.errors import Refusal
 
-# The versions of Snakemake that we have tested.
+# We have tested these versions of Snakemake.
 OLDEST = "8.30"
 NEWEST = "9.27"
 
 
 @contextmanager
 def as_api_error() -> Iterator[None]:
-    """The one kind of error that Snakemake prints without lines of traceback."""
+    """Raise a refusal as the one kind of error that Snakemake prints without a traceback."""
     try:
         yield
     except Refusal as refusal:

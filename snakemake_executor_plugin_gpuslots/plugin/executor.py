@@ -1,4 +1,4 @@
-"""The executor: Snakemake's calls as the engine's events."""
+"""The executor turns Snakemake's calls into the engine's events."""
 
 import os
 import signal
@@ -41,9 +41,9 @@ class GpuExecutor(HookedExecutor):
         self.attach()
         self._options = options_of(self.executor_settings)
         self._messages = Messages(lambda level, line: getattr(self.logger, level)(line))
-        self._attempts: dict[Handle, Attempt] = {}  # of single jobs, until Snakemake has judged them
+        self._attempts: dict[Handle, Attempt] = {}  # Each stays until Snakemake has judged its single job.
         self._has_begun = False
-        self._undo: list[Callable[[], object]] = []  # what we have changed in the process
+        self._undo: list[Callable[[], object]] = []  # These take back our changes to the process.
         if self.is_spawned:
             return
         if warning := internals.version_warning():
@@ -59,7 +59,7 @@ class GpuExecutor(HookedExecutor):
         self._loop = Loop(self._dag, broker, self._history, most_jobs=self.workers // 2)
 
     def select_jobs(self, scheduler: Scheduler) -> list[Handle]:
-        if not self._has_begun:  # not before, so that a run with nothing to do reads nothing
+        if not self._has_begun:  # We begin only now, so that a run with nothing to do reads nothing.
             self._begin(scheduler)
         started = self._dag.next_round(self._loop)
         for attempts in started.values():
@@ -74,7 +74,7 @@ class GpuExecutor(HookedExecutor):
         if self.is_spawned:
             body(subprocess.Popen)
             return
-        if not (attempt := self._attempts.get(job)):  # its group has ended already
+        if not (attempt := self._attempts.get(job)):  # Its group has ended already.
             raise QuietFailure
         if attempt.job.starts > 1:  # Its script may have been mended since its last start.
             internals.reread_script(job)
@@ -129,7 +129,7 @@ class GpuExecutor(HookedExecutor):
         is_by_user = isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
         if self._has_begun and is_by_user and not self._loop.engine.interrupts:
             self._loop.engine.interrupt()
-        with suppress(KeyboardInterrupt):  # raised once at most, while we wait after such an error
+        with suppress(KeyboardInterrupt):  # It comes once at most, while we wait after such an error.
             return self.shutdown()
         return self.shutdown()
 
@@ -137,6 +137,7 @@ class GpuExecutor(HookedExecutor):
         if self._has_begun:
             self._loop.close(unstarted=lambda attempt: attempt.job.handle not in self.submitted)
             self._fold_in_ends()
+            self._dag.scheduler.close()
         super().shutdown()
         while self._undo:
             self._undo.pop()()
@@ -192,7 +193,7 @@ class GpuExecutor(HookedExecutor):
         if threading.current_thread() is not threading.main_thread():
             return
         handlers = {signal.SIGTERM: self._finish_gracefully}
-        # A dropped terminal is as Ctrl-C, unless the user chose otherwise, as by nohup.
+        # A dropped terminal counts as Ctrl-C, unless the user chose otherwise, as by nohup.
         for number in (signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 handlers[number] = self._interrupt
@@ -208,6 +209,6 @@ class GpuExecutor(HookedExecutor):
         self._loop.inbox.post(self.scheduler.wake)
 
     def _interrupt(self, number: int, frame: object) -> None:
-        """Only the first one raises. A second would break off the cleaning up, wherever it had got to."""
+        """Only the first signal raises. A second would break off the cleaning up, wherever it had got to."""
         if self._loop.interrupt(number):
             raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Our settings, as Snakemake's --gpuslots-... flags."""
+"""This module offers our settings as Snakemake's --gpuslots-... flags."""
 
 from dataclasses import field, make_dataclass
 from typing import Any, Optional
@@ -18,12 +18,12 @@ def options_of(settings: object) -> Options:
 def _as_field(name: str, setting: Setting) -> tuple[str, Any, Any]:
     metadata = {"help": setting.help, "metavar": setting.metavar, "env_var": bool(setting.variable)}
     if setting.metavar:
-        return name, Optional[str], field(default=None, metadata=metadata)  # Snakemake cannot read `| None`
+        return name, Optional[str], field(default=None, metadata=metadata)  # Snakemake cannot read `| None`.
     return name, bool, field(default=False, metadata=metadata)
 
 
 def _check(settings: object) -> None:
-    """Now, so that a dry run finds a typo too. Paths are made whole before Snakemake changes directory."""
+    """Refuse a typo at once, and make paths absolute before Snakemake changes directory."""
     options = options_of(settings)
     for name, setting in flags_of("snakemake").items():
         if setting.is_path and getattr(settings, name) and getattr(options, name):

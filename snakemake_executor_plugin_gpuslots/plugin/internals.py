@@ -1,4 +1,4 @@
-"""All that we use of Snakemake beyond its plugin interface. CONTRIBUTING.md lists the parts."""
+"""This is all that we use of Snakemake beyond its plugin interface. CONTRIBUTING.md lists the parts."""
 
 import os
 import re
@@ -17,23 +17,24 @@ from typing import Any
 import snakemake
 from snakemake.exceptions import SpawnedJobError
 from snakemake.executors.local import Executor as LocalExecutor
+from snakemake.sourcecache import LocalSourceFile
 from snakemake_interface_executor_plugins.settings import ExecMode
 
 from .errors import NEWEST, Unsupported
 
-Handle = Any  # Snakemake's own job, or its group of jobs that pipes join
-Launch = Callable[..., Any]  # takes the place of subprocess.Popen
-QuietFailure = SpawnedJobError  # Snakemake prints no traceback for it
+Handle = Any  # This is Snakemake's own job, or its group of jobs that pipes join.
+Launch = Callable[..., Any]  # Such a function takes the place of subprocess.Popen.
+QuietFailure = SpawnedJobError  # Snakemake prints no traceback for this error.
 
 _MAX_SIZES = 32  # We look up the sizes of at most so many of a job's inputs.
 _UNKNOWN = "<TBD>"  # Snakemake gives this for a resource that it cannot work out yet.
 
-# Not a context variable: each worker keeps one asyncio runner, and with it its first job's context.
+# A context variable would not do: each worker keeps one asyncio runner, and with it its first job's context.
 _thread = threading.local()
 
 
 class HookedExecutor(LocalExecutor):
-    """The local executor, with a say in which jobs start and in how their processes are launched.
+    """This is the local executor, with a say in which jobs start and how their processes are launched.
 
     A hook that exists may still be passed by, so each is checked when it should have been called.
     """
@@ -42,7 +43,7 @@ class HookedExecutor(LocalExecutor):
         raise NotImplementedError
 
     def run_member(self, job: Handle, body: Callable[[Launch], None]) -> None:
-        """Runs in a worker thread. `body` does the job, starting its processes through the given function."""
+        """A worker calls this. `body` does the job, and starts its processes through the given function."""
         raise NotImplementedError
 
     def needs_our_launch(self, job: Handle) -> bool:
@@ -52,9 +53,9 @@ class HookedExecutor(LocalExecutor):
         _install_hooks()
         _require(self.dag, "ready_jobs", "depending", "needrun_jobs", "get_job_group", "temp_input")
         self.scheduler: Scheduler | None = None
-        self.submitted: set[Handle] = set()  # single jobs that have been handed to a worker
-        self._selected: set[Handle] = set()  # in the last round
-        self._unlaunched: set[Handle] = set()  # must not succeed until we have launched a process of theirs
+        self.submitted: set[Handle] = set()  # These single jobs have been handed to a worker.
+        self._selected: set[Handle] = set()  # We chose these in the last round.
+        self._unlaunched: set[Handle] = set()  # These must not succeed before we have launched them.
         # A group takes a worker of its own, beside one for each member. Too few could strand half a pipe.
         self.workers: int = 2 * self.workers
         self.pool = ThreadPoolExecutor(max_workers=self.workers)
@@ -70,7 +71,7 @@ class HookedExecutor(LocalExecutor):
         self._unlaunched.update(filter(self.needs_our_launch, members(job)))
         try:
             super().run_job(job)
-        except Exception:  # Snakemake could not prepare it, and version 8 would leave us as we are
+        except Exception:  # Snakemake could not prepare the job, and version 8 would not shut us down.
             self.cancel()
             raise
         self._selected.discard(job)
@@ -78,7 +79,7 @@ class HookedExecutor(LocalExecutor):
 
     def run_single_job(self, job: Handle) -> Any:
         if (job.is_run or job.is_shadow) and self.needs_our_launch(job):
-            # Even under --force-use-threads: a thread can have no environment of its own.
+            # We spawn it even under --force-use-threads, since a thread has no environment of its own.
             return self.pool.submit(self.cached_or_run, job, self.spawn_job, job)
         return super().run_single_job(job)
 
@@ -93,7 +94,7 @@ class HookedExecutor(LocalExecutor):
             with _launching(noted):
                 run_func(*args)
 
-        self._unlaunched.discard(job)  # a job that comes from the cache launches nothing
+        self._unlaunched.discard(job)  # A job that comes from the cache launches nothing.
         super().cached_or_run(job, lambda: self.run_member(job, body))
 
     def spawn_job(self, job: Handle) -> None:
@@ -102,7 +103,7 @@ class HookedExecutor(LocalExecutor):
 
     def report_job_success(self, job_info: Any) -> None:
         escaped = self._unlaunched.intersection(members(job_info.job))
-        if self.scheduler and any(not job.is_service for job in escaped):  # a service may still be starting
+        if self.scheduler and any(not job.is_service for job in escaped):  # A service may still be starting.
             self.logger.error(str(Unsupported("ran a job without letting us choose its GPUs")))
             self.scheduler.stop()
             self.report_job_error(job_info)
@@ -111,7 +112,7 @@ class HookedExecutor(LocalExecutor):
 
     def _callback(self, job_info: Any, future: Any) -> None:
         if not future.cancelled() and isinstance(future.exception(), QuietFailure):
-            self.report_job_error(job_info)  # Snakemake 8 would print a traceback first
+            self.report_job_error(job_info)  # Snakemake 8 would print a traceback first.
         else:
             super()._callback(job_info, future)
 
@@ -131,7 +132,10 @@ def version_warning() -> str | None:
 
 
 class Scheduler:
-    """Snakemake's scheduler, which exists only from the first round on."""
+    """This steers Snakemake's scheduler, which exists only from the first round on.
+
+    It belongs to the scheduler's thread. Other threads may wake it, stop it and cancel jobs.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         _require(scheduler, "resources", "global_resources", "job_rate_limiter", "failed", "keepgoing")
@@ -140,11 +144,11 @@ class Scheduler:
             _require(scheduler.job_rate_limiter, "_jobs")
         self._scheduler = scheduler
         self._dag = scheduler.workflow.dag
-        self._starts_left = sys.maxsize  # as `starts_left` last told
+        self._starts_left = sys.maxsize  # This is the last answer of `starts_left`.
         self._timer: threading.Timer | None = None
         self._is_woken_for_cancel = False
         self._attempts: dict[Handle, int] = {}
-        self.cancelled: set[Handle] = set()  # single jobs, with all that depend on them
+        self.cancelled: set[Handle] = set()  # These are single jobs, and all that depend on them.
         scheduler._schedule_reevalutation = self._wake_later
         self._handle_error = scheduler._handle_error
         scheduler._handle_error = self._after_failure
@@ -179,13 +183,13 @@ class Scheduler:
         return job in self._scheduler.running
 
     def starts_left(self) -> int:
-        """By the rate limit."""
+        """Return how many jobs Snakemake's rate limit lets start now."""
         limiter = self._scheduler.job_rate_limiter
         self._starts_left = limiter.get_free_jobs() if limiter else sys.maxsize
         return self._starts_left
 
     def needs(self, job: Handle) -> tuple[tuple[str, int], ...]:
-        """What the job takes of `limits`."""
+        """Return how much the job takes of each resource in `limits`."""
         limited = self._scheduler.global_resources
         taken = job.scheduler_resources.items()
         return tuple((name, n) for name, n in taken if name in limited and isinstance(n, int) and n)
@@ -195,7 +199,7 @@ class Scheduler:
         self._scheduler.update_available_resources(jobs)
         if limiter := self._scheduler.job_rate_limiter:
             limiter.register_jobs(len(jobs))
-            # By the count that this round saw: asked again, the limiter may have opened since.
+            # We go by the count that this round saw, since the limiter may have opened meanwhile.
             if len(jobs) >= self._starts_left and limiter._jobs:
                 self._wake_in(limiter._jobs[0] + limiter.timespan - time.time())
 
@@ -207,14 +211,14 @@ class Scheduler:
         self.wake()
 
     def cancel(self, job: Handle) -> None:
-        """From any thread. It will not start, or run again; and it stops nothing else."""
+        """See to it that the job does not start again, and that its end stops no other job."""
         self.cancelled.add(job)
-        if not self._is_woken_for_cancel:  # a wake for each of thousands would cost as many rounds
+        if not self._is_woken_for_cancel:  # A wake for each of thousands would cost as many rounds.
             self._is_woken_for_cancel = True
             self.wake()
 
     def finish_gracefully(self) -> None:
-        """As Snakemake does after TERM."""
+        """Let running jobs finish and start no others, as Snakemake does after TERM."""
         self._scheduler._user_kill = "graceful"
 
     def is_cancelled(self, job: Handle) -> bool:
@@ -226,8 +230,15 @@ class Scheduler:
         self._scheduler.keepgoing = False
         self.wake()
 
+    def close(self) -> None:
+        """Some versions end by printing an error for each job in `failed`, but a cancelled one had none."""
+        scheduler = self._scheduler
+        if self.cancelled:
+            scheduler.failed = {job for job in scheduler.failed if not self.is_cancelled(job)}
+            scheduler.keepgoing = True  # Otherwise it takes the jobs that are left for a bug of its own.
+
     def retry_for_free(self, job: Handle) -> None:
-        """For `handle_job_error`. Snakemake retries any job at attempt 0; `ready` puts the number back."""
+        """Snakemake retries any failed job that is at attempt 0. `ready` then puts the number back."""
         self._attempts[job] = job.attempt
         job.attempt = 0
 
@@ -238,7 +249,7 @@ class Scheduler:
         self._scheduler._open_jobs.release()
 
     def _await_wake(self) -> None:
-        """In short waits. Linux may hand Ctrl-C to another thread, and Python handles it only in this one."""
+        """Wait in short steps: Linux may give Ctrl-C to any thread, and Python handles it only here."""
         while not self._acquire(timeout=0.1):
             pass
 
@@ -250,7 +261,7 @@ class Scheduler:
             scheduler._errors = errors
 
     def _before_round(self) -> None:
-        """The run fails for what was cancelled only once nothing else is left. Else it would stop."""
+        """Fail the run for its cancelled jobs only once nothing else is left, since a failure stops it."""
         scheduler = self._scheduler
         self._error_jobs()
         self._is_woken_for_cancel = False
@@ -282,9 +293,9 @@ def has_retries_left(job: Handle) -> bool:
 
 
 def console_handlers() -> list[Any]:
-    """The handlers of Snakemake's log that print to a pipe or a terminal."""
+    """Return the handlers of Snakemake's log that print to a pipe or a terminal."""
     logger = import_module("snakemake.logging").logger
-    handlers = getattr(logger, "logger", logger).handlers  # Snakemake 8 wraps Python's logger
+    handlers = getattr(logger, "logger", logger).handlers  # Snakemake 8 wraps Python's logger.
     consoles = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream and not stream.seekable()]
     return [handler for handler in handlers if getattr(handler, "stream", None) in consoles]
 
@@ -306,7 +317,7 @@ def runs_in_thread(job: Handle) -> bool:
 
 
 def jobs_to_run(dag: Any) -> dict[Handle, list[Handle]]:
-    """Each job that is still to run, with those of them that wait for it."""
+    """Return each job that is still to run, with the jobs that wait for it."""
     jobs = set(dag.needrun_jobs())
     return {job: [follower for follower in dag.depending.get(job, ()) if follower in jobs] for job in jobs}
 
@@ -325,7 +336,7 @@ def resources_of(job: Handle, fractions: Collection[str]) -> dict[str, Any]:
 
 
 def fixed_resources_of(rule: Any, fractions: Collection[str]) -> dict[str, Any]:
-    """Do the same for a rule that has no job yet, and leave out what its callables would give."""
+    """Return the resources of a rule that has no job yet, without those that callables would give."""
     callables = {name for name in rule.resources if name != "_cores" and _callable_of(rule, name)}
     return _known(rule, rule.expand_resources({}, [], 1, skip_evaluation=callables), fractions, None)
 
@@ -413,22 +424,27 @@ def changed_snakefiles(dag: Any) -> list[str]:
 def reread_script(job: Handle) -> None:
     """Snakemake copies a script when it first needs it, and would run that copy for the rest of the run."""
     cache = job.dag.workflow.sourcecache
+    for source in _scripts_of(job, cache):
+        if _has_changed(source, cache):
+            cache._do_cache(source, Path(cache.get_path(source)))
+
+
+def _scripts_of(job: Handle, cache: Any) -> Iterator[Any]:
     if script := job.rule.script or job.rule.notebook:
-        source = job._path_to_source_file(script)
+        yield job._path_to_source_file(script)
     elif job.rule.wrapper:
         prefix = job.dag.workflow.workflow_settings.wrapper_prefix
         source = import_module("snakemake.wrapper").get_script(job.rule.wrapper, cache, prefix)
-    else:
-        return
-    if _has_changed(source, cache):
-        cache._do_cache(source, cache._cache_entry(source))
+        if isinstance(source, LocalSourceFile):  # Versions differ in where a relative path starts.
+            yield source
+            yield job.rule.basedir.join(source.path)
 
 
 def _has_changed(source: Any, cache: Any) -> bool:
     """Compare a local file with Snakemake's copy of it. One that cannot be read counts as unchanged."""
-    if isinstance(source, import_module("snakemake.sourcecache").LocalSourceFile):
+    if isinstance(source, LocalSourceFile):
         with suppress(OSError):
-            return bool(Path(source.path).read_bytes() != cache._cache_entry(source).read_bytes())
+            return bool(Path(source.path).read_bytes() != Path(cache.get_path(source)).read_bytes())
     return False
 
 
@@ -437,7 +453,7 @@ def reads_temp_file(job: Handle) -> bool:
 
 
 def input_bytes(job: Handle) -> int | None:
-    """Of its local files. Of very many, a sample stands for the rest."""
+    """Return the size of the job's local input files. Of very many, a sample stands for the rest."""
     step = len(job.input) // _MAX_SIZES + 1
     sizes = []
     for number in range(0, len(job.input), step):
@@ -487,7 +503,7 @@ def around_dry_run(prepare: Callable[[Any, Any], Callable[[], None]]) -> Iterato
 
 
 class _Subprocess:
-    """Stands for `subprocess` in `snakemake.shell`. Other executors' threads get the real thing."""
+    """This stands in for `subprocess` in `snakemake.shell`. Other executors' threads get the real one."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_thread, "launch", subprocess.Popen) if name == "Popen" else getattr(subprocess, name)
@@ -503,7 +519,7 @@ def _launching(launch: Launch) -> Iterator[None]:
 
 
 def _install_hooks() -> None:
-    shell: Any = import_module("snakemake.shell")  # `snakemake.shell` itself is the class in that module
+    shell: Any = import_module("snakemake.shell")  # The attribute of that name is a class, not the module.
     scheduler_class = import_module("snakemake.workflow").JobScheduler
     _require(scheduler_class, "job_selector", "update_available_resources", "_schedule_reevalutation")
     _require(LocalExecutor, "run_single_job", "cached_or_run", "spawn_job")

@@ -1,4 +1,4 @@
-"""From a job's resources, in any of their spellings, to what it asks of the GPUs."""
+"""This module works out what a job asks of the GPUs, from its resources in any of their spellings."""
 
 import math
 import re
@@ -20,20 +20,20 @@ _YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, 
 SHARING = (*_MEMORY, "jobs_per_gpu")
 NAMES = frozenset([*_COUNTS, *SHARING, *_MODELS, *dialects.WISHES, "gpu_devices", *_STOPPING])
 
-NO_GPU = Request(0)  # the rule itself asks for none, so its jobs must see none
+NO_GPU = Request(0)  # The rule itself asks for none, so its jobs must see none.
 
-_Amount = tuple[Fraction, str | None]  # GPUs, and their model
+_Amount = tuple[Fraction, str | None]  # This is a number of GPUs, and their model.
 _NUMBER = r"[0-9]{1,6}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}|[0-9]{1,3}/[1-9][0-9]{0,2}"
 
 
 class BadSize(Refusal):
-    """The caller, who knows the GPUs, adds how large they are."""
+    """A size cannot be read. The caller, who knows the GPUs, adds how large they are."""
 
 
 def request_of(
     resources: Mapping[str, object], own: Collection[str], overridden: Collection[str], slot: Fraction = WHOLE
 ) -> Request | None:
-    """None for a CPU job.
+    """Return what the resources ask of the GPUs, or None for a CPU job.
 
     `own` are the rule's own resources, and `overridden` those from --set-resources. A job that does not
     say how much of a GPU it needs takes `slot`.
@@ -82,7 +82,7 @@ def is_preemptible(resources: Mapping[str, object], default: bool) -> bool:
 
 
 def as_written(resources: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
-    """Those that speak of GPUs, for `gpuslots report --slurm-profile`."""
+    """Return the resources that speak of GPUs, for `gpuslots report --slurm-profile`."""
     return tuple((name, _text(value)) for name, value in resources.items() if name in NAMES and _text(value))
 
 
@@ -100,12 +100,12 @@ def _amounts(given: Mapping[str, str], names: Iterable[str]) -> dict[str, _Amoun
 
 
 def _largest(amounts: Iterable[_Amount]) -> _Amount | None:
-    """Of equal ones, one that names a model."""
+    """Return the largest amount. Of equal ones, prefer one that names a model."""
     return max(amounts, key=lambda amount: (amount[0], bool(amount[1])), default=None)
 
 
 def _share(amount: Fraction, jobs_per_gpu: str | None) -> Fraction:
-    """0 if the rule does not say."""
+    """Return the part of each GPU that the job takes, or 0 if its rule does not say."""
     share = amount if amount < 1 else Fraction(0)
     if not jobs_per_gpu:
         return share
@@ -114,10 +114,10 @@ def _share(amount: Fraction, jobs_per_gpu: str | None) -> Fraction:
 
 
 def _amount(name: str, text: str) -> _Amount | None:
-    """None where the text says nothing of GPUs."""
+    """Read one resource. Return None if its text says nothing of GPUs."""
     if name in dialects.OPTIONS:
         return _largest(filter(None, (_amount("gres", gres) for gres in dialects.as_gres(text))))
-    if name == "nvidia_gpu" and text.lower().startswith("nvidia-"):  # Google Batch's name of a model
+    if name == "nvidia_gpu" and text.lower().startswith("nvidia-"):  # Google Batch names a model so.
         return WHOLE, text
     entries = [entry.strip().removeprefix("gres/") for entry in text.split(",")]
     if found := _part_of_a_gpu(entries) or _whole_gpus(entries):
@@ -130,9 +130,9 @@ def _amount(name: str, text: str) -> _Amount | None:
 
 def _part_of_a_gpu(gres: list[str]) -> _Amount | None:
     for kind, *rest in (entry.lower().split(":") for entry in gres):
-        if kind == "mps" and rest and rest[-1].isdecimal():  # in percent
+        if kind == "mps" and rest and rest[-1].isdecimal():  # The number is in percent.
             return _number(f"{min(int(rest[-1][:6]), 100)}/100"), None
-        if kind == "shard":  # only the cluster knows how many make a GPU
+        if kind == "shard":  # Only the cluster knows how many shards make a GPU.
             return WHOLE, rest[0] if rest and not rest[0].isdecimal() else None
     return None
 
@@ -145,7 +145,7 @@ def _whole_gpus(gres: list[str]) -> _Amount | None:
 
 
 def _gres_entry(entry: str) -> _Amount:
-    """`gpu`, `gpu:2`, `gpu:tesla` or `gpu:tesla:2`."""
+    """Read an entry such as `gpu`, `gpu:2`, `gpu:tesla` or `gpu:tesla:2`."""
     parts = re.split("[:=]", entry)[1:]
     if not parts or (len(parts) == 1 and re.search("[A-Za-z]", parts[0])):
         parts.append("1")
@@ -162,12 +162,12 @@ def _number(text: str) -> Fraction:
         raise Refusal(
             "only a single GPU can be split. Write a whole number, with jobs_per_gpu to share each."
         )
-    # So that str(1 / 3) is a third, and no share rounds to nothing.
+    # This makes a third of str(1 / 3), and lets no share round to nothing.
     return number and max(number.limit_denominator(MAX_JOBS_PER_GPU), Fraction(1, MAX_JOBS_PER_GPU))
 
 
 def _memory(given: Mapping[str, str], overridden: Collection[str]) -> tuple[int | None, str | None]:
-    """In MiB, and as it was written."""
+    """Return the GPU memory that the job asks for, both in MiB and as its user wrote it."""
     sizes = []
     for name in filter(given.get, [name for name in _MEMORY if name in overridden] or _MEMORY):
         text = given[name]

@@ -1,4 +1,4 @@
-"""What Snakemake's jobs ask for, and the refusal of what this machine can never give them."""
+"""This module finds out what Snakemake's jobs ask for, and refuses what this machine can never give."""
 
 import math
 import os
@@ -40,7 +40,7 @@ def wildcards_of(handle: Handle) -> dict[str, str]:
 
 
 class Rules:
-    """Reads jobs' resources. It belongs to Snakemake's scheduler thread, since users' callables run in it."""
+    """This reads jobs' resources. It belongs to Snakemake's scheduler thread, where users' callables run."""
 
     def __init__(self, broker: Broker, checks_gpus: bool = True) -> None:
         """Without `checks_gpus`, requests are read but not compared with the machine's GPUs."""
@@ -48,10 +48,10 @@ class Rules:
         self._checks_gpus = checks_gpus
         self._options = broker.options
         self._warn = broker.messages.warn
-        self._of_rule: dict[str, Spec] = {}  # for rules whose jobs all ask alike
+        self._of_rule: dict[str, Spec] = {}  # It has only the rules whose jobs all ask alike.
         self._resolved: dict[Request, Request] = {}
         self._looked_over: set[str] = set()
-        self._zero_rules: dict[str, bool] = {}  # those that ask for 0 GPUs, and whether we have said so
+        self._zero_rules: dict[str, bool] = {}  # Each asks for 0 GPUs, and is True once we have said so.
 
     def foresee_jobs(self, dag: Any) -> dict[Handle, Spec]:
         """Return what the DAG's jobs ask for, as far as that is known, or refuse one that can never run."""
@@ -64,7 +64,7 @@ class Rules:
         return specs
 
     def foresee_later_rules(self, dag: Any) -> dict[str, Spec]:
-        """Do the same for the rules that get their jobs only after a checkpoint."""
+        """Return what the rules behind a checkpoint ask for, or refuse one that can never run."""
         specs = {}
         for rule in later_rules(dag):
             resources = None
@@ -76,7 +76,7 @@ class Rules:
         return specs
 
     def foresee(self, handle: Handle, inputs_pending: bool) -> Spec | None:
-        """For a job that may not be ready. None where only its fresh inputs can tell."""
+        """Return what a job will ask for once it is ready, or None if only its fresh inputs can tell."""
         try:
             return self._spec(handle)
         except Refusal:
@@ -89,7 +89,7 @@ class Rules:
         return None
 
     def of_ready(self, handles: Sequence[Handle]) -> list[Spec]:
-        """For a job whose inputs are there, or the members of such a group."""
+        """Return what a job asks for now that its inputs are there, or what each member of a group does."""
         specs = {handle: self._spec(handle) for handle in handles}
         self._require_together(specs)
         return [

@@ -1,4 +1,4 @@
-"""Run by `gpuslots doctor`: tries our hooks on the Snakefile here, and writes what it found to a file."""
+"""`gpuslots doctor` runs this to try our hooks on the Snakefile here. It writes its findings to a file."""
 
 import json
 import sys
@@ -9,13 +9,13 @@ from snakemake_interface_common.exceptions import ApiError
 
 
 def _run_workflow() -> str | None:
-    """Returns a warning, if there is one."""
+    """Run the workflow, and return a warning about Snakemake's version if there is one."""
     api = import_module("snakemake.api")
     types = import_module("snakemake.settings.types")
     with api.SnakemakeApi(types.OutputSettings()) as snakemake:
         workflow = snakemake.workflow(types.ResourceSettings(cores=1), snakefile=Path("Snakefile"))
         workflow.dag().execute_workflow(executor="gpuslots")
-    from .internals import version_warning  # only now, since it may be what cannot be imported
+    from .internals import version_warning  # We import it late, since that import may be what fails.
 
     return version_warning()
 
@@ -23,7 +23,7 @@ def _run_workflow() -> str | None:
 def main() -> None:
     try:
         findings = {"warning": _run_workflow()}
-    except ApiError as error:  # it names the fix
+    except ApiError as error:  # Such an error names the fix.
         findings = {"error": str(error)}
     except Exception as error:
         findings = {"error": f"a trial workflow failed ({error}). Reinstall Snakemake and gpuslots."}

@@ -90,6 +90,20 @@ def test_script_wrapper_run_and_shadow_rules_see_their_gpu(lab, flags):
     assert sum(rule["jobs"] for rule in lab.report()["rules"]) == 4
 
 
+@core
+def test_a_rule_in_a_container_that_lacks_nv_draws_a_warning(lab):
+    for name in ("apptainer", "singularity"):
+        lab.write(f"bin/{name}", "#!/bin/sh\necho apptainer version 1.3.0").chmod(0o755)
+    lab.env["PATH"] += f":{lab.work}/bin"
+    lab.rules(train=(1, "gpu=1", "", 'container: "docker://image"'))
+    flags = ["--sdm", "apptainer"]
+    if importlib.util.find_spec("snakemake_software_deployment_plugin_container"):
+        flags = ["--sdm", "container", "--sdm-container-runtime", "apptainer"]
+    assert "without --nv" in lab.snakemake("-n", *flags).succeeds()
+    assert "without --nv" not in lab.snakemake("-n", *flags, env={"APPTAINER_NV": "1"}).succeeds()
+    assert "without --nv" not in lab.snakemake("-n").succeeds()
+
+
 def test_a_notebook_sees_its_gpu(lab):
     require(importlib.util.find_spec("papermill"), "papermill")
     source = 'import os\nopen(snakemake.output[0], "w").write(os.environ["CUDA_VISIBLE_DEVICES"])'
@@ -314,10 +328,10 @@ def test_a_workflow_with_no_gpu_job_needs_neither_a_gpu_nor_a_ledger(lab):
 def test_snakemakes_own_limits_still_hold(lab):
     lab.rules(big=(3, "gpu=1, mem_mb=600", "sleep=0.1"))
     output = lab.snakemake(
-        "--resources", "mem_mb=1000", "gpu=2", "--max-jobs-per-timespan", "2/1s"
+        "--resources", "mem_mb=1000", "gpu=2", "--max-jobs-per-timespan", "2/3s"
     ).succeeds()
     first, second, third = lab.jobs()
-    assert first.end < second.start and second.end < third.start and third.start - first.start > 0.8
+    assert first.end < second.start and second.end < third.start and third.start - first.start > 1.5
     assert output.count("Use --gpuslots-max-gpus") == 1
 
 
