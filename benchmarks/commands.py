@@ -7,13 +7,22 @@ from itertools import pairwise
 from statistics import median
 
 import psutil
-from msgspec.structs import replace
 
+from snakemake_executor_plugin_gpuslots.plain_jobs import waits
 from snakemake_executor_plugin_gpuslots.plain_jobs.store import Store
 from tests.lab import until
 
 from .bench import machine, seconds
 from .overhead import compare
+
+# This is the least that a queue in Python could do for a job.
+BARE = """
+import sqlite3
+store = sqlite3.connect("bare.sqlite")
+store.execute("CREATE TABLE IF NOT EXISTS jobs (command TEXT)")
+store.execute("INSERT INTO jobs VALUES ('python train.py --seed 1')")
+store.commit()
+"""
 
 
 def runner(lab):
@@ -27,36 +36,106 @@ def spooler(lab):
 
 
 def submitting(lab):
-    def submit():
-        return seconds(lab, "gpuslots", "submit", "--devices", 0, "python", "train.py", "--seed", 1)
+    def bare():
+        return seconds(lab, "python", "bare.py")
 
-    def run():
-        return seconds(lab, "gpuslots", "run", "--devices", 1, "--", "true")
+    def ours(*words):
+        return lambda: seconds(lab, "gpuslots", *words)
 
+    del lab.env["PYTHONPATH"]  # The tests' quick start would flatter us.
+    lab.env |= {name: os.environ[name] for name in ["PYTHONPATH"] if name in os.environ}
+    lab.write("bare.py", BARE)
+    lab.write("train.py", "print('trained')\n" * 500)
     spooler(lab)
-    lab.submit("holder", "--devices", 0)
-    submit()
-    compare("submit, against gpuslots run -- true", submit, run, 31)
-    compare("submit, against tsp", submit, lambda: seconds(lab, "tsp", "true"), 11)
+    for _ in range(5):
+        lab.submit("holder")
+    lab.started("holder", 4)
+    submit = ours("submit", "python", "train.py", "--seed", 1)
+    with_options = ours("submit", "--gpu-mem", "8GB", "--time-limit", "4h", "python", "train.py")
+    compare("jobs with five jobs, against the bare script", ours("jobs"), bare, 101)
+    compare("submit, against the bare script", submit, bare, 101)
+    compare("submit with options, against the bare script", with_options, bare, 101)
+    compare("submit, against tsp", submit, lambda: seconds(lab, "tsp", "true"), 31)
+    sizes = iter(range(1000, 2000))
+    compare(
+        "a submit that must ask the driver, against the bare script",
+        lambda: ours("submit", "--gpu-mem", f"{next(sizes)}MB", "true")(),
+        bare,
+        31,
+    )
     _fill_queue(lab, 10_000)
-    until(lambda: lab.status()["runs"][0]["jobs_total"] > 10_000)
-    compare("submit with 10,000 stored, against gpuslots run -- true", submit, run, 31)
+    compare("submit with 10,000 waiting, against the bare script", submit, bare, 101)
     for flags in ([], ["--json"]):
         took = median(seconds(lab, "gpuslots", "jobs", *flags) for _ in range(5))
         print(f"jobs {' '.join(flags)} with 10,000 waiting: {took:.2f} s")
+
+
+def idling(lab):
+    for _ in range(4):
+        lab.submit("holder")
+    _fill_queue(lab, 10_000)
+    time.sleep(15)  # The runner samples young jobs more often.
     process = runner(lab)
-    before = sum(process.cpu_times()[:2])
+    before = _cpu_seconds(process)
     time.sleep(60)
-    spent = sum(process.cpu_times()[:2]) - before
-    print(f"their runner: {process.memory_info().rss / 1e6:.0f} MB, {spent / 60:.1%} of a core")
+    spent = _cpu_seconds(process) - before
+    print(
+        f"a runner with 10,000 waiting: {process.memory_info().rss / 1e6:.0f} MB, {spent / 60:.2%} of a core"
+    )
 
 
-def _fill_queue(lab, jobs):
-    store = Store(*lab.root.glob("state/gpuslots/*"))
-    last = store.all()[-1]
+def growth(lab):
+    """We count the processor time of the command and of the runner, since others may be using the cores."""
+    lab.gpus.show(1)
+    lab.submit("holder", cwd="/")
+    process = runner(lab)
+    for is_chain in (False, True):
+        costs = {jobs: [_costs(lab, process, jobs, is_chain) for _ in range(3)] for jobs in (1000, 10_000)}
+        for step in costs[1000][0]:
+            few, many = (median(own[step] for own in rounds) / jobs for jobs, rounds in costs.items())
+            what = f"{step}{' in a chain' * is_chain}"
+            print(
+                f"{what}: {1000 * many:.2f} ms for each of 10,000, ratio to 1,000 {many / few:.2f}",
+                flush=True,
+            )
+
+
+def _costs(lab, process, jobs, is_chain):
+    def spent(step, *arguments):
+        before = _cpu_seconds(process) + sum(os.times()[:4])
+        step(*arguments)
+        return _cpu_seconds(process) + sum(os.times()[:4]) - before
+
+    costs = {"submit": spent(_fill_queue, lab, jobs, is_chain)}
+    last = _store(lab).last_id
+    ids = last - jobs + 1 if is_chain else f"{last - jobs + 1}-{last}"  # A chain follows its first job.
+    for order in ("cancel", "requeue"):
+        costs[order] = spent(lab.stdout, order, ids)
+    lab.stdout("cancel", ids)
+    return costs | {"clean": spent(lab.stdout, "clean")}
+
+
+def _fill_queue(lab, jobs, is_chain=False):
+    """Add jobs like the last as `submit` does, without a process for each, and let the runner take them in."""
+    store = _store(lab)
+    number = store.last_id
+    like = store.find(number)
+    variables = store.variables(like)
     for seed in range(jobs):
-        command = [*last.submission.command[:-1], str(seed)]
-        store.add(replace(last.submission, command=command), store.environment(last))
+        changes = {"command": ["python", "train.py", "--seed", str(seed)], "directory": str(lab.work)}
+        submission = like.submission.replaced(**changes, after=[number] if is_chain and seed else [])
+        with store.database.transaction():
+            number = store.add(submission, variables)
+            waits.note_as_ours(store, [number])
+    lab.stdout("queue", "--json")
+
+
+def _store(lab):
+    return Store(str(*lab.root.glob("state/gpuslots/*")))
+
+
+def _cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
 
 
 def handover(lab):
@@ -114,16 +193,16 @@ def giving_way(lab):
     """The jobs take all their grace of 2 s."""
     lab.gpus.show(1)
     lab.stdout("submit", "--preemptible", "--grace", "2s", "sh", "-c", "trap '' TERM; $JOB long hold")
-    waits = []
+    delays = []
     for number in range(1, 8):
         lab.started("long", number)
         asked = time.time()
         lab.run("urgent", job="").succeeds()
-        waits.append(lab.jobs("urgent")[-1].start - asked - 2)
-    print(f"beyond the grace, a command waits {median(waits):.2f} s, and at most {max(waits):.2f} s")
+        delays.append(lab.jobs("urgent")[-1].start - asked - 2)
+    print(f"beyond the grace, a command waits {median(delays):.2f} s, and at most {max(delays):.2f} s")
 
 
-PARTS = {part.__name__: part for part in (submitting, handover, batch, giving_way)}
+PARTS = {part.__name__: part for part in (submitting, idling, growth, handover, batch, giving_way)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

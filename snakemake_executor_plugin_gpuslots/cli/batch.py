@@ -24,6 +24,7 @@ from ..model.text import counted, job_label, plain, shortened, some_of
 from ..plain_jobs.batch import Batch, Pace
 from ..plain_jobs.batch_folder import BatchFolder
 from ..plain_jobs.submission import Asked
+from ..plain_jobs.user_queue import UserQueue
 from ..processes.output import prepare_log_dir
 from ..recipes import Recipe
 from ..recipes.config import MAX_FILE_BYTES
@@ -36,14 +37,14 @@ from . import messages
 from .asking import cannot_start, count_of, read, resolved
 from .submit import submission_of, submit
 
-_LEAST_CORES = 64  # unless threads are declared, GPUs should be what limits a batch
-_QUIET_SECONDS = 2  # for which we read a pipe before we say so
-_MAX_SHOWN = 200  # characters of a command
+_LEAST_CORES = 64  # Unless threads are declared, GPUs should be what limits a batch.
+_QUIET_SECONDS = 2  # We read a pipe for this long before we say that we are waiting for it.
+_MAX_SHOWN = 200  # A message shows this many characters of a command.
 
 
 class _Kind(NamedTuple):
     read: Callable[[Mapping[str, object]], Recipe]
-    key: str  # the setting that names the file
+    key: str  # This setting of the recipe names the file.
     rule: str
 
 
@@ -53,7 +54,7 @@ _JOB_LIST = _Kind(read_job_list, "jobs", "job")
 
 
 def main(arguments: Namespace, options: Options) -> int:
-    # Until the jobs are queued. All that is made by then stays, and to search it again and again is slow.
+    # All that we make until the jobs are queued stays, so to search it for garbage would only cost time.
     gc.disable()
     call = _Call(arguments, options)
     program = arguments.command[0] if arguments.command else None
@@ -65,7 +66,7 @@ def main(arguments: Namespace, options: Options) -> int:
 
 
 class _Call:
-    """Making one reads the file, and refuses all that can be known to be wrong."""
+    """One call of a batch. Making it reads the file, and refuses all that can be known to be wrong."""
 
     def __init__(self, arguments: Namespace, options: Options) -> None:
         self._arguments = arguments
@@ -102,7 +103,9 @@ class _Call:
             command[command.index(self._arguments.file, 5)] = "-"
             command = ["sh", "-c", 'exec "$@" < "$0"', saved, *command]
         label = self._asked.label or f"batch {'-' if self._piped else os.path.basename(self._arguments.file)}"
-        return submit(submission_of(command, Asked(label=label)), self._options)
+        queue = UserQueue(self._options)
+        submission = submission_of(command, Asked(label=label), queue, self._options)
+        return submit(submission, self._arguments, self._options, queue)
 
     def run(self) -> int:
         recipe = self._recipe
@@ -118,7 +121,7 @@ class _Call:
                     f"nothing to do: {plain(recipe.outdir)} has {total} as done. --force runs all again."
                 )
                 return 0
-            prepare_log_dir(recipe.logdir, "--log-dir", mode=0o700)  # their names hold arguments
+            prepare_log_dir(recipe.logdir, "--log-dir", mode=0o700)  # The logs' names hold arguments.
             batch = Batch(recipe, folder, self._broker, self._pace, self._asked)
             if not batch.run(names, self._kind.rule, spec or self._spec()):
                 return _explain(batch)
@@ -248,7 +251,7 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 
 def _outdir(arguments: Namespace, is_piped: bool) -> str:
-    """One for each file and program, so that no batch takes another's results for its own."""
+    """Each file and program gets a folder, so that no batch takes another's results for its own."""
 
     def for_path(path: str) -> str:
         name = re.sub(r"[^\w.-]+", "_", os.path.basename(path))[:50]
@@ -259,7 +262,7 @@ def _outdir(arguments: Namespace, is_piped: bool) -> str:
 
     if is_piped:
         return for_path("piped")
-    as_typed = for_path(os.path.relpath(arguments.file))  # version 0.2 did not follow links
+    as_typed = for_path(os.path.relpath(arguments.file))  # Version 0.2 did not follow links.
     return (
         as_typed if os.path.isdir(as_typed) else for_path(os.path.relpath(os.path.realpath(arguments.file)))
     )

@@ -2,63 +2,70 @@
 
 import json
 import os
-import shutil
 import textwrap
 import time
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
-from ..model.arguments import among, harmless
-from ..model.job import State
-from ..model.run import Kind
-from ..model.steering import Order
+from ..model.arguments import among, assignment, harmless
+from ..model.state import State
 from ..model.text import counted, duration, plain, shortened
 from ..plain_jobs.selection import select
-from ..plain_jobs.store import Store
+from ..plain_jobs.store import Store, run_id
 from ..plain_jobs.submission import NO_RUNNER, Submitted
-from ..report.words import progress
+from ..plain_jobs.user_queue import UserQueue
 from ..settings.table import Options
+from . import terminal_width
 from .failures import by_error
-from .runs import Runs, described
 
-_SHOWN = 15  # without --all: of the jobs that have ended, and of those that wait
-_MOST_COMPARED = 50  # jobs whose variables we compare
+_SHOWN = 15  # Without --all, we show this many of the jobs that have ended, and of those that wait.
+_MOST_COMPARED = 50  # We compare the variables of at most this many jobs.
+_MOST_VARIABLES = 3  # Two terminals differ in many variables that say nothing of a job.
 _CHANGE_BY_THEMSELVES = {"_", "OLDPWD", "PWD", "SHLVL"}
 
 
 def main(arguments: Namespace, options: Options) -> int:
-    runs = Runs(options)
-    runs.fold_in_ends()
+    queue = UserQueue(options)
+    queue.fold_in_ends()
     is_narrowed = arguments.job or arguments.failed
-    order = Order("jobs", arguments.job, arguments.failed, os.getcwd() if is_narrowed else None)
-    jobs, elsewhere = select(runs.store, order, ended_too=True) if runs.has_queue else ([], [])
-    reasons = reasons_of(jobs, runs)
+    directory = os.getcwd() if is_narrowed else None
+    jobs, elsewhere = (
+        select(queue.store, arguments.job, directory, arguments.failed) if queue.exists else ([], [])
+    )
+    shown = jobs if arguments.all or arguments.json else _most_recent(jobs)
+    reasons = reasons_of(shown, queue)
     if arguments.json:
-        print(json.dumps({"version": 1, "jobs": [_as_json(job, runs.store, reasons) for job in jobs]}))
+        print(json.dumps({"version": 1, "jobs": [_as_json(job, queue.store, reasons) for job in jobs]}))
         return 0
-    width = shutil.get_terminal_size().columns
-    shown = jobs if arguments.all else _most_recent(jobs)
-    lines = _table(shown, runs.store, reasons, width) if shown else []
-    notes = [*by_error(jobs), *_summary(jobs, len(shown), runs, is_narrowed)]
+    width = terminal_width()
+    lines = _table(shown, queue.store, reasons, width) if shown else []
+    notes = [*by_error(jobs), *_summary(jobs, len(shown), queue, is_narrowed)]
     if elsewhere:
         notes.append(f"{counted(len(elsewhere), 'more job')} in other directories would match.")
     for note in notes:
         lines += textwrap.wrap(note, width, subsequent_indent="  ")
-    print("\n".join([*lines, *(shortened(line, width) for line in _other_runs(runs))]))
+    print("\n".join([*lines, *(shortened(line, width) for line in _other_runs(queue, options))]))
     return 0
 
 
-def reasons_of(jobs: list[Submitted], runs: Runs) -> dict[int, str]:
+def reasons_of(jobs: list[Submitted], queue: UserQueue) -> dict[int, str]:
     """Say why each of those that wait does, by id."""
-    waiting = {job.id: job for job in jobs if job.state is State.WAITING}
-    unfinished = {job.id for job in jobs if not job.state.is_final}
-    known = runs.runner.reasons if runs.runner else {}
-    otherwise = known.get("", "the runner has yet to look at it" if runs.is_served else NO_RUNNER)
+    waiting = [job for job in jobs if job.state is State.WAITING]
+    has_followers = any(job.submission.after for job in waiting)
+    unfinished = {job.id for job in queue.store.unfinished()} if has_followers else set()
+    runner = queue.runners_notes()
     reasons = {}
-    for job in waiting.values():
-        awaited = min(unfinished.intersection(job.submission.after), default=None)
-        why = f"it runs after job {awaited}" if awaited else known.get(job.submission.kind, otherwise)
+    for job in waiting:
+        if awaited := unfinished.intersection(job.submission.after):
+            why = f"it runs after job {min(awaited)}"
+        elif runner:
+            why = runner.trouble or runner.reasons.get(
+                job.submission.kind, "the runner has yet to look at it"
+            )
+        else:
+            why = NO_RUNNER
         reasons[job.id] = f"{why}; {job.reason}" if job.reason else why
     return reasons
 
@@ -70,7 +77,7 @@ def _as_json(job: Submitted, store: Store, reasons: Mapping[int, str]) -> dict[s
         "state": job.state,
         "command": job.submission.command,
         "directory": job.submission.directory,
-        "gpus": [] if job.state is State.WAITING else job.gpus,
+        "gpus": job.gpus.split(",") if job.gpus and job.state is not State.WAITING else [],
         "exit_code": job.exit_code,
         "seconds": _seconds(job),
         "submitted": job.submitted,
@@ -121,46 +128,45 @@ def _table(jobs: list[Submitted], store: Store, reasons: Mapping[int, str], widt
 
 def _figures(job: Submitted) -> tuple[str, str, str, str]:
     seconds = _seconds(job)
-    gpus = "" if job.state is State.WAITING else ",".join(job.gpus)
+    gpus = "" if job.state is State.WAITING else job.gpus
     return str(job.id), job.state, shortened(gpus or "-", 15), "-" if seconds is None else duration(seconds)
 
 
 def _descriptions(jobs: list[Submitted], store: Store, room: int) -> dict[int, str]:
-    """Its command if that fits and tells it apart, or else just what does."""
-    alike = defaultdict(list)
+    """Describe each job by its command if that fits, and by whatever else tells it from the others."""
+    by_name = defaultdict(list)
     for job in jobs:
-        alike[job.submission.name].append(job)
-    descriptions: dict[int, str] = {}
-    for name, group in alike.items():
-        commands = [job.submission.as_typed for job in group]
-        are_distinct = len(set(commands)) == len(group)
-        if are_distinct and max(map(len, commands)) <= room and not group[0].submission.label:
-            descriptions |= {job.id: command for job, command in zip(group, commands, strict=True)}
-            continue
-        traits = [
-            _traits(job, store, with_variables=not are_distinct and len(jobs) <= _MOST_COMPARED)
-            for job in group
-        ]
-        differing = _differing(traits)
-        for job, its in zip(group, traits, strict=True):
-            words = [_in_words(job, key, value) for key, value in among(its, differing).items()]
-            plainly = name if job.submission.label else job.submission.as_typed
-            descriptions[job.id] = " ".join([name, *words]) if words else plainly
-    return descriptions
+        by_name[job.submission.name].append(job)
+    by_text = defaultdict(list)
+    for name, group in by_name.items():
+        fits = all(len(job.submission.shown) <= room and not job.submission.label for job in group)
+        differing = {} if fits else _differing([job.submission.shown_options for job in group])
+        for job in group:
+            asked = job.submission
+            words = [f"{key}={value}" for key, value in among(asked.shown_options, differing).items()]
+            by_text[" ".join([name, *words]) if words or asked.label else asked.shown].append(job)
+    return {
+        job.id: " ".join([text, *words])
+        for text, twins in by_text.items()
+        for job, words in zip(twins, _what_tells_apart(twins, store), strict=True)
+    }
 
 
-def _in_words(job: Submitted, name: str, value: str) -> str:
-    """A variable's value may be a secret, unless it is a short number."""
-    is_variable = name in job.submission.assignments or name not in {"in", *job.submission.options}
-    return name if is_variable and not harmless({name: value}) else f"{name}={value}"
-
-
-def _traits(job: Submitted, store: Store, with_variables: bool) -> dict[str, str]:
-    traits = job.submission.options | {"in": os.path.basename(job.submission.directory)}
-    if with_variables:  # as in `SEED=1 gpuslots submit ...`
-        variables = (store.environment(job) or {}).items()
-        traits |= {name: value for name, value in variables if name not in _CHANGE_BY_THEMSELVES}
-    return traits
+def _what_tells_apart(twins: list[Submitted], store: Store) -> list[list[str]]:
+    """Return words for each of some jobs that read alike, as after `SEED=1 gpuslots submit ...`."""
+    is_compared = 1 < len(twins) <= _MOST_COMPARED
+    variables = [
+        {**(store.variables(job) if is_compared else {}), **job.submission.assignments} for job in twins
+    ]
+    differing = _differing(variables).keys() - _CHANGE_BY_THEMSELVES
+    folders = {job.submission.directory for job in twins}
+    described = []
+    for job, own in zip(twins, variables, strict=True):
+        first = {**job.submission.assignments, **harmless(own)}
+        names = sorted(differing.intersection(own), key=lambda name: (name not in first, name))
+        where = [f"in={os.path.basename(job.submission.directory)}"] if len(folders) > 1 else []
+        described.append([*(assignment(name, own[name]) for name in names[:_MOST_VARIABLES]), *where])
+    return described
 
 
 def _differing(traits: list[dict[str, str]]) -> dict[str, None]:
@@ -168,7 +174,7 @@ def _differing(traits: list[dict[str, str]]) -> dict[str, None]:
     return {name: None for (name, _), count in counts.items() if count < len(traits)}
 
 
-def _summary(jobs: list[Submitted], shown: int, runs: Runs, is_narrowed: bool) -> list[str]:
+def _summary(jobs: list[Submitted], shown: int, queue: UserQueue, is_narrowed: bool) -> list[str]:
     counts = Counter(job.state for job in jobs)
     notes = [", ".join(f"{counts[state]} {state}" for state in State if counts[state]) + "."]
     if not jobs:
@@ -179,18 +185,34 @@ def _summary(jobs: list[Submitted], shown: int, runs: Runs, is_narrowed: bool) -
         ]
     elif shown < len(jobs):
         notes[0] += " `gpuslots jobs --all` lists them all."
-    if not runs.has_queue:
+    if not queue.exists:
         return notes
-    if runs.store.why_read_only:
-        notes.append(runs.store.why_read_only)
-    elif any(not job.state.is_final for job in jobs) and not runs.is_served:
+    if queue.store.why_read_only:
+        notes.append(queue.store.why_read_only)
+    elif any(not job.state.is_final for job in jobs) and not queue.runners_notes():
         notes.append("No runner is serving the queue. `gpuslots wait` or `gpuslots submit` starts one.")
-    if (limit := runs.store.limit) is not None:
+    if (limit := queue.store.limit) is not None:
         notes.append(f"The queue's limit on GPUs is {limit}, until `gpuslots limit all --run queue`.")
     return notes
 
 
-def _other_runs(runs: Runs) -> list[str]:
+def _has_other_runs(queue: UserQueue, lock_dir: str) -> bool:
+    """Look at the ledger's names alone, since the code that reads its files is slow to import."""
+    with suppress(OSError), os.scandir(lock_dir) as entries:
+        ours = run_id(queue.folder)
+        others = (own for own in entries if own.name.endswith(".run") and not own.name.startswith(ours))
+        return any(own.stat(follow_symlinks=False).st_uid == os.geteuid() for own in others)
+    return False
+
+
+def _other_runs(queue: UserQueue, options: Options) -> list[str]:
+    if not _has_other_runs(queue, options.lock_dir):
+        return []
+    from ..model.run import Kind
+    from ..report.words import progress
+    from .runs import Runs, described
+
+    runs = Runs(options)
     lines = [f"Also {described(run)}: {progress(run)}" for run in runs.own(Kind.WORKFLOW)]
     return lines + [
         f"Also `gpuslots run` with PID {run.pid}: {plain(run.name)}" for run in runs.own(Kind.COMMAND)

@@ -39,7 +39,7 @@ def main(arguments: Namespace, options: Options) -> int:
 
 def _usual(runs: Runs) -> Run:
     """Choose the run of this directory, or else the user's only run, or else their queue."""
-    here = runs.here() if runs.own(Kind.WORKFLOW) or not runs.has_queue else []
+    here = runs.here() if runs.own(Kind.WORKFLOW) or not runs.submitted.exists else []
     found = here or runs.own(Kind.WORKFLOW)
     if found[1:]:
         raise choice("several runs could be meant", found)
@@ -49,7 +49,7 @@ def _usual(runs: Runs) -> Run:
 
 
 def _is_in_another_project(run: Run) -> bool:
-    """There the user means that project's run, though it may just have ended."""
+    """In another project's directory the user means that project's run, though it may just have ended."""
     here = Path.cwd()
     for folder in [here, *here.parents]:
         if directory_key(str(folder)) in run.directories:

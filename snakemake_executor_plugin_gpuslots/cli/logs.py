@@ -1,5 +1,6 @@
 """`gpuslots logs`: print a job's output."""
 
+import mmap
 import os
 import shutil
 import sys
@@ -8,6 +9,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import psutil
 
@@ -15,68 +17,91 @@ from ..history.file import FOLDER, History, PastRun
 from ..model.errors import Refusal
 from ..model.job import Outcome, State
 from ..model.run import Kind
-from ..model.steering import Order, Selection, ids_in
+from ..model.steering import Selection
 from ..model.terms import Terms
 from ..model.text import plain, some_of
-from ..plain_jobs.selection import no_such_job, select
+from ..plain_jobs.selection import ids_in, no_such_job, select
 from ..plain_jobs.submission import Submitted
+from ..plain_jobs.user_queue import UserQueue
 from ..processes.orphan import runs_with_their_ends
 from ..settings.table import Options
 from . import messages
+from .asking import count_of
 from .jobs import reasons_of
 from .runs import QUEUE, Runs
 
 _POLL_SECONDS = 0.1
 
 
+class _Wanted(NamedTuple):
+    """How much of a log is to be printed."""
+
+    last_lines: int | None
+    follows: bool
+
+
 def main(arguments: Namespace, options: Options) -> int:
     runs = Runs(options)
     words = arguments.job
-    ids = ids_in(words)
-    if not ids and arguments.run != QUEUE:
+    if not words and not arguments.failed:
+        raise Refusal("no job is named. Give an id from `gpuslots jobs`, or words such as `train seed=3`.")
+    lines = None if arguments.lines is None else count_of("-n", arguments.lines, 0, least=0, most=999_999)
+    wanted = _Wanted(lines, arguments.follow)
+    if not ids_in(words) and not arguments.failed and arguments.run != QUEUE:
         directory = _directory_of_run(runs, arguments.run)
         if found := _in_history(directory, Selection.of(words), arguments.run):
-            return _of_run(*found, directory, arguments.follow)
-    if ids and not runs.has_queue:
+            return _of_run(*found, directory, wanted)
+    jobs = _submitted_jobs(runs.submitted, arguments)
+    for job in jobs:
+        if jobs[1:]:
+            print(f"==> {job.title} <==", flush=True)
+        _of_submitted(job, runs.submitted, wanted)
+    return 0
+
+
+def _submitted_jobs(queue: UserQueue, arguments: Namespace) -> list[Submitted]:
+    words = arguments.job
+    ids = ids_in(words)
+    if ids and not queue.exists:
         raise no_such_job(ids[0])
-    runs.fold_in_ends()
-    order = Order("logs", words, directory=None if arguments.run else os.getcwd())
-    jobs, elsewhere = select(runs.store, order, ended_too=True) if runs.has_queue else ([], [])
+    queue.fold_in_ends()
+    directory = None if arguments.run else os.getcwd()
+    jobs, elsewhere = select(queue.store, words, directory, arguments.failed) if queue.exists else ([], [])
+    others = f" Elsewhere there is {some_of([job.title for job in elsewhere])}." if elsewhere else ""
+    if not jobs and arguments.failed:
+        raise Refusal(f"no such submitted job has failed here.{others}")
     if not jobs:
-        others = f" Elsewhere there is {some_of([job.title for job in elsewhere])}." if elsewhere else ""
         raise Refusal(
             f"no job that has started here matches '{plain(' '.join(words))}'. Write RULE NAME=VALUE in the "
             f"directory of a workflow or batch, or give a submitted job's id. "
             f"A `gpuslots run` has no log.{others}"
         )
-    if jobs[1:]:
+    if jobs[1:] and not (ids or arguments.failed):
         raise Refusal(
             f"{len(jobs)} submitted jobs match. Give one id of {some_of([str(job.id) for job in jobs])}."
         )
-    return _of_submitted(jobs[0], runs, arguments.follow)
+    return jobs
 
 
-def _of_submitted(job: Submitted, runs: Runs, follows: bool) -> int:
-    path = Path(runs.store.log(job.id, job.submission))
+def _of_submitted(job: Submitted, queue: UserQueue, wanted: _Wanted) -> None:
+    path = Path(queue.store.log(job.id, job.submission))
 
     def has_ended() -> bool:
-        if not runs.is_served:
-            Runs(runs.options).fold_in_ends()
-        now = runs.store.find(job.id)
+        queue.fold_in_ends()
+        now = queue.store.find(job.id)
         return not now or now.state.is_final
 
     if job.state is State.WAITING:
-        messages.say(f"job {job.id} waits: {reasons_of([job], runs)[job.id]}.")
+        messages.say(f"job {job.id} waits: {reasons_of([job], queue)[job.id]}.")
     elif not job.attempts:
         messages.say(f"job {job.id} never started: {job.reason or f'it was {job.state}'}")
     elif job.state.is_final and not path.exists():
         raise Refusal(f"the log of job {job.id}, {plain(str(path))}, has gone.")
-    _print(path, has_ended if follows else lambda: True)
-    return 0
+    _print(path, wanted, has_ended)
 
 
 def _directory_of_run(runs: Runs, wanted: str | None) -> Path:
-    """This one, unless the run that is meant works in another."""
+    """Return this directory, unless the run that is meant works in another."""
     own = runs.own(Kind.WORKFLOW)
     if wanted is not None or (len(own) == 1 and not os.path.exists(FOLDER)):
         with suppress(Refusal, psutil.Error):
@@ -85,7 +110,7 @@ def _directory_of_run(runs: Runs, wanted: str | None) -> Path:
 
 
 def _in_history(directory: Path, selection: Selection, run_id: str | None) -> tuple[PastRun, Outcome] | None:
-    """In the last run that has started such a job."""
+    """Find the job in the last run that has started such a job."""
     runs = runs_with_their_ends(directory, messages)
     if run_id:
         runs = [run for run in runs if run.id.startswith(run_id) or str(run.begin.pid) == run_id]
@@ -98,7 +123,7 @@ def _in_history(directory: Path, selection: Selection, run_id: str | None) -> tu
     return None
 
 
-def _of_run(run: PastRun, job: Outcome, directory: Path, follows: bool) -> int:
+def _of_run(run: PastRun, job: Outcome, directory: Path, wanted: _Wanted) -> int:
     if not job.log:
         fix = (
             "Give its rule a `log:`, or run with --gpuslots-log-dir DIR. "
@@ -112,7 +137,7 @@ def _of_run(run: PastRun, job: Outcome, directory: Path, follows: bool) -> int:
     path = directory / job.log
     if job.seconds is not None and not path.exists():
         raise Refusal(f"the log of {job.label}, {plain(job.log)}, has gone or was never written.")
-    _print(path, _watching_for_end(run, job) if follows else lambda: True)
+    _print(path, wanted, _watching_for_end(run, job))
     return 0
 
 
@@ -135,15 +160,29 @@ def _watching_for_end(run: PastRun, job: Outcome) -> Callable[[], bool]:
     return has_ended
 
 
-def _print(path: Path, has_ended: Callable[[], bool]) -> None:
-    position = 0
+def _print(path: Path, wanted: _Wanted, has_ended: Callable[[], bool]) -> None:
+    position = None if wanted.last_lines is not None else 0
     while True:
-        is_last = has_ended()
+        is_last = not wanted.follows or has_ended()
         with suppress(FileNotFoundError), open(path, "rb") as file:
-            file.seek(position)
+            file.seek(_start_of_last(wanted.last_lines or 0, file) if position is None else position)
             shutil.copyfileobj(file, sys.stdout.buffer)
             position = file.tell()
         sys.stdout.buffer.flush()
         if is_last:
             return
+        position = position or 0
         time.sleep(_POLL_SECONDS)
+
+
+def _start_of_last(lines: int, file: IO[bytes]) -> int:
+    """Return where a file's last lines begin. We search from its end, since a log may be huge."""
+    size = os.fstat(file.fileno()).st_size
+    if not size or not lines:
+        return size
+    with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) as text:
+        end = size - 1
+        for _ in range(lines):
+            if (end := text.rfind(b"\n", 0, end)) < 0:
+                break
+        return end + 1

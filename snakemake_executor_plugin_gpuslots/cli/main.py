@@ -1,28 +1,29 @@
 """The command line."""
 
 import argparse
-import difflib
 import errno
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 from ..model.errors import Refusal
 from ..model.terms import Terms
 from ..model.text import plain
 from ..settings.machine_file import with_machine_settings
-from ..settings.table import parse_options
-from . import messages, stderr
+from ..settings.table import Options, parse_options
+from . import messages
 from .parser import parse
 
 # A broken settings file must not hide the machine, or keep anyone from steering a live run.
 _NEED_SOUND_SETTINGS = ("run", "batch", "submit", "usage")
 _READ_NO_SETTINGS = ("launch", "recipe", "doctor")
+_STEERING = ("cancel", "requeue", "prioritize", "clean")
 _FOR_THE_WHOLE_QUEUE = "It would hold for all submitted jobs, so it goes into the machine's settings file."
 _CANNOT_START_AGAIN = "It cannot start its command again. Use `gpuslots submit` for that."
-# The fixes for options that other schedulers or other commands have.
+# These are the fixes for options that other schedulers or other commands have.
 _ELSEWHERE = {
     "--time": "Did you mean --time-limit?",
     "--max-gpus": "For submitted jobs, use `gpuslots limit N --run queue`.",
@@ -34,7 +35,7 @@ _ELSEWHERE = {
 def main(argv: Sequence[str] | None = None) -> int:
     _fill_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # labels may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # Labels may not fit the locale.
     arguments, unknown = parse(list(sys.argv[1:] if argv is None else argv))
     try:
         return _run(arguments, unknown)
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as in `gpuslots status | head -1`
+    except BrokenPipeError:  # That happens in `gpuslots status | head -1`.
         _drop_output()
         return 141
     except ImportError as error:
@@ -53,28 +54,52 @@ def main(argv: Sequence[str] | None = None) -> int:
         _drop_output()
         messages.error(_in_words(error))
         return 2
-    finally:
-        stderr.drain()
 
 
 def _run(arguments: argparse.Namespace, unknown: list[str]) -> int:
     if unknown:
         raise _not_an_option(unknown[0], arguments)
     if arguments.subcommand in ("run", "launch"):
-        os.getcwd()  # no supervisor could start in one that has been deleted
+        os.getcwd()  # This fails in a directory that has been deleted, where no supervisor could start.
     options = parse_options(vars(arguments), Terms.COMMAND)
     if arguments.subcommand not in _READ_NO_SETTINGS:
         strict = arguments.subcommand in _NEED_SOUND_SETTINGS or vars(arguments).get("free", False)
         options = with_machine_settings(options, messages.warn, strict)
-    module = "steer" if arguments.subcommand in ("cancel", "requeue", "prioritize") else arguments.subcommand
+    if arguments.subcommand == "doctor":
+        from dataclasses import dataclass
+
+        dataclass(init=False, kw_only=True)(Options)  # It copies its options with `dataclasses.replace`.
+    module = "steer" if arguments.subcommand in _STEERING else arguments.subcommand
     # Only the chosen command is imported, so that `run` does not pay for rich or Jinja.
-    code: int = import_module(f"{__package__}.{module}").main(arguments, options)
+    command = import_module(f"{__package__}.{module}")
+    with _printing_apart() if arguments.subcommand in ("run", "batch") else nullcontext():
+        code: int = command.main(arguments, options)
     sys.stdout.flush()
     return code
 
 
+@contextmanager
+def _printing_apart() -> Iterator[None]:
+    """A command that holds GPUs must not wait for a paused reader of its messages."""
+    from ..processes.printer import Printer
+
+    printer = Printer(2)
+
+    def write(level: str, line: str) -> None:
+        printer.write(f"{line}\n")
+        printer.flush()
+
+    usual = messages.write
+    messages.write = write
+    try:
+        yield
+    finally:
+        printer.drain()
+        messages.write = usual
+
+
 def _drop_output() -> None:
-    """Or Python would try again as it exits, and print a traceback."""
+    """Discard what is unprinted, or Python would try again as it exits, and print a traceback."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
@@ -98,6 +123,8 @@ def _fill_closed_streams() -> None:
 
 
 def _not_an_option(word: str, arguments: argparse.Namespace) -> Refusal:
+    import difflib  # It would slow the start of every command.
+
     command = f"gpuslots {arguments.subcommand}"
     typed = word.partition("=")[0]
     if arguments.subcommand == "batch" and not word.startswith("-"):
@@ -105,7 +132,7 @@ def _not_an_option(word: str, arguments: argparse.Namespace) -> Refusal:
     flags = [
         f"--{name.replace('_', '-')}"
         for name in vars(arguments).keys()
-        - {"subcommand", "command", "file", "job", "name", "ids", "attached"}
+        - {"subcommand", "command", "file", "job", "name", "ids", "attached", "patience"}
     ]
     if fix := _ELSEWHERE.get(typed) if arguments.subcommand in ("run", "submit", "batch") else None:
         return Refusal(f"`{command}` has no option '{typed}'. {fix}")

@@ -1,30 +1,39 @@
 """The commands, their options and their help."""
 
 import argparse
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from ..model.terms import Terms
 from ..settings.table import flags_of
+from . import terminal_width
 
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version  # too slow to import for every command
+        from importlib.metadata import version  # It is too slow to import for every command.
 
         print(f"gpuslots {version('snakemake-executor-plugin-gpuslots')}")
         parser.exit()
 
 
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # Without a width, argparse would import shutil, which is slow.
+        formatter = partial(argparse.HelpFormatter, width=terminal_width() - 2)
+        # We take no abbreviations, since a script that used one would break when a similar flag is added.
+        super().__init__(formatter_class=formatter, allow_abbrev=False, **options)
+
+
 def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Also returns the words that are no option."""
+    """Return the arguments, and the words that are no option."""
     # A batch's options may follow its file, so argparse cannot tell where its command begins.
     end = words.index("--") if words[:1] == ["batch"] and "--" in words else len(words)
     arguments, unknown = build_parser(*words[:1]).parse_known_args(words[:end] or ["status"])
     if arguments.subcommand == "batch":
         arguments.command = words[end + 1 :]
         arguments.attached = [word for word in words[:end] if word != "--detach"] + words[end:]
-        if arguments.file is None and arguments.rerun[1:]:  # --rerun has taken it for one of its words
+        if arguments.file is None and arguments.rerun[1:]:  # --rerun has taken it for one of its words.
             arguments.file = arguments.rerun.pop()
         if arguments.file is None:
             build_parser().error("batch needs a FILE, or - to read its commands from stdin")
@@ -33,17 +42,17 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 @cache
 def build_parser(command: str = "") -> argparse.ArgumentParser:
-    """To add every command's options takes a while, so the two that scripts call in loops get just theirs."""
-    # No abbreviations: a script that used one would break when a similar flag is added.
-    parser = argparse.ArgumentParser(
+    """To add every command's options takes a while, so those that scripts call in loops get just theirs."""
+    parser = _Parser(
         prog="gpuslots",
         description="Share this machine's GPUs. For workflows, use `snakemake --executor gpuslots -j 8`.",
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    everything = [_status, _run, _submit, _submitted, _batch, _launch, _steering, _report, _for_admins]
-    for add in {"run": [_run], "submit": [_submit]}.get(command, everything):
+    everything = [_status, _run, _submit, _jobs, _wait, _batch, _launch, _steering, _report, _for_admins]
+    for add in {"run": [_run], "submit": [_submit], "jobs": [_jobs], "wait": [_wait]}.get(
+        command, everything
+    ):
         add(commands)
     for name, own in commands.choices.items():
         _add_settings(own, name)
@@ -55,7 +64,7 @@ def _command(
 ) -> argparse.ArgumentParser:
     description = f"{summary[0].upper()}{summary[1:]}. {details}"
     parser: argparse.ArgumentParser = commands.add_parser(
-        name, help=summary, description=description, usage=usage, allow_abbrev=False
+        name, help=summary, description=description, usage=usage
     )
     return parser
 
@@ -142,7 +151,7 @@ def _submit(commands: Any) -> None:
     )
 
 
-def _submitted(commands: Any) -> None:
+def _jobs(commands: Any) -> None:
     jobs = _command(commands, "jobs", "list your submitted jobs", "It starts nothing.")
     jobs.add_argument("--all", action="store_true", help="List them all, not just the last and the next few.")
     jobs.add_argument("--failed", action="store_true", help="List those that failed or were interrupted.")
@@ -150,14 +159,25 @@ def _submitted(commands: Any) -> None:
         "job", metavar="JOB", nargs="*", help="List only these: ids, a label or words like seed=3."
     )
     _json(jobs)
+
+
+def _wait(commands: Any) -> None:
     wait = _command(
         commands,
         "wait",
         "return when submitted jobs have ended",
-        "With no id: those from this directory or below that no `wait` has reported. "
-        "It exits with 1 unless all are done.",
+        "With no id, it means those that this script or shell has submitted since its last `wait`, or else "
+        "this directory's. It exits with 1 unless all are done.",
     )
-    wait.add_argument("ids", metavar="ID", nargs="*", help="A job's id, as `submit` printed it.")
+    wait.add_argument("ids", metavar="ID", nargs="*", help="Ids as `submit` printed them, like 3 or 5-9.")
+    wait.add_argument("--all", action="store_true", help="Wait for this directory's other jobs too.")
+    wait.add_argument(
+        "--timeout",
+        dest="patience",  # The setting `timeout` is about a job's wait for GPUs.
+        metavar="TIME",
+        default="none",
+        help="Give up after this long (like 10m), and exit with 124. The jobs go on.",
+    )
 
 
 def _batch(commands: Any) -> None:
@@ -239,7 +259,7 @@ def _steering(commands: Any) -> None:
             parser.add_argument(
                 "job",
                 metavar="JOB",
-                nargs="+" if name in ("logs", "prioritize") else "*",
+                nargs="+" if name == "prioritize" else "*",
                 help="Ids, like 3 or 5-9; a rule and any wildcards, like `train seed=3`; or a label.",
             )
         return parser
@@ -247,6 +267,7 @@ def _steering(commands: Any) -> None:
     _json(add("queue", "list what you have running, and what will start next", takes_job=False))
     logs = add("logs", "print a job's output")
     logs.add_argument("-f", "--follow", action="store_true", help="Go on until the job has ended.")
+    logs.add_argument("-n", "--lines", metavar="N", help="Print only its last N lines.")
     cancel = add(
         "cancel",
         "end or drop jobs, or a `gpuslots run`",
@@ -256,9 +277,17 @@ def _steering(commands: Any) -> None:
     requeue = add(
         "requeue", "stop a job and start it again, or run an ended submitted job again", "It spends no retry."
     )
-    requeue.add_argument(
-        "--failed", action="store_true", help="The submitted jobs that failed or were interrupted."
+    clean = add(
+        "clean",
+        "forget the submitted jobs that have ended, with their logs",
+        "With no JOB, it means all of this directory and below. It deletes no file that you have named.",
     )
+    clean.add_argument("--older-than", metavar="TIME", help="Only those that ended this long ago, like 30d.")
+    clean.add_argument("--dry-run", action="store_true", help="Say what would go, and remove nothing.")
+    for parser in (logs, requeue, clean):
+        parser.add_argument(
+            "--failed", action="store_true", help="The submitted jobs that failed or were interrupted."
+        )
     add("prioritize", "move jobs, and what they need, to the front of their run")
     limit = add(
         "limit",
@@ -274,7 +303,7 @@ def _report(commands: Any) -> None:
         commands,
         "report",
         "show where the last run's time went, and what to declare",
-        "Run it in the working directory of a workflow or batch. It needs no GPU.",
+        "Run it in the directory of a workflow, a batch or submitted jobs. It needs no GPU.",
     )
     form = report.add_mutually_exclusive_group()
     _json(form)

@@ -19,8 +19,8 @@ from ..settings.table import Options
 from .runs import Runs, described, why_silent
 from .terminal import plain_console, table_of
 
-_SHOWN = 20  # waiting jobs
-_MAX_COMMAND = 200  # characters
+_SHOWN = 20  # We list this many of the waiting jobs.
+_MAX_COMMAND = 200  # We show this many characters of a command.
 
 
 def main(arguments: Namespace, options: Options) -> int:
@@ -44,7 +44,7 @@ def main(arguments: Namespace, options: Options) -> int:
 
 
 def _sections(runs: Runs, wanted: str | None, options: Options) -> list[tuple[Run | None, Answer]]:
-    """Return one for each run, and one with no run for the jobs that are known by their PIDs."""
+    """Return a section for each run, and one with no run for the jobs that are known by their PIDs."""
     targets = _usual(runs) if wanted is None else [runs.named(wanted)]
     sections: list[tuple[Run | None, Answer]] = []
     singles = []
@@ -69,9 +69,9 @@ def _sections(runs: Runs, wanted: str | None, options: Options) -> list[tuple[Ru
 
 
 def _usual(runs: Runs) -> list[Run]:
-    """Those of this directory, or else all of the user's, come before their queue and their commands."""
+    """Return the runs of this directory, or else all of the user's, and then their queue and commands."""
     own = runs.own(Kind.WORKFLOW)
-    has_queue = runs.runner or (runs.has_queue and runs.store.unfinished())
+    has_queue = runs.submitted.exists and runs.submitted.store.unfinished()
     here = runs.here() if own or not has_queue else []
     commands = sorted(runs.own(Kind.COMMAND), key=lambda run: run.pid)
     return [*(here or own), *([runs.queue] if has_queue else []), *commands]

@@ -1,12 +1,14 @@
-"""`gpuslots report`: a run in this directory."""
+"""`gpuslots report`: show a run of this directory."""
 
 import json
+import os
 import re
 import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import asdict, replace
+from operator import itemgetter
 from pathlib import Path
 
 from ..history.file import FOLDER, PastRun
@@ -17,6 +19,9 @@ from ..model.job import Outcome
 from ..model.run import SHORT_ID
 from ..model.terms import Terms
 from ..model.text import duration, plain
+from ..plain_jobs.queue_history import QueueHistory
+from ..plain_jobs.selection import select
+from ..plain_jobs.user_queue import UserQueue
 from ..processes.orphan import runs_with_their_ends
 from ..report import slurm, words
 from ..report.summary import RuleSummary, Summary, by_value, summarise, waited_for, waits_of
@@ -26,17 +31,16 @@ from ..settings.table import Options
 from . import messages
 from .terminal import plain_console, table_of
 
-_NAMED_FAILURES = 5  # in the report itself
+_NAMED_FAILURES = 5  # The report itself names this many.
 
 
 def main(arguments: Namespace, options: Options) -> int:
     _check_combination(arguments)
-    runs = runs_with_their_ends(Path.cwd(), messages)
+    runs = _runs_here(options)
     if not runs:
         raise Refusal(
             f"no run is recorded in {Path.cwd() / FOLDER}. Run `snakemake --executor gpuslots -j 8` first, "
-            "and ask for the report in the workflow's working directory. For submitted jobs, see `gpuslots "
-            "jobs`."
+            "or submit a job, and ask for the report in that working directory."
         )
     if arguments.runs:
         _list(runs, arguments.json)
@@ -50,6 +54,24 @@ def main(arguments: Namespace, options: Options) -> int:
         if len(runs) > 1 and is_for_people and not arguments.run:
             print(f"\nThis is the last of {len(runs)} runs here. `gpuslots report --runs` lists them.")
     return 0
+
+
+def _runs_here(options: Options) -> list[PastRun]:
+    """Submitted jobs count from their last start, so a workflow that one of them runs comes after them."""
+    runs = [(run.begin.started, run) for run in runs_with_their_ends(Path.cwd(), messages)]
+    runs += [(max(job.started for job in run.last_attempts), run) for run in _of_submitted_jobs(options)]
+    return [run for _, run in sorted(runs, key=itemgetter(0))]
+
+
+def _of_submitted_jobs(options: Options) -> list[PastRun]:
+    queue = UserQueue(options)
+    try:
+        queue.fold_in_ends()
+        jobs, _ = select(queue.store, [], os.getcwd()) if queue.exists else ([], [])
+    except Refusal as refusal:  # A broken queue must not hide a workflow's report.
+        messages.warn(str(refusal))
+        return []
+    return QueueHistory(queue.folder, messages).runs_of(jobs) if jobs else []
 
 
 def _check_combination(arguments: Namespace) -> None:
@@ -94,7 +116,7 @@ def _print_profile(runs: list[PastRun]) -> None:
     of_workflow = [run for run in runs if run.begin.terms is Terms.RULE]
     if not of_workflow:
         raise Refusal(
-            "only batches have run here, and a profile needs a Snakefile. Save one with `gpuslots recipe "
+            "no workflow has run here, and a profile needs a Snakefile. Save one with `gpuslots recipe "
             "commands > Snakefile`, run a job of it with `snakemake --executor gpuslots`, and ask again."
         )
     print(slurm.profile(of_workflow))
@@ -183,7 +205,7 @@ def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
 
 
 def _write_page(run: PastRun, summary: Summary, path: str) -> None:
-    from ..report.page import page  # Jinja is slow to import
+    from ..report.page import page  # Jinja is slow to import.
 
     try:
         Path(path).write_text(page(run, summary), encoding="utf-8")

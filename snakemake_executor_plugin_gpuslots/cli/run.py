@@ -8,8 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
 from ..broker.broker import Broker
 from ..model.arguments import options_of, script_of
 from ..model.errors import Refusal, about
@@ -20,21 +18,20 @@ from ..model.text import duration, plain
 from ..plain_jobs.foreground import Foreground
 from ..processes.nesting import inherited_grace
 from ..settings.table import Options
-from . import STARTED, messages
+from . import STARTED, TIMED_OUT, messages
 from .asking import cannot_start, command_in, read, resolved
 from .children import Children, is_a_kernel
 
-TIMED_OUT = 124  # as from timeout(1)
-CANCELLED = 143  # as after TERM
+CANCELLED = 143  # A shell gives this exit code after TERM.
 
 
 def main(arguments: Namespace, options: Options) -> int:
     command = command_in(arguments.command, "run")
     asked = read(arguments, options, command)
-    if code := cannot_start(command[0], os.environ | asked.assignments):
+    if code := cannot_start(command[0], {**os.environ, **asked.assignments}):
         return code
     if arguments.grace is None and (grace := inherited_grace(os.environ)) is not None:
-        asked = replace(asked, grace=grace)
+        asked = asked.replaced(grace=grace)
     broker = Broker(options, messages)
     _refuse_what_is_unclear(arguments, broker)
     # The label is never an argument, since others can read the ledger and arguments hold tokens.
@@ -43,9 +40,8 @@ def main(arguments: Namespace, options: Options) -> int:
         request = resolved(asked, arguments, broker)
     spec = asked.spec(request, command=" ".join(command), starts_once=True, is_interactive=os.isatty(0))
     job = Job(label, spec=spec, command=shlex.join(command), aliases=(os.path.basename(command[0]),))
-    job.wildcards = options_of(
-        command, script_of(command)
-    )  # They name it for steering, but are no part of its label.
+    # Its options name it for steering, but are no part of its label.
+    job.wildcards = options_of(command, script_of(command))
     children = Children(is_a_kernel(command))
 
     def body(start: Callable[..., Any]) -> int:

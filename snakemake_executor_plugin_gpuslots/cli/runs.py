@@ -3,55 +3,36 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from ..ledger.ledger import Ledger, user_name
 from ..ledger.mailbox import PATIENCE_SECONDS, Silence, send
 from ..ledger.runs import directory_key, live_runs
 from ..model.errors import Refusal
 from ..model.lease import MAX_LABEL, Lease
-from ..model.messages import SILENT
 from ..model.run import Kind, Run
 from ..model.steering import Answer, Order
 from ..model.text import plain
-from ..plain_jobs import runner_lock
-from ..plain_jobs.store import Store, exists, folder_for, run_id
+from ..plain_jobs.store import run_id
+from ..plain_jobs.user_queue import UserQueue
 from ..settings.table import Options
 
-if TYPE_CHECKING:
-    from ..plain_jobs.runner import Runner
-
-QUEUE = "queue"  # for --run
+QUEUE = "queue"  # This is how --run names the queue.
 _AT_ONCE = 200  # Each order that is under way takes a descriptor.
 _MAX_CHOICES = 50
 
 
 class Runs:
-    """It has the live runs as they were when it was made. The queue's store is made on first use."""
+    """It has the live runs as they were when it was made."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
-        self.folder = folder_for(options.lock_dir)
+        self.submitted = UserQueue(options)
         self.ledger = Ledger(options, inside=None)
-        self.queue = Run(0, QUEUE, Kind.QUEUE, id=run_id(self.folder), uid=os.geteuid())
+        self.queue = Run(0, QUEUE, Kind.QUEUE, id=run_id(self.submitted.folder), uid=os.geteuid())
         self.live: list[Run] = []
         with suppress(Refusal):  # A broken ledger must not hide the submitted jobs.
             self.live = live_runs(self.ledger.directory)
-        self.runner = next(filter(self.is_our_queue, self.live), None)
-
-    @property
-    def has_queue(self) -> bool:
-        return exists(self.folder)
-
-    @property
-    def is_served(self) -> bool:
-        return self.has_queue and runner_lock.is_held(self.folder)
-
-    @cached_property
-    def store(self) -> Store:
-        return Store(self.folder)
 
     @cached_property
     def leases(self) -> list[Lease]:
@@ -90,7 +71,7 @@ class Runs:
         raise Refusal(f"{problem}. `gpuslots status` shows what runs here.")
 
     def ask(self, runs: Sequence[Run], order: Order) -> Iterator[tuple[Run, Answer | Silence]]:
-        """Raises LedgerError if the order cannot be written."""
+        """Yield each run's answer to an order. Raise LedgerError if the order cannot be written."""
         for run in runs:
             if os.geteuid() not in (0, run.uid):
                 raise Refusal(
@@ -104,21 +85,6 @@ class Runs:
             some = others[start : start + _AT_ONCE]
             yield from zip(some, send(self.ledger.directory, some, order), strict=True)
 
-    def fold_in_ends(self) -> None:
-        """Record what has become of the submitted jobs whose runner has gone."""
-        if (
-            self.has_queue
-            and not self.runner
-            and not self.store.why_read_only
-            and self.store.select("state = 'running'")
-        ):
-            with self._as_runner() as runner:
-                if runner:
-                    runner.catch_up()
-
-    def ensure_runner(self) -> bool:
-        return runner_lock.ensure_runner(self.folder, self.options.lock_dir)
-
     def _ask_queue(self, order: Order) -> tuple[Run, Answer | Silence]:
         """Whoever has the lock may be a runner that is starting or leaving, or another command."""
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -127,31 +93,12 @@ class Runs:
                 (answer,) = send(self.ledger.directory, [live], order)
                 if answer is not Silence.GONE:
                     return live, answer
-            self.store.require_writable()
-            with self._as_runner() as runner:
-                if runner:
-                    return self.queue, runner.loop.steering.obey(order)
+            self.submitted.store.require_writable()
+            with self.submitted.as_runner() as front_end:
+                if front_end:
+                    return self.queue, front_end.loop.steering.obey(order)
             time.sleep(0.02)
         return self.queue, Silence.NOT_TAKEN
-
-    @contextmanager
-    def _as_runner(self) -> Iterator["Runner | None"]:
-        """Take the runner's place, without starting any job. This gives None if somebody has the lock."""
-        from ..broker.broker import Broker  # Few commands need the engine, which is slow to import.
-        from ..plain_jobs.runner import Runner
-
-        last_id = self.store.last_id
-        lock = runner_lock.take(self.folder)
-        if lock is None:
-            yield None
-            return
-        try:
-            runner = Runner(self.store, Broker(self.options, SILENT), starts_jobs=False)
-            yield runner
-        finally:
-            os.close(lock)
-        if self.store.last_id > last_id:  # A `submit` has taken us for a runner.
-            self.ensure_runner()
 
 
 def described(run: Run) -> str:

@@ -1,4 +1,4 @@
-"""`gpuslots cancel`, `requeue` and `prioritize`: one order, for the user's jobs in all of their runs."""
+"""`gpuslots cancel`, `requeue`, `prioritize` and `clean`: one order, for all of the user's runs."""
 
 import os
 from argparse import Namespace
@@ -12,11 +12,13 @@ from ..model.errors import Refusal
 from ..model.failure import Failure
 from ..model.lease import Lease
 from ..model.run import Kind, Run
-from ..model.steering import Answer, Order, Selection, ids_in
+from ..model.steering import Answer, Order, Selection
 from ..model.text import counted, plain, some_of
-from ..plain_jobs.selection import no_such_job
+from ..plain_jobs import waits
+from ..plain_jobs.selection import ids_in, no_such_job
 from ..processes import procfs
 from ..processes.orphan import stop_orphan
+from ..settings.parsing import parse_flag, parse_limit
 from ..settings.table import Options
 from .runs import Runs, choice, described, why_silent
 
@@ -26,6 +28,8 @@ Answers = list[tuple[Run, Answer | Silence]]
 def main(arguments: Namespace, options: Options) -> int:
     runs = Runs(options)
     order = Order(arguments.subcommand, arguments.job, failed=vars(arguments).get("failed", False))
+    if order.command == "clean":
+        return _clean(runs, order, arguments)
     if not (order.words or order.failed or vars(arguments).get("all")):
         raise Refusal("no job is named. Give an id from `gpuslots jobs`, or words such as `train seed=3`.")
     if arguments.run is not None:
@@ -38,9 +42,28 @@ def main(arguments: Namespace, options: Options) -> int:
     has_ended_orphans = order.command == "cancel" and _end_orphans(runs, order, unreachable, arguments.run)
     if not has_ended_orphans and not any(map(_has_matched, answers)) and order.directory:
         answers += runs.ask([run for run in runs.here() if run.uid != os.geteuid()], order)
-    if any(isinstance(answer, Answer) and answer.requeued for _, answer in answers) and runs.has_queue:
-        runs.ensure_runner()
+    for run, answer in answers:
+        if isinstance(answer, Answer) and answer.requeued and runs.is_our_queue(run):
+            runs.submitted.ensure_runner()
+            waits.note_as_ours(runs.submitted.store, answer.requeued)
     return _report(answers, order, has_ended_orphans)
+
+
+def _clean(runs: Runs, order: Order, arguments: Namespace) -> int:
+    order.is_dry_run = arguments.dry_run
+    if arguments.older_than is not None:
+        order.older_than = parse_flag("--older-than", arguments.older_than, parse_limit) or 0
+    order.directory = os.getcwd() if arguments.run is None else None
+    run = runs.queue if arguments.run is None else runs.named(arguments.run)
+    if run.kind is not Kind.QUEUE:
+        raise Refusal("only submitted jobs can be cleaned. For those of all directories, write --run queue.")
+    if runs.is_our_queue(run) and not runs.submitted.exists:
+        print("You have no submitted jobs.")
+        return 0
+    answers = list(runs.ask([run], order))
+    if runs.is_our_queue(run) and not order.is_dry_run:
+        waits.forget_cleaned(runs.submitted.store)
+    return _report(answers, order, has_ended_orphans=False)
 
 
 def _by_numbers(runs: Runs, order: Order, ids: list[range]) -> list[Run]:
@@ -50,7 +73,7 @@ def _by_numbers(runs: Runs, order: Order, ids: list[range]) -> list[Run]:
     started_it = {(lease.run, lease.uid) for lease in leases}
     commands = [run for run in runs.live if run.kind is Kind.COMMAND]
     commands = [run for run in commands if str(run.pid) == text or (run.id, run.uid) in started_it]
-    is_id = runs.has_queue and any(runs.store.find(own.start) for own in ids[:1])
+    is_id = runs.submitted.exists and any(runs.submitted.store.find(own.start) for own in ids[:1])
     if commands and is_id:
         raise Refusal(
             f"{text} is both a submitted job's id and the PID of a `gpuslots run`. "
@@ -61,7 +84,7 @@ def _by_numbers(runs: Runs, order: Order, ids: list[range]) -> list[Run]:
         return commands
     if not is_id and any(_is_orphan(runs, lease, ()) for lease in leases):
         return []
-    if not runs.has_queue:
+    if not runs.submitted.exists:
         raise no_such_job(ids[0])
     return [runs.queue]
 
@@ -77,11 +100,11 @@ def _by_words(runs: Runs, order: Order) -> list[Run]:
     ]
     if alike[1:]:  # A word such as `python` says too little.
         raise choice(f"{len(alike)} commands run '{plain(text)}'", alike)
-    return [*meant, runs.queue] if runs.has_queue else meant
+    return [*meant, runs.queue] if runs.submitted.exists else meant
 
 
 def _ask(runs: Runs, targets: list[Run], order: Order) -> tuple[Answers, list[str]]:
-    """Also return the ids of the runs that a cancel could not be written to, as on a full disk."""
+    """Return the answers, and the ids of the runs that a cancel could not reach, as on a full disk."""
     answers: Answers = []
     try:
         answers.extend(runs.ask(targets, order))
@@ -115,10 +138,8 @@ def _matches(runs: Runs, lease: Lease, order: Order, is_target: bool) -> bool:
     if ids := ids_in(order.words):
         has_id = is_target and any(lease.job_id in own for own in ids if lease.job_id)
         return has_id or " ".join(order.words) in _pids_of(lease)
-    if (
-        order.directory is None and not order.words
-    ):  # A number has named a `gpuslots run`, or --run a whole run.
-        return is_target
+    if order.directory is None and not order.words:
+        return is_target  # A number has named a `gpuslots run`, or --run a whole run.
     selection = Selection.of(order.words)
     own = Selection.of([lease.label])
     is_named = selection.text == lease.label or selection.matches(

@@ -1,171 +1,158 @@
 """`gpuslots submit`: queue a command, and return."""
 
 import os
-import shutil
-import threading
+import re
+import time
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
 
-from msgspec.structs import asdict, replace
-
-from ..broker.caps import Caps
-from ..gpus.machine import GPU_VARIABLES, Machine
-from ..ledger.directory import Directory
-from ..ledger.runs import live_runs
-from ..model.errors import Refusal, about
-from ..model.gpu import in_words
-from ..model.lease import Ticket
-from ..model.messages import SILENT
-from ..model.request import Request, resolve
-from ..model.run import Run
-from ..model.steering import ids_in
+from ..model.arguments import GPU_VARIABLE, digest
+from ..model.errors import Refusal
+from ..model.messages import SILENT, Messages
 from ..model.text import plain
-from ..plain_jobs import runner_lock
-from ..plain_jobs.selection import by_ids, no_such_job
-from ..plain_jobs.store import Store, exists, folder_for, run_id
+from ..plain_jobs import rewrites, waits
+from ..plain_jobs.runner_lock import Notes
+from ..plain_jobs.selection import as_ranges, by_ids, ids_in, no_such_job
 from ..plain_jobs.submission import Asked, Submission
-from ..processes.nesting import outside_the_lease, submitted_job
+from ..plain_jobs.user_queue import UserQueue
+from ..processes import procfs
+from ..processes.nesting import outside_the_lease
 from ..settings.table import Options
-from . import messages
-from .asking import cannot_start, command_in, counted_out, read, wants_all
+from . import messages, redirects
+from .asking import cannot_start, command_in, program_file, read, wants_all
+from .sbatch import check_script
 
-_DRIVER_SECONDS = 2  # after which we leave the check of the request to the runner
+_CHECK_SECONDS = 60  # A loop asks the driver the same question only once in this time.
 
 
 def main(arguments: Namespace, options: Options) -> int:
     command = command_in(arguments.command, "submit")
     asked = read(arguments, options, command)
-    if code := cannot_start(command[0], os.environ | asked.assignments):
+    if code := cannot_start(command[0], {**os.environ, **asked.assignments}):
         return code
-    log = None if arguments.log is None else os.path.abspath(os.path.expanduser(arguments.log))
-    submission = replace(submission_of(command, asked), log=log, after=_after(arguments.after, options))
-    if asked.request:
-        submission = _with_gpus(submission, asked.request, arguments, options)
-    return submit(submission, options)
+    queue = UserQueue(options)
+    submission = submission_of(command, asked, queue, options).replaced(after=_after(arguments.after, queue))
+    submission, data = _with_streams(submission, arguments.log)
+    files = rewrites.named_files(submission)
+    check_script(submission, files, data, names_gpus=arguments.gpus is not None)
+    return submit(submission, arguments, options, queue, files, data)
 
 
-def submission_of(command: list[str], asked: Asked) -> Submission:
+def submission_of(command: list[str], asked: Asked, queue: UserQueue, options: Options) -> Submission:
     """The job is to run as it would if it were typed here."""
     umask = os.umask(0o077)
     os.umask(umask)
+    variables = outside_the_lease(os.environ).items()
+    parent, parent_attempt = queue.enclosing_job()
     return Submission(
+        **vars(asked),
         command=command,
-        program=shutil.which(command[0], path=asked.assignments.get("PATH")) or command[0],
+        program=program_file(command[0], {**os.environ, **asked.assignments}) or command[0],
         directory=os.getcwd(),
         umask=umask,
-        parent=submitted_job(),
-        **asdict(asked),
-    )
+        visible={name: value for name, value in variables if re.search(GPU_VARIABLE, name)},
+        fallback_gpus=options.fallback_gpus,
+        parent=parent,
+        parent_attempt=parent_attempt,
+    ).replaced(request=asked.request and {**asked.request, "devices": options.devices})
 
 
-def submit(submission: Submission, options: Options) -> int:
-    if not submission.request and (runner := _runner(options)) and runner.gpus:
-        machine = None
-        with suppress(Refusal):  # The job needs no GPU.
-            machine = _machine(options)
-        _require_same_gpus(machine, runner)
+def submit(
+    submission: Submission,
+    arguments: Namespace,
+    options: Options,
+    queue: UserQueue,
+    files: Mapping[str, bytes] = {},
+    data: bytes | None = None,
+) -> int:
+    """The `files` are those that the job names, and `data` is its stdin."""
+    # Whatever we printed into the job's own stdout would look like one of its results.
+    notices = SILENT if submission.stdout and submission.stdout == submission.stderr else messages
+    submission = _checked(submission, arguments, options, queue, notices)
     if submission.log:
         _prepare_log(submission.log)
-    store = Store(folder_for(options.lock_dir))
-    number = store.add(submission, outside_the_lease(os.environ))
+    store = queue.store
+    store.require_writable()
+    with store.database.transaction():
+        spoils = [entry for entry in rewrites.find_spoilt(store, files) if entry[0] not in submission.after]
+        number = store.add(submission.replaced(spoils=spoils), outside_the_lease(os.environ), data)
+        rewrites.record(store, number, files)
+        waits.note_as_ours(store, [number])
     try:
-        print(number, flush=True)
+        if not submission.stdout:
+            print(number, flush=True)
     finally:
-        _start_runner(store, options)
-    log = plain(store.log(number, submission))
-    messages.say(f"job {number} is queued. Its output goes to {log}, and `gpuslots logs {number}` shows it.")
+        _start_runner(queue)
+    output = plain(submission.stdout or store.log(number, submission))
+    notices.say(
+        f"job {number} is queued. Its output goes to {output}, and `gpuslots logs {number}` shows it."
+    )
+    if spoils:
+        notices.warn(
+            f"{plain(spoils[0][1])} has been rewritten, so the earlier jobs that have yet to read it fail "
+            f"(among {as_ranges({entry[0] for entry in spoils})}). Give each job a file of its own."
+        )
     return 0
 
 
-def _start_runner(store: Store, options: Options) -> None:
+def _with_streams(submission: Submission, log: str | None) -> tuple[Submission, bytes | None]:
+    """Give the job what this line's redirects mean. Also return its stdin, if we have copied that."""
+    redirects.refuse_substitutions(submission.command)
+    if log is None:
+        redirects.refuse_tee()
+        submission = submission.replaced(stdout=redirects.output_file(1), stderr=redirects.output_file(2))
+    else:
+        submission = submission.replaced(log=os.path.abspath(os.path.expanduser(log)))
+    taken = redirects.take_input(may_change=bool(submission.after))
+    return (submission.replaced(stdin=taken), None) if isinstance(taken, str) else (submission, taken)
+
+
+def _checked(
+    submission: Submission, arguments: Namespace, options: Options, queue: UserQueue, notices: Messages
+) -> Submission:
+    """Refuse a job that can never run, or that would go to a runner which sees other GPUs than we do."""
+    runner = queue.runners_notes() or Notes()
+    if not submission.request and not runner.gpus:
+        return submission
+    # The answer depends on these. The first three decide which GPUs a process can see.
+    place = procfs.read("self/cgroup"), procfs.link("self/ns/mnt"), os.environ.get("LD_LIBRARY_PATH")
+    settings = options.fallback_gpus, options.max_gpus, options.max_gpus_per_user
+    question = digest(ascii((place, settings, runner.gpus, submission.kind)))
+    if (
+        runner.gpus
+        and not wants_all(arguments)
+        and queue.store.last_check(question) > time.time() - _CHECK_SECONDS
+    ):
+        return submission
+    from .submit_checks import checked  # To load the driver takes longer than all the rest.
+
+    submission = checked(submission, arguments, options, runner, notices)
+    if runner.gpus:
+        queue.store.note_check(question)
+    return submission
+
+
+def _start_runner(queue: UserQueue) -> None:
     try:
-        runner_lock.ensure_runner(store.folder, options.lock_dir)
+        queue.ensure_runner()
     except OSError as error:
         messages.warn(
             f"the job is stored, but no runner starts ({error.strerror}). `gpuslots wait` tries again."
         )
 
 
-def _after(texts: list[str], options: Options) -> list[int]:
-    words = ",".join(texts).replace(",", " ").split()
-    ranges = ids_in(words)
-    if texts and not ranges:
+def _after(texts: list[str], queue: UserQueue) -> list[int]:
+    if not texts:
+        return []
+    ranges = ids_in(" ".join(texts).split())
+    if not ranges:
         raise Refusal(
             f"--after '{plain(','.join(texts))}': give ids as `submit` printed them, like 3 or 3,5-9."
         )
-    folder = folder_for(options.lock_dir)
-    if ranges and not exists(folder):
+    if not queue.exists:
         raise no_such_job(ranges[0])
-    return [job.id for job in by_ids(Store(folder), ranges)] if ranges else []
-
-
-def _with_gpus(
-    submission: Submission, request: Request, arguments: Namespace, options: Options
-) -> Submission:
-    environment = outside_the_lease(os.environ)
-    request = replace(request, devices=options.devices)
-    if machine := Machine(options, messages) if wants_all(arguments) else _machine(options):
-        _require_same_gpus(machine, _runner(options))
-        with about(f"{submission.name} cannot run"):
-            request = _checked(request, arguments, machine, options, environment)
-    visible = {name: environment[name] for name in GPU_VARIABLES if name in environment}
-    return replace(submission, request=request, visible=visible, fallback_gpus=options.fallback_gpus)
-
-
-def _runner(options: Options) -> Run | None:
-    wanted = run_id(folder_for(options.lock_dir)), os.geteuid()
-    with suppress(Refusal):
-        runs = live_runs(Directory(options.lock_dir, options.flag("lock_dir")))
-        return next((run for run in runs if (run.id, run.uid) == wanted), None)
-    return None
-
-
-def _machine(options: Options) -> Machine | None:
-    """Return None if the driver is slow."""
-    found: list[Machine | Exception] = []
-
-    def look() -> None:
-        try:
-            found.append(Machine(options, SILENT))
-        except Exception as error:
-            found.append(error)
-
-    thread = threading.Thread(target=look, daemon=True)
-    thread.start()
-    thread.join(_DRIVER_SECONDS)
-    if not found:
-        messages.say("the driver is slow to answer, so the job's request will be checked later.")
-    elif isinstance(found[0], Machine):
-        return found[0]
-    else:
-        raise found[0]
-    return None
-
-
-def _require_same_gpus(machine: Machine | None, runner: Run | None) -> None:
-    ours = machine and machine.fingerprint()
-    if runner and runner.gpus and ours and runner.gpus != ours:
-        raise Refusal(
-            f"your queue's runner (PID {runner.pid}) sees other GPUs than this command does, as from another "
-            "Slurm allocation or container. Submit from there, or wait until its jobs have ended, or set "
-            "XDG_STATE_HOME to another folder for a second queue."
-        )
-
-
-def _checked(
-    request: Request, arguments: Namespace, machine: Machine, options: Options, environment: Mapping[str, str]
-) -> Request:
-    pool = machine.pool(environ=environment)
-    request = counted_out(request, arguments, pool, machine.out_of_service())
-    resolve(request, machine.gpus, pool, messages.warn, ordered=False)
-    Caps(options, Ticket("", 0), messages).require(request.count)
-    allowed = machine.allowed_by(environment)
-    if len(allowed) < len(machine.gpus):
-        messages.say(
-            f"{machine.inherited(environment)} confines this job to {in_words(allowed)}. Unset it to use any."
-        )
-    return request
+    return [job.id for job in by_ids(queue.store, ranges)]
 
 
 def _prepare_log(path: str) -> None:

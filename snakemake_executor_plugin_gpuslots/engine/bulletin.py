@@ -8,7 +8,7 @@ from contextlib import suppress
 from ..ledger.directory import LedgerError
 from ..ledger.runs import RunFile
 from ..model.job import State
-from ..model.run import Run
+from ..model.run import Kind, Run
 from ..model.steering import Answer, Order
 from ..processes.nesting import submitted_job
 from ..report import words
@@ -61,6 +61,8 @@ class Bulletin:
             self._broker.messages.say(words.progress(self.run))
 
     def tell_of(self, order: Order, answer: Answer) -> None:
+        if self.run.kind is Kind.QUEUE:  # An order may name the jobs of several directories.
+            return
         text = f"`gpuslots {order.command}` was used. {' '.join(answer.done)}"
         self._journal.notice(text.rstrip("."))
         if self._journal.history:

@@ -31,6 +31,7 @@ class Journal:
         self.end_files: str | None = None
         self.run = RunStart(0, os.getpid())  # until it begins
         self.rules: tuple[str, ...] = ()  # of a Snakefile
+        self.sums_up = True  # at the run's end
         self._broker = broker
         self._messages = broker.messages
         self._is_open = False
@@ -97,10 +98,10 @@ class Journal:
         whole = f"{job.title} {text}" + (f". {fix}" if fix and is_new else "")
         self._messages.say(f"{whole}.")
         if is_new:
-            self.notice(whole)
+            self.notice(whole, job.id)
 
-    def notice(self, text: str) -> None:
-        self._append(Entry(self._broker.me.run, notice=Notice(wall_time(), text)))
+    def notice(self, text: str, job_id: int | None = None) -> None:
+        self._append(Entry(self._broker.me.run, notice=Notice(wall_time(), text, job_id)))
 
     def tell_of_refusals(self, reasons: Iterable[str]) -> None:
         distinct = list(dict.fromkeys(reasons))
@@ -148,6 +149,8 @@ class Journal:
         self._is_open = False
         now = wall_time()
         self._append(Entry(self._broker.me.run, end=now))
+        if not self.sums_up:
+            return
         if self._gpu_attempts or self._unstarted:
             self._sum_up(PastRun(self.run, self._gpu_attempts, self._unstarted, now, "ended"))
         for what, jobs in (("cancelled", self._cancelled), ("skipped for that", self._skipped)):

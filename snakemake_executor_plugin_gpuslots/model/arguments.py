@@ -13,6 +13,10 @@ _RUNS_A_SCRIPT = re.compile(
 )
 _OPTION = re.compile(r"(?:--?|[+~]*(?=[\w./-]+=))([A-Za-z_][\w./-]*)(=.*)?", re.DOTALL)
 _SMALL_NUMBER = re.compile(r"-?[0-9]{1,4}(\.[0-9]{1,6})?(e-?[0-9])?")
+_ASSIGNMENT = r"""(?<![\w./-])([A-Z_][A-Z0-9_]*)=((?:"[^"]*"|'[^']*'|[^\s;&|)])*)"""
+# These find, at little cost, all that gpus/ and processes/escapes.py would take a closer look at.
+GPU_VARIABLE = "_VISIBLE_DEVICES|_DEVICE_ORD"
+SERVER_PROGRAM = r"\b(screen|tmux|docker|podman|nerdctl|systemd-run|sbatch|[qb]sub|pueue|tsp|at)\b"
 _FEW_OPTIONS = 4  # with more, we leave out those that are the same for every job
 _MOST_OPTIONS = 12
 
@@ -71,10 +75,26 @@ def harmless(options: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in options.items() if _SMALL_NUMBER.fullmatch(value)}
 
 
+def assignment(name: str, value: str) -> str:
+    """Write a variable as we may print it. Its value may be a secret, unless it is a short number."""
+    return f"{name}={value if _SMALL_NUMBER.fullmatch(value) else '...'}"
+
+
+def without_secrets(word: str) -> str:
+    """Hide the values of the variables that this argument sets, as after `env` or inside `bash -c`."""
+    if whole := re.fullmatch(r"([A-Z_][A-Z0-9_]*)=(.*)", word, re.DOTALL):
+        return assignment(whole[1], whole[2])
+    return re.sub(_ASSIGNMENT, lambda found: assignment(found[1], found[2]), word)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:10]
+
+
 def abbreviated(value: str) -> str:
     if len(value) <= 40:
         return value
-    return f"{value[:24]}...{hashlib.sha256(value.encode(errors='replace')).hexdigest()[:10]}"
+    return f"{value[:24]}...{digest(value)}"
 
 
 def _last_part(path: str) -> str:

@@ -1,7 +1,6 @@
 """A job on its way through gpuslots, and what the history keeps of it and of its run."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -10,6 +9,7 @@ from .failure import Failure
 from .gpu import Gpu
 from .lease import Lease
 from .request import Request
+from .state import State as State
 from .stored import Bytes, Real, Whole
 from .terms import Terms
 from .text import job_label
@@ -45,6 +45,7 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     time_limit: Real | None = None  # seconds
     asked: dict[str, str] = {}  # a rule's resources that speak of GPUs, as it wrote them
     undeclared: bool | None = None  # whether it showed that its rule uses one GPU, though it declares none
+    job_id: Whole | None = None  # of a submitted job
 
     def add_note(self, text: str) -> None:
         if text not in (self.note or ""):
@@ -72,6 +73,7 @@ class Notice(Struct, frozen=True):
 
     time: Real
     text: str
+    job_id: Whole | None = None  # the submitted job that it is about
 
 
 class GpuInfo(Struct, frozen=True):
@@ -92,23 +94,6 @@ class RunStart(Struct, frozen=True, rename={"gpus": "cards", "max_gpus": "max_ca
     terms: Terms = Terms.RULE
     rules: tuple[str, ...] = ()  # all of its Snakefile's that run something
     end_files: str | None = None  # the folder in which its jobs leave word of their ends
-
-
-class State(StrEnum):
-    """Where a job is in its life."""
-
-    EXPECTED = "expected"  # its inputs are not ready
-    WAITING = "waiting"
-    RUNNING = "running"
-    ENDED = "ended"  # its processes are gone, and the front end has yet to give its word
-    DONE = "done"
-    FAILED = "failed"
-    CANCELLED = "cancelled"  # by the user, or since it needs a job that gave no results
-    INTERRUPTED = "interrupted"  # the run stopped first
-
-    @property
-    def is_final(self) -> bool:
-        return self in (State.DONE, State.FAILED, State.CANCELLED, State.INTERRUPTED)
 
 
 GpuVariables = tuple[tuple[str, str | None], ...]
@@ -212,6 +197,7 @@ class Job:
         """As it stands at an attempt's start."""
         outcome = Outcome(self.rule, self.wildcards, now, runtime=self.runtime, input_bytes=self.input_bytes)
         outcome.command = self.command
+        outcome.job_id = self.id
         outcome.time_limit = self.spec.time_limit
         outcome.asked = dict(self.spec.asked)
         if grant:

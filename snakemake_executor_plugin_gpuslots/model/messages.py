@@ -8,24 +8,24 @@ class Messages:
 
     def __init__(self, write: Callable[[str, str], None]) -> None:
         """`write` takes a level of Python's logging, such as "info", and a line."""
-        self._write = write
+        self.write = write
         self._warned: set[str] = set()
 
     def say(self, text: str) -> None:
-        self._write("info", f"gpuslots: {text}")
+        self.write("info", f"gpuslots: {text}")
 
     def warn(self, text: str) -> None:
         """Each warning once."""
         if text not in self._warned:
             self._warned.add(text)
-            self._write("warning", f"gpuslots: warning: {text}")
+            self.write("warning", f"gpuslots: warning: {text}")
 
     def warn_of_gpu(self, text: str) -> None:
         """Of its health."""
         self.warn(text)
 
     def error(self, text: str) -> None:
-        self._write("error", f"gpuslots: {text}")
+        self.write("error", f"gpuslots: {text}")
 
 
 SILENT = Messages(lambda level, line: None)

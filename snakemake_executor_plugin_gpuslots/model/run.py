@@ -30,9 +30,6 @@ class Run(Struct):
     directories: list[str] = []  # digests of the one that it works in and the one where it was started
     program: str = ""  # of a `gpuslots run`
     job_id: Whole | None = None  # the submitted job that it runs in
-    # Only a queue has these.
-    gpus: list[str] | None = None  # those that its runner sees, once that has looked
-    reasons: dict[str, str] = {}  # why its jobs wait, by their kind
     # These are not stored.
     id: str = ""
     user: str = ""

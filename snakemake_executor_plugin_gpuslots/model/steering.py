@@ -12,17 +12,17 @@ from .stored import Real, Whole
 
 MAX_LISTED = 100  # running jobs in an answer, and as many waiting ones
 
-_IDS = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15}))?")
-
 Named = TypeVar("Named", Job, Outcome)
 
 
 class Order(Struct):
-    command: str  # queue, cancel, requeue, prioritize or limit
+    command: str  # queue, cancel, requeue, prioritize, limit or clean
     words: list[str] = []  # They name the jobs. With none, all jobs are meant.
     failed: bool = False  # Only jobs that have failed or were interrupted are meant.
     directory: str | None = None  # Only the jobs of this directory and below are meant.
     limit: Whole | None = None
+    older_than: Real = 0  # Only jobs that ended so many seconds ago are cleaned.
+    is_dry_run: bool = False
     # With these, a copy of the file under another name, or at a later time, is no order.
     name: str = ""
     expires: Real = 0
@@ -92,10 +92,3 @@ class Selection(NamedTuple):
         has_names = all(name in names or abbreviated(name) in names for name in self.rules)
         has_values = all(wildcards.get(name) in (value, abbreviated(value)) for name, value in self.values)
         return has_names and has_values
-
-
-def ids_in(words: Sequence[str]) -> list[range] | None:
-    """Read words such as `2` and `5-9`. Return None unless there are some, and all are such."""
-    found = [_IDS.fullmatch(word) for word in words]
-    ranges = [range(int(own[1]), int(own[2] or own[1]) + 1) for own in found if own]
-    return ranges if words and len(ranges) == len(words) else None

@@ -19,7 +19,7 @@ from ..model.errors import Refusal
 from ..model.stored import fields_of, from_json, to_json
 from ..model.text import plain
 from ..processes.end_file import EndFile
-from ..processes.nesting import SET_BY_A_LEASE
+from ..processes.nesting import set_by_a_lease
 from ..processes.orphan import fold_in
 from ..recipes import Recipe
 from .snakemake_records import SnakemakeRecords
@@ -266,7 +266,7 @@ class BatchFolder:
 
 def _is_ours(variable: str) -> bool:
     """A job gets its own value of these, whatever they are in our environment."""
-    return variable in SET_BY_A_LEASE or variable in _SET_BY_THE_SHELL or variable.startswith("GPUSLOTS_")
+    return variable in set_by_a_lease() or variable in _SET_BY_THE_SHELL or variable.startswith("GPUSLOTS_")
 
 
 def _digest(text: str) -> str:

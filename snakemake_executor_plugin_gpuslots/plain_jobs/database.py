@@ -7,7 +7,6 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from ..model.errors import Refusal
@@ -24,11 +23,11 @@ class StoreError(Refusal):
 
 
 class Damaged(StoreError):
-    """Waiting will not mend it."""
+    """The store is damaged, and waiting will not mend it."""
 
-    def __init__(self, folder: Path, why: str) -> None:
+    def __init__(self, folder: str, why: str) -> None:
         super().__init__(
-            f"the store of your queue is damaged ({plain(why)}). Move {plain(str(folder / FILE))} away, and "
+            f"the store of your queue is damaged ({plain(why)}). Move {plain(folder)}/{FILE} away, and "
             "submit the jobs that were waiting again. Running jobs go on, and the logs are beside it."
         )
 
@@ -36,24 +35,25 @@ class Damaged(StoreError):
 class Database:
     """One thread at a time may use it. Its methods raise StoreError."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str) -> None:
         self._folder = folder
-        if not folder.is_absolute():
+        self._path = f"{folder}/{FILE}"
+        if not os.path.isabs(folder):
             raise StoreError(
                 "you have no home directory for a queue. Set XDG_STATE_HOME to a folder of yours."
             )
         with self._explaining():
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            os.makedirs(folder, 0o700, exist_ok=True)
             with suppress(FileExistsError):  # To close the file once SQLite has it would drop SQLite's locks.
-                os.close(os.open(folder / FILE, os.O_CREAT | os.O_EXCL, 0o600))
-            self._file = os.stat(folder / FILE)
-            self._connection = _connect(str(folder / FILE))
+                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+            self._file = os.stat(self._path)
+            self._connection = _connect(self._path)
         self.execute("PRAGMA journal_mode = TRUNCATE")  # The journal's deletion would not be synced.
 
     def is_in_place(self) -> bool:
         """A file that has been moved away must not be used, since a new one has its journal's name."""
         with suppress(OSError):
-            return os.path.samestat(self._file, os.stat(self._folder / FILE))
+            return os.path.samestat(self._file, os.stat(self._path))
         return False
 
     def work_on_a_copy(self) -> None:
@@ -86,6 +86,10 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
+        """Inside another transaction, it is a part of that one."""
+        if self._connection.in_transaction:
+            yield
+            return
         self.execute("BEGIN IMMEDIATE")
         try:
             yield
@@ -104,7 +108,7 @@ class Database:
             yield
         except (OSError, sqlite3.OperationalError) as error:
             raise StoreError(
-                f"cannot use your queue in {plain(str(self._folder))}: {getattr(error, 'strerror', error)}. "
+                f"cannot use your queue in {plain(self._folder)}: {getattr(error, 'strerror', error)}. "
                 "Check that the disk has room, or set XDG_STATE_HOME to a folder of yours on a local disk."
             ) from None
         except sqlite3.DatabaseError as error:

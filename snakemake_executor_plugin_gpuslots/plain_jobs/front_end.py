@@ -1,12 +1,11 @@
 """The engine's front end for plain commands. A batch and the queue's runner each fill in what is theirs."""
 
 import os
-import subprocess
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from contextlib import ExitStack, suppress
+from typing import IO, Any, NamedTuple
 
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt, Logs, Stopped
@@ -25,11 +24,13 @@ class Command(NamedTuple):
     environment: Mapping[str, str]
     log: str
     end_file: EndFile
-    options: Mapping[str, Any]  # for `Supervised`
+    options: Mapping[str, Any]  # These are for `Supervised`.
+    stdin: str | bytes | None = None  # This is a file's path, or the input itself.
+    outputs: Mapping[int, str] = {}  # These files get its streams too, by each stream's number.
 
 
 class CommandFailed(Exception):
-    """Its exit code tells the rest."""
+    """A command has failed, and its exit code tells the rest."""
 
 
 class CommandFrontEnd(FrontEnd):
@@ -50,14 +51,14 @@ class CommandFrontEnd(FrontEnd):
 
     @abstractmethod
     def returned(self, attempt: Attempt) -> None:
-        """Its job is to run again, and must be offered anew."""
+        """The attempt's job is to run again, and must be offered anew."""
 
     @property
     def stopping(self) -> bool:
         return self._is_stopping
 
     def stop(self) -> None:
-        """Even a signal handler may call it."""
+        """Start no more jobs. Even a signal handler may call this."""
         self._is_stopping = True
         self.wake()
 
@@ -109,9 +110,8 @@ class CommandFrontEnd(FrontEnd):
         return False
 
     def _go_on(self, attempt: Attempt, is_done: bool, why: str) -> None:
-        self.engine.dismiss(
-            [attempt.job], succeeded=True
-        )  # It still counts as running if it was not prepared.
+        # The job still counts as running if it was not prepared.
+        self.engine.dismiss([attempt.job], succeeded=True)
         self.conclude(attempt, is_done, why)
         self.next_round()
 
@@ -120,14 +120,36 @@ def _start(command: Command, start: Callable[..., Any]) -> Any:
     directory = command.options.get("cwd")
     if directory and not os.path.isdir(directory):
         raise Refusal(f"its directory {plain(directory)} has gone")
+    with ExitStack() as opened:
+        stdin, also_to = _open_streams(command, opened)
+        try:
+            return start(
+                command.words,
+                env=command.environment,
+                stdin=stdin,
+                also_to=also_to,
+                awaits_leftovers=True,
+                is_only_command=True,
+                **command.options,
+            )
+        except OSError as error:
+            raise Refusal(f"cannot start '{plain(command.words[0])}': {error.strerror}") from None
+
+
+def _open_streams(command: Command, opened: ExitStack) -> tuple[int, dict[int, int]]:
+    """Return the descriptor of its stdin, and those of its `outputs`."""
+
+    def open_file(path: str | int, mode: str) -> IO[bytes]:
+        return opened.enter_context(open(path, mode, buffering=0))
+
     try:
-        return start(
-            command.words,
-            env=command.environment,
-            stdin=subprocess.DEVNULL,
-            awaits_leftovers=True,
-            is_only_command=True,
-            **command.options,
-        )
+        if isinstance(command.stdin, bytes):
+            stdin = open_file(os.memfd_create("stdin"), "r+b")
+            stdin.write(command.stdin)
+            stdin.seek(0)
+        else:
+            stdin = open_file(command.stdin or os.devnull, "rb")
+        files = {path: open_file(path, "ab").fileno() for path in set(command.outputs.values())}
     except OSError as error:
-        raise Refusal(f"cannot start '{plain(command.words[0])}': {error.strerror}") from None
+        raise Refusal(f"cannot open {plain(str(error.filename))}: {error.strerror}") from None
+    return stdin.fileno(), {number: files[path] for number, path in command.outputs.items()}

@@ -1,6 +1,5 @@
-"""From version 1 of the store, which gpuslots 0.3 wrote, to version 2."""
+"""Turns version 1 of the store, which gpuslots 0.3 wrote, into version 2."""
 
-import os
 import time
 from contextlib import ExitStack
 
@@ -9,21 +8,11 @@ from ..model.job import Outcome, State
 from ..model.messages import SILENT
 from ..processes.causes import note_ending
 from ..processes.end_file import EndFile
-from ..processes.hook import tell_of_failure
 from ..report.words import what_happened
 from . import runner_lock
-from .store import REPORTS, VERSION, Store
+from .rows import NO_END, run_hook
+from .store import ADDED_IN_VERSION_2, VERSION, Store
 from .submission import Submitted
-
-_NO_END = dict.fromkeys(["ended", "seconds", "exit_code"])
-_STATEMENTS = (
-    "ALTER TABLE jobs ADD COLUMN submitted REAL",
-    "ALTER TABLE jobs ADD COLUMN error TEXT",
-    "ALTER TABLE jobs ADD COLUMN is_skipped INTEGER NOT NULL DEFAULT 0",
-    REPORTS,
-    "INSERT INTO reports SELECT id, revision FROM jobs WHERE reported",
-    f"PRAGMA user_version = {VERSION}",
-)
 
 
 def migrate(store: Store) -> None:
@@ -39,19 +28,24 @@ def migrate(store: Store) -> None:
         alive = {
             number: end_file.supervisor() for number, end_file in end_files.items() if end_file.is_alive()
         }
-        if alive or runner_lock.is_held(store.folder):
+        if alive or runner_lock.read_notes(store.folder):
             transaction.close()
             database.work_on_a_copy()
             store.why_read_only = _how_to_finish(store, list(filter(None, alive.values())))
-        for statement in _STATEMENTS:
+        for statement in ADDED_IN_VERSION_2:
             database.execute(statement)
+        database.execute("INSERT INTO waits SELECT id, '', 0, 0, revision FROM jobs WHERE reported")
+        for job in store.all():
+            if (job.submission.parent or job.id) < job.id:
+                database.execute("UPDATE jobs SET parent = ? WHERE id = ?", job.submission.parent, job.id)
         wishes = {number: wish for number, _, wish in running if number not in alive}
         ended = [job for job in store.select("state = 'running'") if job.id in wishes]
-        store.update({job.id: _true_end(job, end_files[job.id], wishes[job.id]) for job in ended})
+        store.change({job.id: _true_end(job, end_files[job.id], wishes[job.id]) for job in ended})
     if not store.why_read_only:
         for job in ended:
             end_files[job.id].remove()
-            _tell_if_failed(store, job.id)
+            if (now := store.find(job.id)) and now.state is State.FAILED:
+                run_hook(now, now.exit_code, store, SILENT)
 
 
 def _true_end(job: Submitted, end_file: EndFile, wish: str | None) -> dict[str, object]:
@@ -80,17 +74,8 @@ def _verdict(job: Submitted, outcome: Outcome) -> dict[str, object]:
     if outcome.cause is Failure.INTERRUPTED:
         return {"state": State.INTERRUPTED, "reason": "it was stopped, and its runner has gone"}
     if job.retries_spent < job.submission.retries:
-        return {"state": State.WAITING, "retries_spent": job.retries_spent + 1, **_NO_END}
+        return {"state": State.WAITING, "retries_spent": job.retries_spent + 1, **NO_END}
     return {"state": State.FAILED, "reason": what_happened(outcome)}
-
-
-def _tell_if_failed(store: Store, number: int) -> None:
-    job = store.find(number)
-    if job and job.state is State.FAILED and (hook := job.submission.on_fail):
-        asked = job.submission
-        directory = asked.directory if os.path.isdir(asked.directory) else None
-        log = store.log(number, asked)
-        tell_of_failure(hook, asked.name, job.exit_code, log, store.environment(job) or {}, directory, SILENT)
 
 
 def _how_to_finish(store: Store, supervisors: list[int]) -> str:

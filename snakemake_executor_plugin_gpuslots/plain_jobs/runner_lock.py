@@ -1,11 +1,15 @@
-"""The lock whose holder alone may change a queue's jobs, and how a runner starts with it."""
+"""The lock whose holder alone may change a queue's jobs, and how a runner starts with it.
 
+The runner also keeps its notes in the lock's file, where a command can read them at little cost.
+"""
+
+import json
 import os
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from typing import NamedTuple
 
-from ..gpus.machine import CHOOSING_VARIABLES
 from ..ledger.locks import is_owned, try_to_own
 from ..model.names import RUNNER_MODULE
 from ..processes import procfs
@@ -17,27 +21,47 @@ _LOCK = "runner.lock"
 _MAX_LOG_BYTES = 2**20
 
 
-def take(folder: Path) -> int | None:
+class Notes(NamedTuple):
+    """What a live runner tells the user's commands."""
+
+    pid: int = 0
+    gpus: list[str] | None = None  # It sees these, once it has looked.
+    reasons: Mapping[str, str] = {}  # They say why the jobs of each kind wait.
+    trouble: str | None = None  # It keeps all jobs waiting.
+
+
+def take(folder: str) -> int | None:
     """Return a descriptor that has the lock until it is closed, or None if another process has it."""
-    lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+    lock = os.open(f"{folder}/{_LOCK}", os.O_RDWR | os.O_CREAT, 0o600)
     if try_to_own(lock):
+        write_notes(lock, Notes())
         return lock
     os.close(lock)
     return None
 
 
-def is_held(folder: Path) -> bool:
-    with suppress(FileNotFoundError), open(folder / _LOCK, "rb") as lock:
-        return is_owned(lock.fileno())
-    return False
+def write_notes(lock: int, notes: Notes) -> None:
+    """We overwrite the first line, which works on a full disk too."""
+    with suppress(OSError):
+        os.pwrite(lock, f"{json.dumps(notes)}\n".encode(), 0)
 
 
-def holders(folder: Path) -> list[int]:
-    path = os.path.realpath(folder / _LOCK)
+def read_notes(folder: str) -> Notes | None:
+    """Return None if nobody has the lock."""
+    with suppress(FileNotFoundError), open(f"{folder}/{_LOCK}", "rb") as lock:
+        if is_owned(lock.fileno()):
+            with suppress(ValueError, TypeError):  # They may be caught while they change.
+                return Notes(*json.loads(lock.readline()))
+            return Notes()
+    return None
+
+
+def holders(folder: str) -> list[int]:
+    path = os.path.realpath(f"{folder}/{_LOCK}")
     return [pid for pid in procfs.all_pids() if path in procfs.open_files(pid, for_writing=True)]
 
 
-def ensure_runner(folder: Path, lock_dir: str) -> bool:
+def ensure_runner(folder: str, lock_dir: str) -> bool:
     """Start a runner if nobody has the lock, and tell whether we have.
 
     Call it after you have added a job. Whoever has the lock looks for new jobs again after letting go.
@@ -45,15 +69,17 @@ def ensure_runner(folder: Path, lock_dir: str) -> bool:
     lock = take(folder)
     if lock is None:
         return False
-    import subprocess  # Most submits find a runner, and need not pay for this.
+    import subprocess  # Most submits find a runner, and need not pay for these.
+
+    from ..gpus.machine import CHOOSING_VARIABLES
 
     inherited = outside_the_lease(os.environ).items()
     environment = {name: value for name, value in inherited if name not in CHOOSING_VARIABLES}
-    with open(lock), open(folder / LOG, "ab") as log:
+    with open(lock), open(f"{folder}/{LOG}", "ab") as log:
         if log.tell() > _MAX_LOG_BYTES:
             log.truncate(0)
         subprocess.Popen(
-            [sys.executable, "-P", "-m", RUNNER_MODULE, str(folder), str(lock)],
+            [sys.executable, "-P", "-m", RUNNER_MODULE, folder, str(lock)],
             env=environment | {LOCK_DIR_VARIABLE: lock_dir},
             cwd="/",
             stdin=subprocess.DEVNULL,

@@ -1,24 +1,27 @@
 """What the user has asked for a plain command, and what has become of a submitted one."""
 
-import hashlib
+import os
 import shlex
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec import Meta, Struct
-
-from ..model.arguments import options_of, script_of
-from ..model.job import Spec, State
-from ..model.request import Request
+from ..model.arguments import assignment, digest, options_of, script_of, without_secrets
+from ..model.record import Record
+from ..model.state import State
 from ..model.text import plain
+
+if TYPE_CHECKING:  # `gpuslots submit` and `gpuslots jobs` do without these, which are slow to import.
+    from ..model.job import Spec
+    from ..model.request import Request
 
 NO_RUNNER = "no runner is serving the queue; `gpuslots wait` or `gpuslots submit` starts one"
 
 
-class Asked(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class Asked(Record):
     """The options that `run`, `submit` and `batch` share. Times are in seconds."""
 
-    request: Request | None = None  # There is none for --gpus 0.
-    assignments: dict[str, str] = {}  # from --env
+    request: Mapping[str, Any] | None = None  # These are the fields of a `Request`. --gpus 0 has none.
+    assignments: Mapping[str, str] = {}  # They come from --env.
     auto: bool = False
     runtime: float | None = None
     timeout: float | None = None
@@ -30,8 +33,16 @@ class Asked(Struct, frozen=True, omit_defaults=True, kw_only=True):
     retries: int = 0
     label: str | None = None
 
-    def spec(self, request: Request | None, **more: Any) -> Spec:
+    def as_request(self) -> "Request":
+        from ..model.request import Request
+        from ..model.stored import converted
+
+        return converted(self.request, Request)
+
+    def spec(self, request: "Request | None", **more: Any) -> "Spec":
         """The `request` is ours, narrowed to the GPUs that suit it."""
+        from ..model.job import Spec
+
         return Spec(
             request,
             auto=self.auto and request is not None and request.count == 1,
@@ -47,57 +58,76 @@ class Asked(Struct, frozen=True, omit_defaults=True, kw_only=True):
         )
 
 
-class Submission(Asked, frozen=True, omit_defaults=True, kw_only=True):
-    """It never changes. Its environment is stored apart, since a sweep's jobs all have the same."""
+class Submission(Asked):
+    """A job as it was submitted. Its variables are stored apart, since a sweep's jobs all have the same."""
 
-    command: Annotated[list[str], Meta(min_length=1)]
-    program: str  # the file that was found for its first word
+    command: Sequence[str]
+    program: str  # This file was found for the command's first word.
     directory: str
     umask: int
-    visible: dict[str, str] = {}  # the variables that confine it to some GPUs
-    log: str | None = None  # from --log
+    visible: Mapping[str, str] = {}  # These variables confine it to some GPUs.
+    log: str | None = None  # It comes from --log.
+    # Its streams were redirected to these files. An input that we have copied is in the store instead.
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
     fallback_gpus: tuple[int, int] | None = None
-    parent: int | None = None  # the submitted job that submitted it
-    after: list[int] = []
+    parent: int | None = None  # That job has submitted this one.
+    parent_attempt: int | None = None
+    after: Sequence[int] = ()
+    # A file that earlier jobs name was rewritten for this one. Each entry has an id, the path and the time.
+    spoils: Sequence[tuple[int, str, float]] = ()
 
     @property
     def name(self) -> str:
-        """This is all that colleagues see of it."""
+        """Return all that colleagues see of it."""
         return plain(self.label or script_of(self.command))
 
     @property
     def options(self) -> dict[str, str]:
-        return self.assignments | options_of(self.command, script_of(self.command))
+        return {**self.assignments, **options_of(self.command, script_of(self.command))}
 
     @property
-    def as_typed(self) -> str:
-        return shlex.join(self.command)
+    def shown(self) -> str:
+        """Return its command as we print it."""
+        return shlex.join(map(without_secrets, self.command))
+
+    @property
+    def shown_options(self) -> dict[str, str]:
+        """Return its options as we print them."""
+        assignments = (assignment(name, value).split("=", 1) for name, value in self.assignments.items())
+        return dict(assignments) | options_of(map(without_secrets, self.command), script_of(self.command))
 
     @property
     def kind(self) -> str:
         """Jobs of one kind wait for the same reason."""
-        return hashlib.sha256(ascii((self.request, self.visible, self.timeout)).encode()).hexdigest()[:12]
+        return digest(ascii((self.request, self.visible, self.timeout)))
+
+    def is_below(self, directory: str | None) -> bool:
+        """Tell whether it was submitted in this directory or below. None stands for any directory."""
+        return directory is None or f"{self.directory}/".startswith(os.path.join(directory, ""))
 
 
 class Submitted(NamedTuple):
     """A row of the store. Its times are in seconds since 1970."""
 
     id: int
-    revision: int  # that of the store, when this row last changed
+    revision: int  # The store had this revision when the row last changed.
     state: State
     submission: Submission
     priority: int
     attempts: int
     retries_spent: int
     submitted: float | None
-    started: float | None  # its last attempt
+    started: float | None  # This is the start of its last attempt.
     ended: float | None
     seconds: float | None
-    gpus: list[str]
+    gpus: str  # Their labels are joined by commas.
     exit_code: int | None
-    reason: str | None  # why it has ended as it has, or what was unusual about its last attempt
-    error: str | None  # the last line that it printed before it failed
-    is_skipped: bool  # It was cancelled since a job that it needs gave no results.
+    reason: str | None  # It says why the job ended as it did, or what was unusual about its last attempt.
+    error: str | None  # The job printed this line last before it failed.
+    is_skipped: int  # It was cancelled since a job that it needs gave no results.
+    rewritten: str | None  # This file was rewritten for a later job, so this job must not start again.
 
     @property
     def title(self) -> str:

@@ -20,15 +20,18 @@ _MAX_UNWRITTEN_BYTES = 64 * 2**20  # While a disk is full, this much output wait
 class Copier:
     """Copies one stream and keeps its end. It has a thread, so that a paused reader stalls nothing else."""
 
-    def __init__(self, target: int) -> None:
-        self.target = target
+    def __init__(self, target: int, shared_file: int | None = None) -> None:
+        """The `shared_file` gets a copy too. It gets whole lines, since other jobs may be writing to it."""
+        self._target = target
+        self._shared_file = shared_file
+        self._open_line = b""
         self.error: str | None = None  # why some output has not been written, so far
         self._has_lost_output = False
         self._tail = b""
         self._source, self.inlet = _pipe_like(target)
         self._is_terminal = os.isatty(self._source)
         os.set_blocking(self._source, False)
-        self._unwritten = deque[bytes]()
+        self._unwritten = deque[tuple[int, bytes]]()  # each with the descriptor that it is for
         self._unwritten_bytes = 0
         self._is_at_end = False
         self._lock = threading.Lock()
@@ -58,14 +61,19 @@ class Copier:
                 self._await_input()
             if self._unwritten:
                 self._write()
-        os.close(self.target)
+        os.close(self._target)
 
     def _await_input(self) -> None:
         if self._is_at_end:
             time.sleep(_RETRY_SECONDS)
-        elif _is_ready(self._source, select.POLLIN, _RETRY_SECONDS if self._unwritten else None):
-            with self._lock:
+            return
+        seconds = _RETRY_SECONDS if self._unwritten or self._open_line else None
+        has_input = _is_ready(self._source, select.POLLIN, seconds)
+        with self._lock:
+            if has_input:
                 self._read()
+            else:
+                self._share(b"")
 
     def _read(self) -> None:
         try:
@@ -76,30 +84,43 @@ class Copier:
             data = b""
         self._is_at_end = not data
         self._tail = (self._tail + data)[-TAIL_BYTES:]
+        self._keep(self._target, data)
+        self._share(data)
+
+    def _share(self, data: bytes) -> None:
+        """With no data, the job has paused or ended, and the rest of its line goes out."""
+        if self._shared_file is None:
+            return
+        text = self._open_line + data
+        end = text.rfind(b"\n") + 1 if data and len(text) < TAIL_BYTES else len(text)
+        self._keep(self._shared_file, text[:end])
+        self._open_line = text[end:]
+
+    def _keep(self, target: int, data: bytes) -> None:
         if self._unwritten_bytes > _MAX_UNWRITTEN_BYTES:
             self._has_lost_output = True
         elif data:
-            self._unwritten.append(data)
+            self._unwritten.append((target, data))
             self._unwritten_bytes += len(data)
 
     def _write(self) -> None:
-        data = self._unwritten[0]
+        target, data = self._unwritten[0]
         try:
             if self._is_terminal:
-                _copy_size(self.target, self._source)
-            written = os.write(self.target, data)
+                _copy_size(target, self._source)
+            written = os.write(target, data)
         except BlockingIOError:
-            _is_ready(self.target, select.POLLOUT, None)
+            _is_ready(target, select.POLLOUT, None)
             return
         except OSError as error:
-            if error.errno == errno.ENOSPC or stat.S_ISREG(os.fstat(self.target).st_mode):
+            if error.errno == errno.ENOSPC or stat.S_ISREG(os.fstat(target).st_mode):
                 self.error = error.strerror
                 return
             written = len(data)  # A reader that has gone must not cost the job its life.
         with self._lock:
             self._unwritten_bytes -= written
-            self._unwritten[0] = data[written:]
-            if not self._unwritten[0]:
+            self._unwritten[0] = target, data[written:]
+            if not data[written:]:
                 self._unwritten.popleft()
             if not self._unwritten and not self._has_lost_output:
                 self.error = None

@@ -4,46 +4,50 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
-from ..gpus.backend import CONTAINER_PREFIXES
-from ..gpus.machine import GPU_VARIABLES
 from ..model.names import LABEL_VARIABLE
 
 ATTEMPT = "GPUSLOTS_ATTEMPT"
+JOB_ID = "GPUSLOTS_JOB_ID"
 JAX_PREALLOCATION = "XLA_PYTHON_CLIENT_PREALLOCATE"
 TENSORFLOW_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 TORCHRUN_GRACE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 # These are private.
-SUBMITTED_JOB = "_GPUSLOTS_JOB"  # its id
+END_FILE = "_GPUSLOTS_JOB"  # That path tells the queue, the id and the attempt of a submitted job.
 _GRACE = "_GPUSLOTS_GRACE"
 _REPLACED = "_GPUSLOTS_REPLACED"  # the user's own values of the variables that a lease sets
 
 _OURS = ("COUNT", "UUIDS", "SLOT", "LEASE", "MEM_MB", "MEM_FRACTION", "ATTEMPT")
 _OTHERS = (
-    *GPU_VARIABLES,
     "MASTER_PORT",
     "PET_MASTER_PORT",
     JAX_PREALLOCATION,
     TENSORFLOW_GROWTH,
     TORCHRUN_GRACE,
 )
-SET_BY_A_LEASE = [
-    prefix + name
-    for prefix in ("", *CONTAINER_PREFIXES)
-    for name in (*_OTHERS, *(f"GPUSLOTS_{name}" for name in _OURS))
-]
+
+
+@cache
+def set_by_a_lease() -> list[str]:
+    """Return the names of the variables. Few submits come from inside a lease, so few load the back ends."""
+    from ..gpus.backend import CONTAINER_PREFIXES
+    from ..gpus.machine import GPU_VARIABLES
+
+    names = [*GPU_VARIABLES, *_OTHERS, *(f"GPUSLOTS_{name}" for name in _OURS)]
+    return [prefix + name for prefix in ("", *CONTAINER_PREFIXES) for name in names]
 
 
 def submitted_job() -> int | None:
     """Return the id of the submitted job that this process belongs to, if any."""
-    text = os.environ.get(SUBMITTED_JOB, "")
+    text = os.environ.get(JOB_ID, "")
     return int(text) if text.isdecimal() else None
 
 
 def for_nested_commands(inherited: Mapping[str, str], grace: float | None) -> dict[str, str]:
     variables = {} if grace is None else {_GRACE: str(grace)}
-    replaced = {name: inherited[name] for name in SET_BY_A_LEASE if name in inherited}
+    replaced = {name: inherited[name] for name in set_by_a_lease() if name in inherited}
     if replaced and "GPUSLOTS_LEASE" not in inherited:
         variables[_REPLACED] = json.dumps(replaced)
     return variables
@@ -57,11 +61,11 @@ def inherited_grace(environ: Mapping[str, str]) -> float | None:
 
 
 def outside_the_lease(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables as they were before the outermost lease."""
-    dropped = {LABEL_VARIABLE, _GRACE, _REPLACED, SUBMITTED_JOB, ATTEMPT}
+    """Return the variables as they were before the outermost lease."""
+    dropped = {LABEL_VARIABLE, _GRACE, _REPLACED, END_FILE, JOB_ID, ATTEMPT}
     restored = {}
     if "GPUSLOTS_LEASE" in environ:
-        dropped.update(SET_BY_A_LEASE)
+        dropped.update(set_by_a_lease())
         with suppress(ValueError):
             restored = json.loads(environ.get(_REPLACED, "{}"))
     return {name: value for name, value in environ.items() if name not in dropped} | restored

@@ -13,12 +13,16 @@ from typing import NamedTuple
 from ..model.names import RUNNER_MODULE, SUPERVISOR
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_FORKED_WITHOUT_EXEC = 0x40  # This is the kernel's PF_FORKNOEXEC.
+SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "ksh93", "mksh", "ash", "csh", "tcsh", "fish")
 
 
 class Stat(NamedTuple):
     state: str  # such as "D" for a process that waits for a disk
     cpu_seconds: float  # with those of the children that it has waited for
     started: float  # in seconds since the boot
+    parent: int
+    is_fork: bool  # It still runs the program of the process that it was forked from.
 
 
 def read(path: str) -> bytes:
@@ -41,7 +45,9 @@ def stat_of(pid: int) -> Stat | None:
     if not fields:
         return None
     ticks = sum(map(int, fields[11:15]))
-    return Stat(fields[0].decode(), ticks / _TICKS_PER_SECOND, int(fields[19]) / _TICKS_PER_SECOND)
+    started = int(fields[19]) / _TICKS_PER_SECOND
+    is_fork = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+    return Stat(fields[0].decode(), ticks / _TICKS_PER_SECOND, started, int(fields[1]), is_fork)
 
 
 def words_of(pid: int) -> list[str]:
@@ -50,6 +56,12 @@ def words_of(pid: int) -> list[str]:
 
 def is_supervisor(pid: int) -> bool:
     return read(f"{pid}/comm") == f"{SUPERVISOR}\n".encode()
+
+
+def is_shell(pid: int) -> bool:
+    return any(
+        os.path.basename(path).lstrip("-") in SHELLS for path in (link(f"{pid}/exe"), words_of(pid)[0])
+    )
 
 
 def children(pid: int) -> list[int]:

@@ -11,6 +11,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from ..model.failure import Failure
+from .limits import Limits
 
 GRACE_SECONDS = 10.0  # A job has this long between TERM and KILL, unless its user says otherwise.
 TAIL_BYTES = 64 * 1024  # We keep this much of the end of each stream, to explain a failure.
@@ -49,9 +50,11 @@ class Launch(NamedTuple):
     deadline: float | None = None
     copied: Sequence[int] = ()  # the streams that pass through the supervisor
     log: int | None = None  # where those streams go instead
+    also_to: Mapping[int, int] = {}  # a file that gets a copy too, by the stream's number
     end_file: int | None = None
     lease: LeaseLocks | None = None
     umask: int | None = None
+    limits: Limits | None = None  # those of whoever submitted it
     blocked_signals: Sequence[int] = ()
     own_session: bool = False
     ignores_hangup: bool = False
@@ -63,7 +66,8 @@ class Launch(NamedTuple):
     def descriptors(self) -> list[int]:
         optional = (fd for fd in (self.log, self.end_file) if fd is not None)
         locks = self.lease.fds if self.lease else ()
-        return list(dict.fromkeys([self.directory, *self.streams.values(), *optional, *locks]))
+        files = [*self.streams.values(), *self.also_to.values()]
+        return list(dict.fromkeys([self.directory, *files, *optional, *locks]))
 
 
 class Started(NamedTuple):

@@ -72,6 +72,7 @@ class Supervisor:
         self._leftovers: Leftovers | None = None
         self._pids_on_gpus = GpuPids()
         self._is_dismissed = False
+        self._take_on_limits()
         self._fds = dict(zip(launch.descriptors, self._moved_up(fds), strict=True))
         self._end_file = None if launch.end_file is None else self._fds[launch.end_file]
         self._leases = [self._with_our_fds(launch.lease)] if launch.lease else []
@@ -100,9 +101,16 @@ class Supervisor:
 
     # Starting the command
 
+    def _take_on_limits(self) -> None:
+        """The command inherits them from us."""
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._launch.open_files)
+        if self._launch.limits:
+            self._launch.limits.take_on()
+
     def _moved_up(self, fds: list[int]) -> list[int]:
         """Put descriptors above those that the command expects, and those that it may close."""
-        floor = max(min(_FIRST_HIGH_FD, self._launch.open_files[0] - 100), *self._launch.streams, 9) + 1
+        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        floor = max(min(_FIRST_HIGH_FD, most - 100), *self._launch.streams, 9) + 1
         moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for fd in fds]
         for fd in fds:
             os.close(fd)
@@ -138,7 +146,7 @@ class Supervisor:
             os.setsid()
         os.chdir("/")
         unused = {self._fds[launch.directory], *streams.values(), *inlets.values()}
-        for fd in unused - {copier.target for copier in self._copiers}:
+        for fd in unused:
             os.close(fd)
         for copier in self._copiers:
             copier.thread.start()
@@ -148,7 +156,6 @@ class Supervisor:
         """The command inherits all of this from us."""
         launch = self._launch
         os.fchdir(self._fds[launch.directory])
-        resource.setrlimit(resource.RLIMIT_NOFILE, launch.open_files)
         if launch.umask is not None:
             os.umask(launch.umask)
         if launch.ignores_hangup:
@@ -161,9 +168,10 @@ class Supervisor:
         inlets = {}
         for number in filter(streams.__contains__, self._launch.copied):
             target = streams[number] if log is None else self._fds[log]
+            file = self._fds.get(self._launch.also_to.get(number, -1))
             info = os.fstat(target)
-            place = info.st_dev, info.st_ino
-            by_place[place] = by_place.get(place) or Copier(target)
+            place = info.st_dev, info.st_ino, file
+            by_place[place] = by_place.get(place) or Copier(os.dup(target), file)
             inlets[number] = by_place[place].inlet
         self._copiers = list(by_place.values())
         return inlets

@@ -1,11 +1,9 @@
 """The machine's own settings, from /etc/gpuslots.toml. docs/admin.md describes the file."""
 
-import difflib
 import os
 import re
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from ..model.errors import Refusal, about
@@ -39,7 +37,7 @@ def with_machine_settings(options: Options, warn: Callable[[str], None], strict:
     for error in errors[:1]:
         warn(f"{error} Until then no new run starts.")
     taken = {name: value for name, value in values.items() if name not in options.sources}
-    return replace(options, **taken, sources=options.sources | dict.fromkeys(taken, file), config=file)
+    return options.replaced(**taken, sources=options.sources | dict.fromkeys(taken, file), config=file)
 
 
 class Follower:
@@ -142,6 +140,8 @@ def _value(key: str, name: str, value: object) -> Any:
 
 
 def _hint(name: str) -> str:
+    import difflib  # It would slow the start of every command.
+
     keys = [known.replace("_", "-") for known in NAMES]
     close = difflib.get_close_matches(name.replace("_", "-"), keys, n=1, cutoff=0.5)
     if close and name not in SETTINGS:

@@ -11,6 +11,15 @@ from ..model.text import MIB, plain
 
 MAX_GPUS = 64
 MAX_JOBS_PER_GPU = 1000
+_SECONDS = {
+    "ms millisecond milliseconds": 0.001,
+    "s sec secs second seconds": 1,
+    "m min mins minute minutes": 60,
+    "h hour hours": 3600,
+    "d day days": 86400,
+    "w week weeks": 7 * 86400,
+    "y year years": 364 * 86400,
+}
 
 T = TypeVar("T")
 
@@ -28,24 +37,24 @@ def parse_count(text: str, most: int, least: int = 1) -> int:
 
 def parse_mib(text: str) -> int:
     """A bare number is in MB, like Snakemake's `mem`."""
-    import humanfriendly  # here, to keep it out of the start of most commands
-
     if re.fullmatch(r"[0-9]{1,15}", text):
         if 0 < int(text) < 200:
             raise Refusal(f"it has no unit, and would mean {text} MB. Write {text}GB or {text}MB.")
         text += "MB"
-    if not re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)? *([KMGT]i?B?|B)", text, re.IGNORECASE):
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([KMGT])(I?)B?|B)", text.upper())
+    if not found:
         raise Refusal("it is not a size. Write it like 8GB, 500MB or 7.5GiB.")
-    return math.ceil(humanfriendly.parse_size(re.sub("(?i)i$", "iB", text)) / MIB)
+    unit = (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
+    size: int = int(float(found[1]) * unit)
+    return math.ceil(size / MIB)
 
 
 def parse_seconds(text: str) -> float:
-    import humanfriendly
-
-    try:
-        return min(float(humanfriendly.parse_timespan(text)), 1e9)
-    except (humanfriendly.InvalidTimespan, OverflowError):
-        raise Refusal("it is not a duration. Write it like 30s, 10m or 1.5h.") from None
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)\s*([a-z]*)", text.strip().lower())
+    for names, seconds in _SECONDS.items():
+        if found and (found[2] or "s") in names.split():
+            return min(float(found[1]) * seconds, 1e9)
+    raise Refusal("it is not a duration. Write it like 30s, 10m or 1.5h.")
 
 
 def parse_limit(text: str) -> float | None:

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, NamedTuple
 
-from ..model.gpu import ANY_OUTSIDER
+from ..model.record import Record
 from ..model.terms import Terms
 from ..model.text import duration, size
 from . import parsing
@@ -18,7 +17,7 @@ _RUNS = ("snakemake", "run", "batch")  # The queue is one run for all submitted 
 _JOBS = (*_RUNS, "submit")
 _LOOKING = ("status", "doctor")
 _RERUNNING = ("snakemake", "batch", "submit")  # A `gpuslots run` cannot start its command again.
-_STEERING = ("queue", "cancel", "requeue", "prioritize", "limit", "jobs", "logs", "wait")
+_STEERING = ("queue", "cancel", "requeue", "prioritize", "limit", "jobs", "logs", "wait", "clean", "report")
 
 
 class InFile(Enum):
@@ -30,6 +29,7 @@ class InFile(Enum):
 
 
 class Setting(NamedTuple):
+    default: Any
     parse: Callable[[str], Any] = bool
     metavar: str | None = None  # None for a switch
     help: str = ""
@@ -42,11 +42,10 @@ class Setting(NamedTuple):
 
 
 def _setting(default: Any, *arguments: Any, **more: Any) -> Any:
-    return field(default=default, metadata={"setting": Setting(*arguments, **more)})
+    return Setting(default, *arguments, **more)
 
 
-@dataclass
-class Options:
+class Options(Record):
     """The settings in force."""
 
     terms: Terms = Terms.COMMAND
@@ -209,12 +208,20 @@ class Options:
         show=lambda reasons: ", ".join(f"{gpu}: {why}" for gpu, why in reasons.items()) or "none",
     )
     config: str | None = None  # the machine's file, once it has been looked for
-    sources: dict[str, str] = field(default_factory=dict)  # the flag, variable or file that set each
+    sources: dict[str, str]  # the flag, variable or file that set each
+
+    def __init__(self, **given: Any) -> None:
+        defaults = {name: setting.default for name, setting in SETTINGS.items()}
+        super().__init__(**{**defaults, "sources": {}, **given})
 
     @property
     def tolerated_mib(self) -> int:
         """Return how much outside processes may hold on a GPU that a job starts on."""
-        return ANY_OUTSIDER if self.ignore_busy else self.busy_mem
+        if not self.ignore_busy:
+            return self.busy_mem
+        from ..model.gpu import ANY_OUTSIDER  # That file would slow the start of every command.
+
+        return ANY_OUTSIDER
 
     def flag(self, name: str) -> str:
         return self.terms.flag(name)
@@ -226,7 +233,7 @@ class Options:
         return self.flag(name)
 
 
-SETTINGS: dict[str, Setting] = {own.name: own.metadata["setting"] for own in fields(Options) if own.metadata}
+SETTINGS = {name: own for name, own in vars(Options).items() if isinstance(own, Setting)}
 
 
 def flags_of(command: str) -> dict[str, Setting]:
@@ -235,7 +242,7 @@ def flags_of(command: str) -> dict[str, Setting]:
 
 def parse_options(given: Mapping[str, object], terms: Terms) -> Options:
     """`given` has the flags' texts, by the settings' names."""
-    options = Options(terms)
+    options = Options(terms=terms)
     for name, setting in SETTINGS.items():
         text = given.get(name)
         source = terms.flag(name)

@@ -3,13 +3,19 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from snakemake_executor_plugin_gpuslots.gpus.cuda import OLLAMA_VULKAN
+from snakemake_executor_plugin_gpuslots.gpus.machine import GPU_VARIABLES
+from snakemake_executor_plugin_gpuslots.model.arguments import GPU_VARIABLE
+
 from ..lab import PATIENCE, alive, until
-from ..users import ALICE, BOB
+from ..standin import StandIn
+from ..users import ALICE, BOB, as_user
 
 
 def states(lab):
@@ -34,7 +40,6 @@ def test_a_loop_becomes_a_sweep_in_order_and_wait_names_what_failed(lab):
     lab.release()
     waiter = lab.gpuslots("wait")
     assert "job 3, `" in waiter.refuses("failed with exit code 1", "4 of 5") and waiter.returncode == 1
-    lab.gpuslots("wait").succeeds()
     assert lab.gpuslots("wait", 3).wait() == 1 and lab.most_on_a_gpu() == 1
     assert lab.submitted()[2].items() >= {"exit_code": 1, "attempts": 1, "directory": str(lab.work)}.items()
     until(lambda: not lab.status()["runs"])
@@ -54,7 +59,8 @@ def test_a_job_has_what_it_was_submitted_with_and_nothing_of_the_runners(lab):
 
 
 def test_the_inherited_list_confines_that_job_alone(lab):
-    submit = lab.gpuslots("submit", lab.job_script, "a", "hold", env={"CUDA_VISIBLE_DEVICES": "1"})
+    confined = {"CUDA_VISIBLE_DEVICES": "1"}
+    submit = lab.gpuslots("submit", lab.job_script, "a", "hold", env=confined, stdout=subprocess.DEVNULL)
     assert "confines this job to GPU 1" in submit.succeeds()
     lab.started("a")
     lab.submit("b")
@@ -93,13 +99,29 @@ def test_bad_input_is_refused_at_once(lab, arguments, code, text):
     assert process.returncode == code and not (lab.root / "state").exists()
 
 
-def test_a_runner_that_sees_other_gpus_is_refused(lab):
+def test_a_loop_asks_the_driver_once_but_other_gpus_and_other_requests_are_refused_at_once(lab, library):
     lab.submit("a")
+    until(lambda: lab.submit("b") and "taken by" in (lab.submitted()[-1]["reason"] or ""))
+    lab.submit("c")
+    imports = lab.gpuslots("submit", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).succeeds()
+    assert "pynvml" not in imports
+    lab.gpuslots("submit", "--gpus", 3, "true").refuses("Ask for 2 or fewer")
+    other = StandIn(lab.root / "container", shutil.copytree(library, lab.root / "its driver"))
+    other.show(3)
+    lab.gpuslots("submit", "true", env=other.env).refuses("sees other GPUs")
+
+
+@pytest.mark.parametrize("command", ["submit --gpus 0 --time-limit 4h true", "jobs"])
+def test_the_commands_that_scripts_call_in_loops_import_nothing_slow(lab, command):
+    lab.submit("a", "--gpus", 0)
     lab.started()
-    until(lambda: lab.status()["runs"])
-    lab.gpus.show(3)
-    until(lambda: lab.gpuslots("submit", "true").wait())
-    lab.gpuslots("submit", "true").refuses("sees other GPUs")
+    imports = lab.gpuslots(*command.split(), env={"PYTHONPROFILEIMPORTTIME": "1"}).succeeds()
+    assert "sqlite3" in imports
+    assert not re.findall(r" (msgspec|dataclasses|pathlib|shutil|logging|psutil)$", imports, re.MULTILINE)
+
+
+def test_the_quick_pattern_finds_every_variable_that_confines_a_job():
+    assert all(re.search(GPU_VARIABLE, name) for name in set(GPU_VARIABLES) - {OLLAMA_VULKAN})
 
 
 def test_steering_and_a_directory_that_has_gone(lab):
@@ -210,8 +232,12 @@ def test_colleagues_see_a_label_and_no_argument(lab, by):
     assert "hunter2" in by(ALICE, "queue").succeeds()
     assert '"label": "job.sh"' in by(BOB, "status", "--json").succeeds()
     assert "no submitted jobs" in by(BOB, "jobs").succeeds()
-    search = subprocess.run(["grep", "-rs", "hunter2", lab.root / "state", lab.ledger], user=BOB, check=False)
-    assert search.returncode != 0
+
+    def files_with_the_token(uid):
+        grep = ["grep", "-rls", "hunter2", lab.root / "state", lab.ledger]
+        return subprocess.run(grep, stdout=subprocess.PIPE, **as_user(uid)).stdout
+
+    assert files_with_the_token(ALICE) and not files_with_the_token(BOB)
 
 
 def test_logs_of_a_workflows_job(lab):
