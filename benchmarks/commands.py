@@ -74,13 +74,13 @@ def idling(lab):
     for _ in range(4):
         lab.submit("holder")
     _fill_queue(lab, 10_000)
-    time.sleep(15)  # The runner samples young jobs more often.
+    time.sleep(30)  # The runner looks more often while its jobs are young.
     process = runner(lab)
     before = _cpu_seconds(process)
-    time.sleep(60)
+    time.sleep(180)
     spent = _cpu_seconds(process) - before
     print(
-        f"a runner with 10,000 waiting: {process.memory_info().rss / 1e6:.0f} MB, {spent / 60:.2%} of a core"
+        f"a runner with 10,000 waiting: {process.memory_info().rss / 1e6:.0f} MB, {spent / 180:.2%} of a core"
     )
 
 
@@ -90,13 +90,12 @@ def growth(lab):
     lab.submit("holder", cwd="/")
     process = runner(lab)
     for is_chain in (False, True):
-        costs = {jobs: [_costs(lab, process, jobs, is_chain) for _ in range(3)] for jobs in (1000, 10_000)}
-        for step in costs[1000][0]:
-            few, many = (median(own[step] for own in rounds) / jobs for jobs, rounds in costs.items())
-            what = f"{step}{' in a chain' * is_chain}"
+        few = _costs(lab, process, 1000, is_chain)
+        many = _costs(lab, process, 10_000, is_chain)
+        for step, spent in many.items():
+            what = f"{step} in a chain" if is_chain else step
             print(
-                f"{what}: {1000 * many:.2f} ms for each of 10,000, ratio to 1,000 {many / few:.2f}",
-                flush=True,
+                f"{what}: {spent / 10:.2f} ms for each of 10,000, {spent / few[step] / 10:.2f} times as much as of 1,000"
             )
 
 
@@ -116,7 +115,7 @@ def _costs(lab, process, jobs, is_chain):
 
 
 def _fill_queue(lab, jobs, is_chain=False):
-    """Add jobs like the last as `submit` does, without a process for each, and let the runner take them in."""
+    """Add jobs like the last as `submit` does, but in one process, and let the runner take them in."""
     store = _store(lab)
     number = store.last_id
     like = store.find(number)

@@ -1,12 +1,11 @@
 """The one way from the options of `run`, `submit` and `batch` to what their jobs ask for."""
 
 import os
-import re
 from argparse import Namespace
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..model.arguments import GPU_VARIABLE, SERVER_PROGRAM
+from ..model.arguments import may_name_gpu_variable, may_name_server
 from ..model.errors import Refusal
 from ..model.text import plain
 from ..plain_jobs.submission import Asked
@@ -102,7 +101,8 @@ def count_of(flag: str, text: str | None, default: int, least: int = 1, most: in
 
 def _refuse_escapes(command: list[str], assignments: Mapping[str, str]) -> None:
     """Few commands need a closer look, for which we would have to import the back ends."""
-    if not re.search(f"{GPU_VARIABLE}|{SERVER_PROGRAM}", " ".join([*command, *assignments])):
+    text = " ".join([*command, *assignments])
+    if not may_name_gpu_variable(text) and not may_name_server(text):
         return
     from ..gpus.machine import CHOOSING_VARIABLES
     from ..processes.escapes import check_command

@@ -1,13 +1,13 @@
 """`gpuslots submit`: queue a command, and return."""
 
 import os
-import re
 import time
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ..model.arguments import GPU_VARIABLE, digest
+from ..model.arguments import may_name_gpu_variable
+from ..model.digests import digest
 from ..model.errors import Refusal
 from ..model.messages import SILENT, Messages
 from ..model.text import plain
@@ -51,7 +51,7 @@ def submission_of(command: list[str], asked: Asked, queue: UserQueue, options: O
         program=program_file(command[0], {**os.environ, **asked.assignments}) or command[0],
         directory=os.getcwd(),
         umask=umask,
-        visible={name: value for name, value in variables if re.search(GPU_VARIABLE, name)},
+        visible={name: value for name, value in variables if may_name_gpu_variable(name)},
         fallback_gpus=options.fallback_gpus,
         parent=parent,
         parent_attempt=parent_attempt,

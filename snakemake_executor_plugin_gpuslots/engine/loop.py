@@ -34,6 +34,7 @@ from .steering import Steering
 PATIENCE_FOR_A_GPU = 60  # seconds, if one hangs when a run starts: it would be left out for the whole run
 
 _BULLETIN_SECONDS = 0.2
+_DOZING_SECONDS = 2  # A run that may doze still does its chores this often, or its ticket would go stale.
 _START_SECONDS = 1  # for which the forecast gives way to a job that is about to start
 _SIGNAL_SECONDS = 2  # Ctrl-C reaches the jobs too, so one may die of it this long before we hear of it.
 _DIED_OF_TERMINAL = (128 + signal.SIGINT, 128 + signal.SIGHUP)
@@ -68,7 +69,9 @@ class Loop:
         self._ignores_hangup = False  # Our jobs do, since we send them INT when the terminal closes.
         self._first_hangup = threading.Lock()
         self._has_sent_int = False  # to our process group, and so to ourselves
-        self._next_chores = 0.0
+        self._last_chores = 0.0
+        self._last_news = 0.0
+        self._stamps: object = None
         self._next_bulletin = 0.0
 
     def start(
@@ -77,13 +80,18 @@ class Loop:
         directories: Sequence[str],
         kind: Kind = Kind.WORKFLOW,
         own_chore: Callable[[], None] = lambda: None,
+        own_stamp: Callable[[], object] | None = None,
     ) -> None:
-        """In those `directories`, steering means this run. The engine's thread often does `own_chore`."""
+        """In those `directories`, steering means this run. The engine's thread often does `own_chore`.
+
+        A run that has an `own_stamp` dozes while nothing happens, and neither that nor the ledger changes.
+        """
         self.bulletin.run.name = name[:MAX_LABEL]
         self.bulletin.run.kind = kind
         self.bulletin.run.directories = list(filter(None, map(directory_key, directories)))
         self.steering.directories = list(map(os.path.realpath, directories))
         self._own_chore = own_chore
+        self._own_stamp = own_stamp
         self.inbox.post(self._learn_history)
         self._thread.start()
 
@@ -180,11 +188,14 @@ class Loop:
     # The rest runs in the engine's thread.
 
     def _serve(self) -> None:
+        pause = 0.0
         while not self._is_closed:
-            for event in self.inbox.take(self._broker.pause):
+            for event in self.inbox.take(max(self._broker.pause, pause / 10)):
                 self.guarded(event)
-            if not self._is_closed and time.monotonic() >= self._next_chores:
-                self._next_chores = time.monotonic() + POLL_SECONDS / 2
+                self._last_news = time.monotonic()
+            pause = self._pause_between_chores()
+            if not self._is_closed and time.monotonic() >= self._last_chores + pause:
+                self._last_chores = time.monotonic()
                 engine = self.engine
                 for chore in (
                     self._own_chore,
@@ -194,6 +205,15 @@ class Loop:
                     self._publish,
                 ):
                     self.guarded(chore)
+
+    def _pause_between_chores(self) -> float:
+        if not self._own_stamp:
+            return POLL_SECONDS / 2
+        stamps = self._own_stamp(), self._broker.ledger.directory.stamp()
+        if stamps != self._stamps:
+            self._stamps = stamps
+            self._last_news = time.monotonic()
+        return max(POLL_SECONDS / 2, min((time.monotonic() - self._last_news) / 10, _DOZING_SECONDS))
 
     def _fail(self, error: BaseException) -> None:
         if self.has_failed:

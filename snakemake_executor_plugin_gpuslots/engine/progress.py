@@ -40,7 +40,7 @@ class Progress:
         self._last_boost = _FIRST_BOOST
         # Both go over all the jobs that are left. Only the first helps them to end sooner.
         self._for_ordering = Allowance(part=0.02)
-        self._for_time_left = Allowance(part=0.002)
+        self._for_time_left = Allowance(part=0.001)
 
     def lay_out(self, followers: Mapping[Job, Sequence[Job]]) -> None:
         if not self.forecast.jobs:

@@ -1,22 +1,22 @@
 """What a command's words tell of it."""
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-_SCRIPT = re.compile(r"[\w.-]{1,60}\.(py|sh|R|jl|ipynb)", re.ASCII)
-_RUNS_A_SCRIPT = re.compile(
+from .digests import digest
+
+# These are compiled on first use, since `gpuslots submit` needs none of them.
+_SCRIPT = r"(?a)[\w.-]{1,60}\.(py|sh|R|jl|ipynb)"
+_RUNS_A_SCRIPT = (
     r"python[0-9.]*|pypy3?|(ba|da|z)?sh|Rscript|julia|torchrun|accelerate|deepspeed|papermill"
     r"|uv|poetry|pixi|conda|mamba|env|nohup|nice|time|timeout|mpirun|gpuslots"
 )
-_OPTION = re.compile(r"(?:--?|[+~]*(?=[\w./-]+=))([A-Za-z_][\w./-]*)(=.*)?", re.DOTALL)
-_SMALL_NUMBER = re.compile(r"-?[0-9]{1,4}(\.[0-9]{1,6})?(e-?[0-9])?")
+_OPTION = r"(?s)(?:--?|[+~]*(?=[\w./-]+=))([A-Za-z_][\w./-]*)(=.*)?"
+_SMALL_NUMBER = r"-?[0-9]{1,4}(\.[0-9]{1,6})?(e-?[0-9])?"
 _ASSIGNMENT = r"""(?<![\w./-])([A-Z_][A-Z0-9_]*)=((?:"[^"]*"|'[^']*'|[^\s;&|)])*)"""
-# These find, at little cost, all that gpus/ and processes/escapes.py would take a closer look at.
-GPU_VARIABLE = "_VISIBLE_DEVICES|_DEVICE_ORD"
-SERVER_PROGRAM = r"\b(screen|tmux|docker|podman|nerdctl|systemd-run|sbatch|[qb]sub|pueue|tsp|at)\b"
+_SERVERS = "screen tmux docker podman nerdctl systemd sbatch qsub bsub pueue tsp at"
 _FEW_OPTIONS = 4  # with more, we leave out those that are the same for every job
 _MOST_OPTIONS = 12
 
@@ -24,13 +24,13 @@ _MOST_OPTIONS = 12
 def script_of(words: Sequence[str]) -> str:
     """The script that an interpreter runs, or else the program. Colleagues may see it."""
     program = _last_part(words[0])
-    if not _RUNS_A_SCRIPT.fullmatch(program):
+    if not re.fullmatch(_RUNS_A_SCRIPT, program):
         return program
     for before, word in pairwise(words):
         if before == "-c":
             break
         is_module = before == "-m" and re.fullmatch(r"[\w.]{1,60}", word)
-        if is_module or ("=" not in word and _SCRIPT.fullmatch(_last_part(word))):
+        if is_module or ("=" not in word and re.fullmatch(_SCRIPT, _last_part(word))):
             return _last_part(word)
     return program
 
@@ -40,8 +40,9 @@ def options_of(words: Iterable[str], script: str) -> dict[str, str]:
     options: dict[str, str] = {}
     others = []
     awaits_value = None
+    as_option = re.compile(_OPTION).fullmatch
     for word in words:
-        if option := _OPTION.fullmatch(word):
+        if option := as_option(word):
             options[option[1]] = abbreviated(option[2][1:]) if option[2] else "true"
             awaits_value = None if option[2] else option[1]
         elif awaits_value:
@@ -72,12 +73,22 @@ def among(options: Mapping[str, str], names: Mapping[str, object]) -> dict[str, 
 
 def harmless(options: Mapping[str, str]) -> dict[str, str]:
     """What colleagues may see: small numbers. Anything else may be a secret."""
-    return {name: value for name, value in options.items() if _SMALL_NUMBER.fullmatch(value)}
+    return {name: value for name, value in options.items() if re.fullmatch(_SMALL_NUMBER, value)}
+
+
+def may_name_gpu_variable(text: str) -> bool:
+    """Tell, without the back ends, whether it may name a variable that confines a job to some GPUs."""
+    return "_VISIBLE_DEVICES" in text or "_DEVICE_ORD" in text
+
+
+def may_name_server(text: str) -> bool:
+    """Tell, without parsing it, whether it may name a program that hands work to a server."""
+    return any(name in text and re.search(rf"\b{name}\b", text) for name in _SERVERS.split())
 
 
 def assignment(name: str, value: str) -> str:
     """Write a variable as we may print it. Its value may be a secret, unless it is a short number."""
-    return f"{name}={value if _SMALL_NUMBER.fullmatch(value) else '...'}"
+    return f"{name}={value if re.fullmatch(_SMALL_NUMBER, value) else '...'}"
 
 
 def without_secrets(word: str) -> str:
@@ -85,10 +96,6 @@ def without_secrets(word: str) -> str:
     if whole := re.fullmatch(r"([A-Z_][A-Z0-9_]*)=(.*)", word, re.DOTALL):
         return assignment(whole[1], whole[2])
     return re.sub(_ASSIGNMENT, lambda found: assignment(found[1], found[2]), word)
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:10]
 
 
 def abbreviated(value: str) -> str:

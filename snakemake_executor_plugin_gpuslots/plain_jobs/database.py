@@ -2,11 +2,10 @@
 
 import os
 import re
-import signal
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ..model.errors import Refusal
@@ -56,6 +55,13 @@ class Database:
             return os.path.samestat(self._file, os.stat(self._path))
         return False
 
+    def stamp(self) -> int:
+        """Return a number that changes when the file does. It costs much less than a query."""
+        try:
+            return os.stat(self._path).st_mtime_ns
+        except OSError:
+            return 0
+
     def work_on_a_copy(self) -> None:
         """From now on, changes are made in memory only."""
         with self._explaining():
@@ -65,20 +71,14 @@ class Database:
 
     def execute(self, query: str, *values: object) -> list[Any]:
         deadline = time.monotonic() + _BUSY_SECONDS
-        resumed: list[int] = []
-        try:
+        with self._explaining(), ExitStack() as afterwards:
             while True:
-                with self._explaining():
-                    try:
-                        return self._connection.execute(query, values).fetchall()
-                    except sqlite3.OperationalError as error:
-                        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                            raise
-                # A command that is paused while it has the lock, as by Ctrl-Z, goes on until it has let go.
-                resumed += self._paused_holders()
-                procfs.send(resumed, signal.SIGCONT)
-        finally:
-            procfs.send(resumed, signal.SIGSTOP)
+                try:
+                    return self._connection.execute(query, values).fetchall()
+                except sqlite3.OperationalError as error:
+                    if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                        raise
+                self._resume_paused_holders(afterwards)
 
     def value(self, query: str, *values: object) -> Any:
         rows = self.execute(query, *values)
@@ -98,9 +98,14 @@ class Database:
             with suppress(sqlite3.Error):
                 self._connection.rollback()
 
-    def _paused_holders(self) -> list[int]:
+    def _resume_paused_holders(self, afterwards: ExitStack) -> None:
+        """A command that is paused while it has the lock, as by Ctrl-Z, goes on until it has let go."""
+        import signal  # It would slow every command's start.
+
         holders = re.findall(rb" (\d+) \w+:\w+:%d " % self._file.st_ino, procfs.read("locks"))
-        return [pid for pid in map(int, holders) if (stat := procfs.stat_of(pid)) and stat.state == "T"]
+        paused = [pid for pid in map(int, holders) if (stat := procfs.stat_of(pid)) and stat.state == "T"]
+        procfs.send(paused, signal.SIGCONT)
+        afterwards.callback(procfs.send, paused, signal.SIGSTOP)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 The store's table `files` has what each file held when the jobs that name it were submitted.
 """
 
-import hashlib
 import os
 import re
 import time
@@ -11,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import pairwise
 
+from ..model.digests import digest
 from ..model.text import plain
 from ..processes import callers, procfs
 from .store import Store
@@ -18,14 +18,14 @@ from .submission import Submission
 
 SECONDS = 5  # No hand mends a file and submits again so fast, and a job has read its files by then.
 _MAX_BYTES = 2**20  # A larger file is data.
-_NAMES_AN_OUTPUT = r"-*(o|(out|save|log|result)[\w-]*)"
+_OUTPUTS = ("o ", "out", "save", "log", "result")  # An option that begins so names what the job writes.
 
 
 def named_files(asked: Submission) -> dict[str, bytes]:
     """Return the small text files that a job names, with what they hold now."""
     text = " ".join([*asked.command[1:], *asked.assignments.values()])
     parts = ["", *re.split(r"""[\s=,;:@'"<>|&()]+""", text)]
-    outputs = {part for before, part in pairwise(parts) if re.fullmatch(_NAMES_AN_OUTPUT, before)}
+    outputs = {part for before, part in pairwise(parts) if _names_an_output(before)}
     names = {asked.program, asked.stdin or "", *asked.command[1:], *parts} - outputs
     files = {}
     for path in map(os.path.abspath, filter(os.path.isfile, names)):
@@ -43,7 +43,7 @@ def find_spoilt(store: Store, files: Mapping[str, bytes]) -> list[tuple[int, str
         last = store.database.execute(
             "SELECT size, digest FROM files WHERE path = ? ORDER BY job DESC LIMIT 1", key
         )
-        if all(_digest(data[:size]) == digest for size, digest in last):  # At most it was added to.
+        if all(digest(data[:size]) == then for size, then in last):  # At most it was added to.
             continue
         # The jobs that a `wait` has reported are over, and may have written the file themselves.
         earlier = store.database.execute(
@@ -59,7 +59,7 @@ def find_spoilt(store: Store, files: Mapping[str, bytes]) -> list[tuple[int, str
 
 def record(store: Store, number: int, files: Mapping[str, bytes]) -> None:
     for path, data in files.items():
-        values = os.fsencode(path), number, len(data), _digest(data), callers.run_of_script()
+        values = os.fsencode(path), number, len(data), digest(data), callers.run_of_script()
         store.database.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?)", *values)
 
 
@@ -70,8 +70,8 @@ def reason(path: str) -> str:
     )
 
 
-def _digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[:16]
+def _names_an_output(word: str) -> bool:
+    return "." not in word and f"{word.lstrip('-')} ".startswith(_OUTPUTS)
 
 
 def _is_being_written(path: str) -> bool:

@@ -1,11 +1,11 @@
 """From a submitted job's row to what the engine needs of it, and from its end back to its row."""
 
-import hashlib
 import os
 import time
 from contextlib import suppress
 
-from ..model.arguments import among, digest, script_of
+from ..model.arguments import among, script_of
+from ..model.digests import digest
 from ..model.job import Job, Outcome, Spec, State
 from ..model.messages import Messages
 from ..model.request import Request
@@ -27,9 +27,8 @@ _MAX_ERROR = 300  # We keep this many characters of a failed job's last line.
 def job_of(row: Submitted) -> Job:
     """Jobs are estimated by their directory and program, and by their options as wildcards."""
     asked = row.submission
-    where = hashlib.sha256(os.fsencode(asked.directory)).hexdigest()[:6]
     return Job(
-        f"{script_of(asked.command)}#{where}",
+        f"{script_of(asked.command)}#{digest(os.fsencode(asked.directory), 6)}",
         _wildcards(asked),
         spec_of(asked, None),  # It gets its request once we have looked at the GPUs.
         handle=row,

@@ -39,7 +39,7 @@ class Runner:
     def serve(self) -> None:
         """The main thread waits here until nothing waits or runs, or the store has been moved away."""
         loop = self._queue.loop
-        loop.start("queue", [], Kind.QUEUE, self._tick)
+        loop.start("queue", [], Kind.QUEUE, self._tick, self._queue.store.database.stamp)
         self._is_over.wait()
         if not loop.engine.attempts:
             loop.close(unstarted=lambda attempt: False)

@@ -3,13 +3,13 @@
 Any command may add a job. Only the holder of the runner's lock changes or removes one.
 """
 
-import hashlib
 import json
 import os
 import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ..model.digests import digest
 from ..model.state import State
 from ..model.text import plain
 from ..processes.limits import Limits
@@ -42,7 +42,7 @@ ADDED_IN_VERSION_2 = (
     "CREATE TABLE inputs (job INTEGER PRIMARY KEY, data BLOB NOT NULL)",
     "CREATE TABLE checks (digest TEXT PRIMARY KEY, time REAL NOT NULL)",
     """CREATE TABLE files (
-        path BLOB, job INTEGER, size INTEGER, digest BLOB, script TEXT, PRIMARY KEY (path, job)
+        path BLOB, job INTEGER, size INTEGER, digest TEXT, script TEXT, PRIMARY KEY (path, job)
     ) WITHOUT ROWID""",
     """CREATE TABLE waits (
         job INTEGER, caller TEXT, is_its_own INTEGER, answer INTEGER, revision INTEGER,
@@ -60,14 +60,14 @@ def folder_for(lock_dir: str) -> str:
     state_home = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(state_home):
         state_home = os.path.expanduser("~/.local/state")
-    ledger = hashlib.sha256(os.fsencode(os.path.realpath(lock_dir))).hexdigest()[:12]
+    ledger = digest(os.fsencode(os.path.realpath(lock_dir)), 12)
     name = f"{os.uname().nodename.replace('/', '_')}-{os.geteuid()}-{ledger}"
     return os.path.normpath(f"{state_home}/gpuslots/{name}")
 
 
 def run_id(folder: str) -> str:
     """All runners of a queue have this id in the ledger, so that each counts the leases of the last."""
-    return hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:24]
+    return digest(os.fsencode(os.path.realpath(folder)), 24)
 
 
 class Store:
@@ -165,17 +165,17 @@ class Store:
     def add(self, submission: Submission, variables: Mapping[str, str], data: bytes | None = None) -> int:
         """Store a job that has our limits, and has `data` for its stdin. Return its id."""
         environment = json.dumps(variables), json.dumps(Limits.ours())
-        digest = hashlib.sha256("".join(environment).encode()).hexdigest()
+        key = digest("".join(environment), 32)
         fields = {
             name: own for name, own in vars(submission).items() if own != getattr(Submission, name, ...)
         }
         execute = self.database.execute
         with self.database.transaction():
-            execute("INSERT OR IGNORE INTO environments VALUES (?, ?, ?)", digest, *environment)
+            execute("INSERT OR IGNORE INTO environments VALUES (?, ?, ?)", key, *environment)
             execute(
                 "INSERT INTO jobs (revision, state, submission, environment, submitted, parent) "
                 "VALUES (?, ?, ?, ?, ?, ?)",
-                *(self._next_revision(), State.WAITING, json.dumps(fields), digest, time.time()),
+                *(self._next_revision(), State.WAITING, json.dumps(fields), key, time.time()),
                 submission.parent,
             )
             number = int(self.database.value("SELECT last_insert_rowid()"))

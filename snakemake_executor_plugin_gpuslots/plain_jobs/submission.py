@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..model.arguments import assignment, digest, options_of, script_of, without_secrets
+from ..model.arguments import assignment, options_of, script_of, without_secrets
+from ..model.digests import digest
 from ..model.record import Record
 from ..model.state import State
 from ..model.text import plain

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ..gpus.machine import CHOOSING_VARIABLES
-from ..model.arguments import SERVER_PROGRAM
+from ..model.arguments import may_name_server
 from ..model.errors import Refusal
 
 _DOUBLE_QUOTED = r'"(?:\\.|\$\([^()]*\)|[^"\\])*+"'
@@ -77,7 +77,7 @@ def check_choice_of_gpu(code: str, what: str) -> None:
 
 def check_handover(code: str, what: str) -> None:
     """Refuse shell code that leaves its work to another program's server, where we cannot follow it."""
-    if re.search(SERVER_PROGRAM, code) and (handover := _find("|".join(_HANDOVERS), code)):
+    if may_name_server(code) and (handover := _find("|".join(_HANDOVERS), code)):
         raise Refusal(
             f"{what} hands its work to a server through {handover.string.split()[0]}, so it would count as "
             "done at once and lose its GPU. Run the program in the foreground instead. To log out "

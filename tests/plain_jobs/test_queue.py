@@ -11,7 +11,7 @@ import pytest
 
 from snakemake_executor_plugin_gpuslots.gpus.cuda import OLLAMA_VULKAN
 from snakemake_executor_plugin_gpuslots.gpus.machine import GPU_VARIABLES
-from snakemake_executor_plugin_gpuslots.model.arguments import GPU_VARIABLE
+from snakemake_executor_plugin_gpuslots.model.arguments import may_name_gpu_variable
 
 from ..lab import PATIENCE, alive, until
 from ..standin import StandIn
@@ -117,11 +117,13 @@ def test_the_commands_that_scripts_call_in_loops_import_nothing_slow(lab, comman
     lab.started()
     imports = lab.gpuslots(*command.split(), env={"PYTHONPROFILEIMPORTTIME": "1"}).succeeds()
     assert "sqlite3" in imports
-    assert not re.findall(r" (msgspec|dataclasses|pathlib|shutil|logging|psutil)$", imports, re.MULTILINE)
+    assert not re.findall(
+        r" (msgspec|dataclasses|pathlib|shutil|logging|psutil|hashlib)$", imports, re.MULTILINE
+    )
 
 
-def test_the_quick_pattern_finds_every_variable_that_confines_a_job():
-    assert all(re.search(GPU_VARIABLE, name) for name in set(GPU_VARIABLES) - {OLLAMA_VULKAN})
+def test_the_quick_test_finds_every_variable_that_confines_a_job():
+    assert all(map(may_name_gpu_variable, set(GPU_VARIABLES) - {OLLAMA_VULKAN}))
 
 
 def test_steering_and_a_directory_that_has_gone(lab):
