@@ -94,9 +94,8 @@ def growth(lab):
         many = _costs(lab, process, 10_000, is_chain)
         for step, spent in many.items():
             what = f"{step} in a chain" if is_chain else step
-            print(
-                f"{what}: {spent / 10:.2f} ms for each of 10,000, {spent / few[step] / 10:.2f} times as much as of 1,000"
-            )
+            ratio = spent / few[step] / 10
+            print(f"{what}: {spent / 10:.2f} ms for each of 10,000, {ratio:.2f} times as much as of 1,000")
 
 
 def _costs(lab, process, jobs, is_chain):

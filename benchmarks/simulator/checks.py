@@ -107,12 +107,10 @@ def no_waste(world):
     keeps = [keep for ticket in world.tickets.values() for keep in ticket.reservations]
     busy = {str(gpu) for gpu, start, end in world.outsiders if start <= world.now < end}
     for run in world.places:
-        own = [lane.back_off for lane in run.queue.lanes.values() if lane.back_off.reservation]
-        for back_off in own:
-            keep, limit = (
-                back_off.reservation,
-                2 * (KEEP_FOR + 3 * LONGEST) if back_off.next_try_seconds else KEEP_FOR,
-            )
+        own = [lane for lane in run.queue.lanes.values() if lane.reservation]
+        for lane in own:
+            keep = lane.reservation
+            limit = 2 * (KEEP_FOR + 3 * LONGEST) if lane.back_off.next_try_seconds else KEEP_FOR
             assert keep.label and world.now <= max(keep.since, keep.start) + limit + 0.01, (
                 "it keeps for too long"
             )
@@ -131,7 +129,7 @@ def no_waste(world):
 
 
 def longest_wait(world, job):
-    """The manual's bound."""
+    """Return the bound that docs/internals.md gives."""
     run = next(run for run in world.runs if job in run.work)
     kinds = sum(len({other.rule for other in own.work}) for own in world.runs if own.user == run.user)
     tries = 2 + math.ceil(math.log2(LONGEST / KEEP_FOR))

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from .failure import Failure
 from .gpu import Gpu
-from .lease import Lease
+from .lease import LEAST_RAM_MIB, Lease
 from .request import Request
 from .state import State as State
 from .stored import Bytes, Real, Whole
@@ -46,6 +46,11 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     asked: dict[str, str] = {}  # a rule's resources that speak of GPUs, as it wrote them
     undeclared: bool | None = None  # whether it showed that its rule uses one GPU, though it declares none
     job_id: Whole | None = None  # of a submitted job
+    peak_ram_mib: Whole | None = None
+    booked_ram_mib: Whole | None = None
+    declared_ram_mib: Whole | None = None
+    threads: Whole | None = None  # of a rule
+    other_resources: dict[str, str] = {}  # those that the rule sets itself, as Python
 
     def add_note(self, text: str) -> None:
         if text not in (self.note or ""):
@@ -93,6 +98,7 @@ class RunStart(Struct, frozen=True, rename={"gpus": "cards", "max_gpus": "max_ca
     host: str | None = None  # on which `pid` means something
     terms: Terms = Terms.RULE
     rules: tuple[str, ...] = ()  # all of its Snakefile's that run something
+    ram_mib: Whole | None = None  # that its jobs could book together
     end_files: str | None = None  # the folder in which its jobs leave word of their ends
 
 
@@ -112,8 +118,12 @@ class Spec:
     timeout: float | None = None  # seconds of waiting, if it has its own
     grace: float | None = None  # seconds from TERM to KILL, if its user has said
     preemptible: bool = False
+    ram_mib: int | None = None  # as declared
+    total_ram_mib: float | None = None  # its own `ram` setting, if it has one
+    threads: int | None = None  # For a command, None means its GPU's share of the cores.
     retries: int = 0  # for a plain command. Snakemake counts a rule's.
     asked: tuple[tuple[str, str], ...] = ()  # as in `Outcome`
+    other_resources: tuple[tuple[str, str], ...] = ()
     output_key: str | None = None  # a digest of the files that it writes
     command: str = ""  # enough of it to tell what kind of container it starts
     input_bytes: int | None = None  # known once it is ready
@@ -149,9 +159,15 @@ class Setbacks(NamedTuple):
     must_run_alone: bool = False  # since a share that `auto` guessed was too small
     was_squeezed: bool = False  # by a neighbour that took more than its share
     was_moved: bool = False  # off a broken GPU
+    least_ram_mib: int = 0  # It books this much, since the kernel has killed it for RAM.
     stops_for_straying: int = 0
     gpu_variables: GpuVariables = ()  # those that it had when it chose other GPUs
     runs_as_declared: bool = False  # What its rule's other jobs use does not suit it.
+
+    def with_more_ram(self, killed: Outcome) -> "Setbacks":
+        """The job was still growing when the kernel killed it, so it books twice as much."""
+        mib = max(killed.booked_ram_mib or 0, killed.peak_ram_mib or 0, LEAST_RAM_MIB)
+        return self._replace(least_ram_mib=2 * mib)
 
 
 _ASKS_NOTHING = Spec()
@@ -178,6 +194,7 @@ class Job:
     starts: int = 0
     retries_spent: int = 0
     boost: int = 0  # the priority that `gpuslots prioritize` gave it
+    ram_mib: int = 0  # what it books when it starts
     setbacks: Setbacks = _NO_SETBACKS
 
     def __post_init__(self) -> None:
@@ -200,6 +217,9 @@ class Job:
         outcome.job_id = self.id
         outcome.time_limit = self.spec.time_limit
         outcome.asked = dict(self.spec.asked)
+        outcome.other_resources = dict(self.spec.other_resources)
+        outcome.declared_ram_mib = self.spec.ram_mib
+        outcome.threads = self.spec.threads
         if grant:
             outcome.gpus = [gpu.label for gpu in grant.gpus]
             outcome.booked_mib = grant.share_mib

@@ -12,6 +12,7 @@ from .stored import Real, Whole
 
 MAX_LABEL = 200
 HANG_SECONDS = 600  # A job that has been quiet for this long may hang.
+LEAST_RAM_MIB = 244  # This is 256 MB. A job that takes less, and declares nothing, books no RAM.
 MOST_GRACE = 300  # seconds, for a job that gives way
 
 
@@ -42,6 +43,11 @@ class Lease(Struct, rename={"parts": "cards"}):
     asked: Real = 0  # since when jobs of its kind had been waiting for a turn
     is_undeclared: bool = False  # Its rule declares no GPU.
     is_grown: bool = False  # It covers a GPU that a running job has taken by itself.
+    ram_mib: Whole = 0  # the RAM that it books
+    declared_ram_mib: Whole | None = None  # This bounds the runs inside its job.
+    is_oversize: bool = False  # Its job has declared more RAM than there is.
+    ram_pool: str | None = None  # It books from the RAM of the enclosing lease that has this id.
+    ram_bound: str | None = None  # This is the name of its run's `RamBound`.
     job_id: Whole | None = None  # of a submitted job
     preemptible: bool = False
     group: str | None = None  # the same for a run's leases whose jobs a pipe joins, which stop together
@@ -55,6 +61,7 @@ class Lease(Struct, rename={"parts": "cards"}):
     sampled: Real | None = None  # when its owner last looked at what it does
     idle_since: dict[str, Real] = {}  # by UUID, for the GPUs on which it does nothing
     idle_gpu_seconds: Real = 0
+    used_ram_mib: Whole | None = None
     quiet_since: Real | None = None  # Since then its GPUs have been idle and it has printed nothing.
     stopping: Real | None = None  # its job has been told to stop, and is killed by then
     # These are not stored.
@@ -69,6 +76,12 @@ class Lease(Struct, rename={"parts": "cards"}):
         unsaved = len(self.idle_since) * max(0, now - (self.sampled or now))
         return (self.idle_gpu_seconds + unsaved) / (len(self.parts) or 1)
 
+    @property
+    def counted_ram_mib(self) -> int:
+        """A job that takes more RAM than it has booked counts with what it takes."""
+        used = self.used_ram_mib or 0
+        return max(self.ram_mib, used if self.ram_mib or used >= LEAST_RAM_MIB else 0)
+
     def may_hang(self, now: float) -> bool:
         return self.quiet_since is not None and now - self.quiet_since >= HANG_SECONDS
 
@@ -76,40 +89,56 @@ class Lease(Struct, rename={"parts": "cards"}):
         return next(part for part in self.parts if part.uuid == uuid)
 
 
-class Reservation(Struct, frozen=True, omit_defaults=True):
-    """GPUs that are left idle as they drain, so that small jobs cannot pass a large one for ever."""
+class Booking(Struct, frozen=True, omit_defaults=True):
+    """The RAM that a job asks for, or that the jobs ask for which must start together."""
 
-    label: str  # of the job that they are reserved for
-    gpus: tuple[str, ...]  # none while it reserves only cores
+    mib: Whole
+    total_mib: Whole | None  # By their settings, all jobs may book this much together. None is no limit.
+    is_oversize: bool = False  # They have declared more than there is, so `mib` is only an estimate.
+
+
+class RamBound(Struct, frozen=True):
+    """The limit of a cgroup or a Slurm allocation. All the jobs inside it share it."""
+
+    mib: Whole
+    name: str
+
+
+class Reservation(Struct, frozen=True, omit_defaults=True):
+    """GPUs or RAM that are left idle as they drain, so that small jobs cannot pass a large one for ever."""
+
+    label: str  # This names the job that they are reserved for.
+    gpus: tuple[str, ...]  # There are none while the job reserves only cores or RAM.
     since: Real
-    start: Real  # the job cannot start sooner, as far as anyone knows
-    until: Real  # when it gives up, unless it has started
-    lead: Real  # how long before `start` the GPUs close to jobs of unknown length
-    is_open_ended: bool = False  # it waits for a job whose end is unknown
-    victims: tuple[str, ...] = ()  # the leases that must give way
+    start: Real  # The job cannot start sooner, as far as anyone knows.
+    until: Real  # The job gives up at this time, unless it has started.
+    lead: Real = 0  # The GPUs close to jobs of unknown length this many seconds before `start`.
+    is_open_ended: bool = False  # Whether it waits for a job whose end is unknown.
+    victims: tuple[str, ...] = ()  # The leases with these ids must give way.
+    ram: Booking | None = None
 
     @property
     def closes(self) -> float:
-        """Jobs that end before this may use the GPUs."""
+        """A job that ends before this time may use the GPUs."""
         return max(self.start, self.until) if self.is_open_ended else self.start
 
     def admits(self, seconds: float | None, now: float) -> bool:
-        """Whether a job of this length may use the GPUs in the meantime."""
+        """Tell whether a job of this length may use the GPUs in the meantime."""
         if seconds is None:
             return now + self.lead < self.start
         return now + seconds < self.closes
 
 
 class Want(Struct, frozen=True, omit_defaults=True):
-    """Waiting jobs that have all they need but GPUs."""
+    """Waiting jobs of one kind that have all they need but GPUs or RAM."""
 
-    requests: tuple[Request, ...]  # one for each of the jobs that must start together
-    count: Whole = 1  # how many times over
-    seconds: Real | None = None  # an estimate
-    reservable: tuple[Request, ...] | None = None  # the same, without the GPUs that it has given up on
+    requests: tuple[Request, ...]  # There is one for each of the jobs that must start together.
+    count: Whole = 1  # The run could start this many such jobs.
+    seconds: Real | None = None  # How long the first of them should take, if that is known.
+    reservable: tuple[Request, ...] | None = None  # The requests without the GPUs that it has given up on.
     reservation: Reservation | None = None
-    early: Real | None = None  # since when it goes before the ordinary order
-    overdue: bool = False  # and that by age, which counts for one job of each user
+    precedence: Real | None = None  # Since when the first of them has been overdue or had a reservation.
+    ram: Booking | None = None
 
 
 class Waiting(Struct, frozen=True):
@@ -127,15 +156,17 @@ class Ticket(Struct):
 
     run: str
     pid: Whole
-    since: Real = 0  # when it joined the queue, or was last served
+    since: Real = 0  # When the run joined the queue, or was last served.
     waiting: tuple[Waiting, ...] = ()
     max_gpus: Whole | None = None
     parents: tuple[str, ...] = ()
-    served: Real = 0  # when its user was last served
-    wants: tuple[Want, ...] = ()  # in order
-    looked: Real = 0  # when it last read the ledger
-    user_max_gpus: Whole | None = None  # for all of its user's runs together
-    line_reason: str | None = None  # for a command behind others in a line: why the first of them waits
+    served: Real = 0  # When its user was last served.
+    wants: tuple[Want, ...] = ()  # They are in the order in which the run would start them.
+    looked: Real = 0  # When the run last read the ledger.
+    user_max_gpus: Whole | None = None  # All of its user's runs together may hold this many GPUs.
+    line_reason: str | None = None  # If this command is behind others in a line, why the first of them waits.
+    ram_pool: str | None = None  # This is as in its leases.
+    ram_bound: RamBound | None = None
     # These are not stored.
     id: str = ""
     uid: int = -1

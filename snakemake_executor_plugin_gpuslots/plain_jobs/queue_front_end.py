@@ -13,6 +13,7 @@ from ..model.failure import Failure
 from ..model.job import Job, Outcome, State
 from ..model.text import plain
 from ..planning.queue import Needs, Rank
+from ..planning.reasons import NO_CORES
 from ..processes.end_file import EndFile
 from ..report.words import what_happened
 from . import rewrites
@@ -27,6 +28,7 @@ from .store import Store, run_id
 from .submission import NO_RUNNER, Submitted
 
 MOST_WITHOUT_GPUS = 16  # So many jobs with --gpus 0 run at once, and as many again that those have submitted.
+_TOO_MANY = f"at most {MOST_WITHOUT_GPUS} jobs with --gpus 0 run at once"
 _MOST_JOBS = 512  # The limit on open files must allow for so many jobs at once.
 _TIDY_SECONDS = 3600
 
@@ -39,6 +41,7 @@ class QueueFrontEnd(CommandFrontEnd):
 
     def __init__(self, store: Store, broker: Broker, starts_jobs: bool = True) -> None:
         broker.me.run = run_id(store.folder)
+        broker.ram.detach()
         self.history = QueueHistory(store.folder, broker.messages)
         super().__init__(broker, self.history, _MOST_JOBS)
         self.store = store
@@ -95,11 +98,10 @@ class QueueFrontEnd(CommandFrontEnd):
         """Say why the jobs of each kind wait."""
         reasons = {}
         for kind, jobs in self._kinds.items():
-            job = next((job for job in jobs if job.state is State.WAITING), None)
-            if job and job.spec.request:
-                reasons[kind] = self.engine.why_waiting(job)
-            elif job:
-                reasons[kind] = f"at most {MOST_WITHOUT_GPUS} jobs with --gpus 0 run at once"
+            if job := next((job for job in jobs if job.state is State.WAITING), None):
+                why = self.engine.why_waiting(job)
+                is_at_most = not job.spec.request and why == NO_CORES.text
+                reasons[kind] = _TOO_MANY if is_at_most else why
         return reasons
 
     # For steering

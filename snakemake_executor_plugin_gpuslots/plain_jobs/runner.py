@@ -71,6 +71,8 @@ def main(folder: str, lock: int) -> None:
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    with suppress(OSError):  # Nor must its `taskset` decide how many threads they get.
+        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
     _load_all_that_we_need()
     messages = Messages(_print)
     options = with_machine_settings(parse_options({}, Terms.COMMAND), messages.warn, strict=False)

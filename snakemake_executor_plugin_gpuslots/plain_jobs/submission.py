@@ -10,6 +10,7 @@ from ..model.digests import digest
 from ..model.record import Record
 from ..model.state import State
 from ..model.text import plain
+from ..settings.parsing import parse_ram
 
 if TYPE_CHECKING:  # `gpuslots submit` and `gpuslots jobs` do without these, which are slow to import.
     from ..model.job import Spec
@@ -31,6 +32,9 @@ class Asked(Record):
     grace: float | None = None
     preemptible: bool = False
     on_fail: str | None = None
+    ram_mib: int | None = None  # It comes from --mem.
+    total_ram: str | None = None  # It comes from --ram.
+    threads: int | None = None
     retries: int = 0
     label: str | None = None
 
@@ -53,6 +57,9 @@ class Asked(Record):
             timeout=self.timeout,
             grace=self.grace,
             preemptible=self.preemptible,
+            ram_mib=self.ram_mib,
+            total_ram_mib=parse_ram(self.total_ram) if self.total_ram else None,
+            threads=self.threads,
             retries=self.retries,
             in_order=True,
             **more,
@@ -102,7 +109,7 @@ class Submission(Asked):
     @property
     def kind(self) -> str:
         """Jobs of one kind wait for the same reason."""
-        return digest(ascii((self.request, self.visible, self.timeout)))
+        return digest(ascii((self.request, self.visible, self.timeout, self.ram_mib, self.total_ram)))
 
     def is_below(self, directory: str | None) -> bool:
         """Tell whether it was submitted in this directory or below. None stands for any directory."""

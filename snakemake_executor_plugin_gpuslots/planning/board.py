@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..model.lease import Lease, Reservation, Ticket
+from ..model.lease import Booking, Lease, Reservation, Ticket
 from ..model.request import Request
 from .backoff import probable_end
 from .occupancy import GpuState, States
 from .placement import Limit, place
+from .ram import Ram, lease_of
 
-Requests = tuple[Request, ...]  # one for each of the jobs that must start together
-Awaited = dict[str, list[Lease]]  # some GPUs, each with the leases that must end first
+Requests = tuple[Request, ...]  # There is one for each of the jobs that must start together.
+Awaited = dict[str, list[Lease]]  # Each of these GPUs has the leases that must end first.
 
 
 class Reserved(NamedTuple):
@@ -21,22 +22,42 @@ class Reserved(NamedTuple):
 
 
 class Board:
-    """A scratch copy of the GPUs' states, on which a round plays our rivals' moves and our own."""
+    """A scratch copy of the GPUs and the RAM, on which a round plays our rivals' moves and our own."""
 
-    def __init__(self, gpus: States, me: Ticket, now: float) -> None:
+    def __init__(self, gpus: States, ram: Ram, me: Ticket, now: float) -> None:
         self.gpus = dict(gpus)
+        self.ram = ram
         self.me = me
         self.now = now
         self.reserved: dict[str, Reserved] = {}
+        self.reserved_ram: dict[Reservation, Lease] = {}  # Each has a lease that stands for its booking.
 
     def open_to(self, run: Ticket, seconds: float | None) -> States:
-        """The GPUs on which a job of this length may start now."""
+        """Return the GPUs on which the run may start a job of this length now, if it fits."""
         return {uuid: state for uuid, state in self.gpus.items() if self._is_open(state, run, seconds)}
 
-    def find(self, requests: Requests, run: Ticket, seconds: float | None = None) -> list[Lease] | None:
-        return place(requests, self.open_to(run, seconds), run, self.limits(run))
+    def ram_open_to(self, seconds: float | None) -> Ram:
+        """Return the RAM as a job of this length finds it, with the reservations that keep it out."""
+        closed = (lease for own, lease in self.reserved_ram.items() if not own.admits(seconds, self.now))
+        return self.ram.plus(*closed)
+
+    def has_ram(self, booking: Booking | None, run: Ticket, seconds: float | None) -> bool:
+        return not booking or run.ram_pool != self.me.ram_pool or self.ram_open_to(seconds).fits(booking, run)
+
+    def find(
+        self, requests: Requests, run: Ticket, seconds: float | None = None, ram: Booking | None = None
+    ) -> list[Lease] | None:
+        """Return a lease for each of the requests, or None unless they and the RAM all fit now."""
+        if not self.has_ram(ram, run, seconds):
+            return None
+        return place(requests, self.open_to(run, seconds), run, self.limits(run)) if requests else []
+
+    def book(self, booking: Booking | None, run: Ticket) -> None:
+        if booking and run.ram_pool == self.me.ram_pool:
+            self.ram = self.ram.plus(replace(lease_of(booking, run), since=self.now))
 
     def take(self, leases: Sequence[Lease], opens: float = 0) -> None:
+        """Put new leases on their GPUs. No further job of ours starts there before `opens`."""
         for lease in leases:
             lease.since = self.now
             for part in lease.parts:
@@ -45,23 +66,29 @@ class Board:
                 self.gpus |= {uuid: self.gpus[uuid].plus(lease) for uuid in state.gpu.siblings}
 
     def reserve(self, reservation: Reservation, run: Ticket) -> None:
-        """An older reservation stands."""
+        """Reserve for the run the reservation's RAM, and those of its GPUs that are not reserved yet."""
         uuids = self.gpus.keys() & reservation.gpus
         self.reserved = dict.fromkeys(uuids, Reserved(reservation, run)) | self.reserved
+        if reservation.ram and run.ram_pool == self.me.ram_pool:
+            self.reserved_ram[reservation] = replace(
+                lease_of(reservation.ram, run, reservation.label), stuck=True
+            )
 
     def unreserve(self, reservation: Reservation) -> None:
+        self.reserved_ram.pop(reservation, None)
         self.reserved = {
             uuid: own for uuid, own in self.reserved.items() if own.reservation is not reservation
         }
 
     def without(self, leases: Container[str]) -> "Board":
-        """As it will be once these have ended."""
+        """Return the board as it will be once the leases with these ids have ended."""
         gpus = {
             uuid: state.only(lease for lease in state.leases if lease.id not in leases)
             for uuid, state in self.gpus.items()
         }
-        board = Board(gpus, self.me, self.now)
+        board = Board(gpus, self.ram.without(leases), self.me, self.now)
         board.reserved = self.reserved
+        board.reserved_ram = self.reserved_ram
         return board
 
     def soonest(
@@ -70,12 +97,13 @@ class Board:
         run: Ticket,
         lasting: Container[Hashable] = (),
         preferred: Container[str] = (),
-        above_all: Container[str] = (),
     ) -> Awaited:
-        """The GPUs that should be free first, if any will do while the `lasting` leases go on.
+        """Choose the GPUs that should have room first, supposing that the `lasting` leases never end.
 
-        After those that are free come the `preferred`: a job that kept changing its mind would never start.
+        Free GPUs come first, and then the `preferred`: a job that kept changing its mind would never start.
         """
+        if not requests:
+            return {}
         wanted = {uuid for request in requests for uuid in request.gpus}
         awaited = {
             uuid: self._in_the_way(state, requests, run, lasting)
@@ -83,15 +111,15 @@ class Board:
             if uuid in wanted and self._may_reserve(state, run)
         }
 
-        def readiness(uuid: str) -> tuple[bool, bool, bool, float]:
+        def readiness(uuid: str) -> tuple[bool, bool, float]:
             ends = max((probable_end(lease, self.now) for lease in awaited[uuid]), default=0)
-            return uuid not in above_all, bool(awaited[uuid]), uuid not in preferred, ends
+            return bool(awaited[uuid]), uuid not in preferred, ends
 
         def by_readiness(request: Request) -> Request:
             uuids = sorted((uuid for uuid in request.gpus if uuid in awaited), key=readiness)
             return replace(request, gpus=tuple(uuids))
 
-        drained = {uuid: _drained(self.gpus[uuid], requests, lasting) for uuid in awaited}
+        drained = {uuid: _drained(self.gpus[uuid], lasting) for uuid in awaited}
         leases = place(list(map(by_readiness, requests)), drained, run, self.limits(run), in_order=True)
         return {part.uuid: awaited[part.uuid] for lease in leases or () for part in lease.parts}
 
@@ -99,11 +127,11 @@ class Board:
         return any(uuid in self.gpus and self.gpus[uuid].has_room for uuid in uuids)
 
     def attainable(self, requests: Requests, lasting: Container[Hashable]) -> Requests | None:
-        """Our requests as rivals should see them: without the GPUs that no job's end would give us."""
+        """Return our requests with only the GPUs that jobs' ends would give us, or None if too few would."""
 
         def could_have(uuid: str, request: Request) -> bool:
             state = self.gpus[uuid]
-            return state.obstacle is None and _drained(state, requests, lasting).fits(request, self.me.run)
+            return state.obstacle is None and _drained(state, lasting).fits(request, self.me.run)
 
         def narrowed(request: Request) -> Request:
             uuids = tuple(uuid for uuid in request.gpus if could_have(uuid, request))
@@ -115,6 +143,7 @@ class Board:
         return wanted
 
     def limits(self, run: Ticket) -> list[Limit]:
+        """Return the caps on the run and on its user, each with the GPUs that count against it."""
         limits = []
         if run.max_gpus is not None:
             held = self._held(lambda holder: holder.run == run.run)
@@ -125,7 +154,7 @@ class Board:
         return limits
 
     def exceeded(self, requests: Requests) -> Limit | None:
-        """A limit of ours that these would break even if we held nothing else."""
+        """Return a limit of ours that these requests would break even if we held nothing else."""
         count = sum(request.count for request in requests)
         for limit in self.limits(self.me):
             if limit.most >= count:
@@ -153,8 +182,8 @@ class Board:
     def _in_the_way(
         self, state: GpuState, requests: Requests, run: Ticket, lasting: Container[Hashable]
     ) -> list[Lease]:
-        """The fewest leases that must end, if they end in the order that we expect."""
-        staying = _drained(state, requests, lasting).leases
+        """Return the fewest leases that must end on this GPU, if they end in the order that we expect."""
+        staying = _drained(state, lasting).leases
         ending = [lease for lease in state.leases if not any(lease is other for other in staying)]
         if len(requests) == 1 and (requests[0].share < 1 or state.gpu.siblings):
             ending.sort(key=lambda lease: probable_end(lease, self.now))
@@ -164,13 +193,6 @@ class Board:
         return ending
 
 
-def _drained(state: GpuState, requests: Requests, lasting: Container[Hashable]) -> GpuState:
-    """The GPU once all the leases that are worth waiting for have ended."""
-    wants_one_gpu = len(requests) == 1 and requests[0].count == 1
-    staying = []
-    for lease, part in zip(state.leases, state.parts, strict=True):
-        # To wait for the one GPU that a job holds whole leaves nothing idle, however long that job lasts.
-        costs_nothing = wants_one_gpu and part.share == 1
-        if lease.stuck or (lease.id in lasting and not costs_nothing):
-            staying.append(lease)
-    return state.only(staying)
+def _drained(state: GpuState, lasting: Container[Hashable]) -> GpuState:
+    """Return the GPU as it will be once all the leases that are worth waiting for have ended."""
+    return state.only(lease for lease in state.leases if lease.stuck or lease.id in lasting)

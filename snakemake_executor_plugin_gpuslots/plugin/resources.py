@@ -1,4 +1,4 @@
-"""From a job's resources, in any of their spellings, to what it asks of the GPUs."""
+"""From a job's resources, in any of their spellings, to what it asks of the GPUs and the RAM."""
 
 import math
 import re
@@ -11,13 +11,16 @@ from ..model.text import plain
 from ..settings.parsing import MAX_JOBS_PER_GPU, parse_count, parse_grace, parse_limit, parse_mib
 from . import dialects
 
-_COUNTS = ("gpu", "gpus", "GPU", "nvidia_gpu", "request_gpus", "_gpus", "gres", *dialects.OPTIONS)
+NUMBERS = ("gpu", "gpus", "GPU", "nvidia_gpu", "request_gpus", "_gpus")
+_COUNTS = (*NUMBERS, "gres", *dialects.OPTIONS)
 _MEMORY = {"gpu_mem": "", "gpu_mem_mb": "MB", "gpu_mem_mib": "MiB"}
 _MODELS = ("gpu_model", "gpu_manufacturer")
 _STOPPING = ("gpu_time_limit", "gpu_grace", "gpu_preemptible")
 _YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 SHARING = (*_MEMORY, "jobs_per_gpu")
 NAMES = frozenset([*_COUNTS, *SHARING, *_MODELS, *dialects.WISHES, "gpu_devices", *_STOPPING])
+
+RAM = {"mem_mb": "MB", "mem_mib": "MiB", "mem": ""}
 
 NO_GPU = Request(0)  # the rule itself asks for none, so its jobs must see none
 
@@ -45,8 +48,10 @@ def request_of(
         return NO_GPU
     memory, declared = _memory(given, overridden)
     share = _share(amount, given.get("jobs_per_gpu"))
-    says_how_to_use_one = any(given.get(name) for name in deliberate & {"jobs_per_gpu", "gpu_devices"})
-    if not (amount or memory or says_how_to_use_one):
+    implying = {"jobs_per_gpu", "gpu_devices"}
+    if deliberate.isdisjoint(NUMBERS):  # A callable for the number may have given None, or nothing so far.
+        implying |= {*_MODELS, "gpu_preemptible"}
+    if not (amount or memory or any(map(given.get, deliberate & implying))):
         return None
     return Request(
         count=math.ceil(amount) or 1,
@@ -57,6 +62,22 @@ def request_of(
         devices=given.get("gpu_devices") or None,
         least_gpu_mib=dialects.least_size(given),
     )
+
+
+def ram_of(resources: Mapping[str, object], own: Collection[str], overridden: Collection[str]) -> int | None:
+    """Return the MiB that a job declares. Snakemake's default resources are no declaration."""
+    name = next((name for names in (overridden, own) for name in RAM if name in names), None)
+    if not name or not (text := _text(resources.get(name) or "")):
+        return None
+    with about(f"{name}='{plain(text)}'"):
+        is_number = re.fullmatch(r"[0-9.]+", text)
+        return parse_mib(text + (RAM[name] or "MB") if is_number else text) or None
+
+
+def as_python(resources: Mapping[str, object], own: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    """Return those of a rule's own resources that the report's line to paste must keep."""
+    advised = {*_COUNTS, *SHARING}
+    return tuple((name, repr(resources[name])) for name in own if name in resources and name not in advised)
 
 
 def time_limit_of(resources: Mapping[str, object], default: float | None) -> float | None:

@@ -36,7 +36,7 @@ def read(path: str) -> bytes:
 
 def number_in(path: str, field: str) -> int | None:
     """Read one line of a file such as `status` or `vmstat`."""
-    _, found, rest = read(path).partition(f"\n{field}".encode())
+    _, found, rest = (b"\n" + read(path)).partition(f"\n{field}".encode())
     return int(rest.split(None, 1)[0]) if found else None
 
 
@@ -67,6 +67,11 @@ def is_shell(pid: int) -> bool:
 def children(pid: int) -> list[int]:
     """A queue's runner is left out, since it outlives whoever happened to start it."""
     return [child for child in _all_children(pid) if RUNNER_MODULE not in words_of(child)[1:5]]
+
+
+def ancestors(pid: int) -> list[int]:
+    parent = number_in(f"{pid}/status", "PPid:")
+    return [parent, *ancestors(parent)] if parent else []
 
 
 def with_descendants(pids: Iterable[int]) -> list[int]:
