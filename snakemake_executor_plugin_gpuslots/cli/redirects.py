@@ -49,10 +49,19 @@ def refuse_substitutions(command: Sequence[str]) -> None:
         )
 
 
-def refuse_tee() -> None:
-    """A whole script may be piped into `tee`, and then its shell has the pipe too."""
+def inode_if_of_this_line(stream: int) -> int | None:
+    """Return the inode of a stream's file, unless the whole script writes to that."""
     shell = callers.starter()
-    if not stat.S_ISFIFO(os.fstat(1).st_mode) or _is_shared(1, shell) or not procfs.is_shell(shell):
+    is_of_script = _is_shared(stream, shell) and not _has_set_aside(shell, stat.S_IWUSR)
+    return None if is_of_script else os.fstat(stream).st_ino
+
+
+def refuse_pipe_into_file() -> None:
+    """The file would get the job's id in place of its output. A whole script may be piped anywhere."""
+    if not stat.S_ISFIFO(os.fstat(1).st_mode):
+        return
+    shell = callers.starter()
+    if _is_shared(1, shell) or not procfs.is_shell(shell):
         return
     # The shell may have yet to start the other commands of the pipeline.
     deadline = time.monotonic() + _SETTLE_SECONDS
@@ -61,12 +70,15 @@ def refuse_tee() -> None:
     readers = {procfs.link(f"{pid}/fd/0"): pid for pid in _beside_us(shell)}
     pipe = procfs.link("self/fd/1")
     while reader := readers.pop(pipe, None):
-        if os.path.basename(procfs.words_of(reader)[0]) == "tee":
-            raise Refusal(
-                "`tee` would get only the job's id, since the job runs later. Write `> FILE` or `--log FILE` "
-                "in its place. To keep the pipe, write `gpuslots run` instead."
-            )
         pipe = procfs.link(f"{reader}/fd/1")
+        program = os.path.basename(procfs.words_of(reader)[0])
+        has_own_file = os.path.isfile(pipe) and pipe != procfs.link(f"{shell}/fd/1")
+        if program == "tee" or (has_own_file and not _keeps_the_id(reader, program)):
+            _make_heard(shell)
+            raise Refusal(
+                f"`{plain(program)}` would get only the job's id, since the job runs later. To keep the "
+                "pipe, write `gpuslots run` instead. Or put `> FILE` or `--log FILE` in its place."
+            )
 
 
 def take_input(may_change: bool) -> str | bytes | None:
@@ -79,7 +91,7 @@ def take_input(may_change: bool) -> str | bytes | None:
         return None
     shell = callers.starter()
     is_shared = _is_shared(0, shell)
-    if is_shared and not _has_redirected_stdin(shell):
+    if is_shared and not _has_set_aside(shell, stat.S_IRUSR):
         return None
     if stat.S_ISREG(info.st_mode):
         if os.lseek(0, 0, os.SEEK_CUR):  # A loop is reading it.
@@ -100,11 +112,27 @@ def _is_shared(stream: int, shell: int) -> bool:
     return False
 
 
-def _has_redirected_stdin(shell: int) -> bool:
-    """dash redirects its own stdin for a command, and bash for a function. They set the old one aside."""
+def _make_heard(shell: int) -> None:
+    """`2> /dev/null` was meant for the job. It must not hide our refusal, whose exit code the pipe hides."""
+    with suppress(OSError):
+        if procfs.link("self/fd/2") == os.devnull:
+            os.dup2(os.open(f"/proc/{shell}/fd/2", os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), 2)
+
+
+def _keeps_the_id(reader: int, program: str) -> bool:
+    """`| tail -1 > FILE` is a way to keep an id, while `>> FILE` collects results."""
+    flags = int(str(procfs.number_in(f"{reader}/fdinfo/1", "flags:") or 0), 8)
+    return program == "tail" and not flags & os.O_APPEND
+
+
+def _has_set_aside(shell: int, access: int) -> bool:
+    """Tell whether a shell has put away an input or an output of its own, to redirect that for a while.
+
+    dash does so for any command, and bash for a function or a loop.
+    """
     with suppress(OSError):
         links = (link for link in callers.set_aside(shell) if not callers.is_script(shell, link))
-        return procfs.is_shell(shell) and any(os.lstat(link).st_mode & stat.S_IRUSR for link in links)
+        return procfs.is_shell(shell) and any(os.lstat(link).st_mode & access for link in links)
     return False
 
 

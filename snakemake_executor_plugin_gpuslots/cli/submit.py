@@ -100,8 +100,10 @@ def _with_streams(submission: Submission, log: str | None) -> tuple[Submission, 
     """Give the job what this line's redirects mean. Also return its stdin, if we have copied that."""
     redirects.refuse_substitutions(submission.command)
     if log is None:
-        redirects.refuse_tee()
-        submission = submission.replaced(stdout=redirects.output_file(1), stderr=redirects.output_file(2))
+        redirects.refuse_pipe_into_file()
+        stdout = redirects.output_file(1)
+        inode = redirects.inode_if_of_this_line(1) if stdout else None
+        submission = submission.replaced(stdout=stdout, stdout_inode=inode, stderr=redirects.output_file(2))
     else:
         submission = submission.replaced(log=os.path.abspath(os.path.expanduser(log)))
     taken = redirects.take_input(may_change=bool(submission.after))

@@ -22,7 +22,7 @@ from .front_end import Command, CommandFrontEnd
 from .queue_history import QueueHistory
 from .queue_steering import QueueSteering
 from .requests import RETRY_SECONDS, Requests
-from .rows import NO_END, command_of, end_of, job_of, run_hook, spec_of
+from .rows import NO_END, command_of, end_of, job_of, run_hook, spec_of, why_not_to_start
 from .selection import jobs_of_scripts
 from .store import Store, run_id
 from .submission import NO_RUNNER, Submitted
@@ -317,6 +317,8 @@ class QueueFrontEnd(CommandFrontEnd):
     def _record_start(self, attempt: Attempt) -> Command | None:
         """A start is written down before it is made, so that no later runner can make it again."""
         job = attempt.job
+        if why := why_not_to_start(job.handle):
+            raise Refusal(why)
         row: Submitted = job.handle._replace(attempts=job.handle.attempts + 1)
         end_file = EndFile(self.store.end_file(row.id, row.attempts))
         start = {"state": State.RUNNING, "attempts": row.attempts, "started": time.time()}

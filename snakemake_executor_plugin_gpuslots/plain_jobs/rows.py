@@ -15,6 +15,7 @@ from ..processes.environment import for_containers_too, merged
 from ..processes.hook import tell_of_failure
 from ..processes.nesting import ATTEMPT, END_FILE, JOB_ID
 from ..report.words import what_happened
+from . import rewrites
 from .database import StoreError
 from .front_end import Command
 from .store import Store
@@ -65,6 +66,22 @@ def command_of(row: Submitted, store: Store, end_file: EndFile) -> Command:
         options,
         stdin=asked.stdin or store.input(row),
         outputs={number: path for number, path in ((1, asked.stdout), (2, asked.stderr)) if path},
+    )
+
+
+def why_not_to_start(row: Submitted) -> str | None:
+    """Name what a script has done to a job's files, as if that job had run at once."""
+    asked = row.submission
+    if row.rewritten:
+        return rewrites.reason(row.rewritten)
+    if not asked.stdout or not asked.stdout_inode or row.attempts:
+        return None
+    with suppress(OSError):
+        if os.stat(asked.stdout).st_ino == asked.stdout_inode:
+            return None
+    return (
+        f"{plain(asked.stdout)}, which was to get its output, was moved or deleted before it started. "
+        "Use `gpuslots run` for a line whose output the script needs at once"
     )
 
 

@@ -79,6 +79,7 @@ class Submission(Asked):
     stdin: str | None = None
     stdout: str | None = None
     stderr: str | None = None
+    stdout_inode: int | None = None  # By this we notice that the script has moved the file meanwhile.
     fallback_gpus: tuple[int, int] | None = None
     parent: int | None = None  # That job has submitted this one.
     parent_attempt: int | None = None

@@ -1,12 +1,15 @@
 """The history file."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from snakemake_executor_plugin_gpuslots.history import file as history
 from snakemake_executor_plugin_gpuslots.history.file import Entry, History
 from snakemake_executor_plugin_gpuslots.model.job import Outcome
 
+from ..lab import require
 from ..made_up import QUIET
+from ..users import ALICE
 
 # As format 1 wrote them. They must keep opening.
 FORMAT_1 = """\
@@ -61,6 +64,24 @@ def test_a_history_that_cannot_be_written_costs_one_warning(lab):
     lab.write(".snakemake/gpuslots", "a file in the folder's place")
     lab.rules(train=(3, "gpu=1", ""))
     assert lab.snakemake().succeeds().count("warning") == 1
+
+
+def test_only_its_user_can_read_it_also_one_that_was_there_before(tmp_path):
+    for name in ("history.jsonl", "history.older.jsonl"):
+        (tmp_path / name).write_text(FORMAT_1)
+        (tmp_path / name).chmod(0o644)
+    History(tmp_path, QUIET).runs(now=999)
+    History(tmp_path / "new", QUIET).append(line(1))
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.rglob("*.jsonl")] == [0o600] * 3
+
+
+def test_colleagues_who_share_a_directory_each_have_a_history(tmp_path):
+    require(os.geteuid() == 0, "root")
+    theirs = tmp_path / "history.jsonl"
+    theirs.write_text(FORMAT_1)
+    os.chown(theirs, ALICE, ALICE)
+    History(tmp_path, QUIET).append(line(1))
+    assert theirs.read_text() == FORMAT_1 and line(1) in History(tmp_path, QUIET).read()
 
 
 def test_a_wildcard_that_is_not_utf8_comes_back_whole(tmp_path):

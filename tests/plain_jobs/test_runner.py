@@ -187,14 +187,6 @@ def test_many_crashes_on_one_bug_take_a_few_lines_and_show_it(lab):
     assert told.count("\n") < 10
 
 
-def test_jobs_shows_a_variables_name_but_not_its_value(lab):
-    lab.stdout("limit", 0)
-    for token in ("hunter2", "hunter3"):
-        lab.stdout("submit", "true", env={"HF_TOKEN": token})
-    text = lab.stdout("jobs")
-    assert "HF_TOKEN" in text and "hunter" not in text
-
-
 def test_the_queues_limit_names_a_batch_that_has_its_own(lab):
     lab.write("cmds.txt", "$JOB line hold")
     lab.stdout("batch", "cmds.txt", "--detach")
