@@ -1,4 +1,4 @@
-"""Running commands in the foreground: their terminal, their signals and their exit code."""
+"""Runs commands in the foreground, and sees to their terminal, their signals and their exit code."""
 
 import os
 import select
@@ -13,13 +13,13 @@ from ..processes.causes import shell_code
 from ..processes.supervised import Supervised
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_PATIENCE_SECONDS = 5  # for a command to answer SIGINT or SIGHUP in its own way
+_PATIENCE_SECONDS = 5  # A command has this long to answer INT or HUP in its own way.
 _POLL_MILLISECONDS = 50
-_FROM_TERMINAL = 0x80  # SI_KERNEL
+_FROM_TERMINAL = 0x80  # This is SI_KERNEL, which marks a signal that a key has caused.
 
 
 class Children:
-    """They stay in our process group, so that the terminal, Ctrl-C and Ctrl-Z reach them by themselves.
+    """Our commands stay in our process group, so the terminal, Ctrl-C and Ctrl-Z reach them by themselves.
 
     Every other thread must block those signals before the first command starts, or it would take them.
     """
@@ -30,7 +30,7 @@ class Children:
         self.running: list[Supervised] = []
         self._signals = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-        self.exit_code = 0  # of the first command that failed
+        self.exit_code = 0  # It is that of the first command that failed.
         self._ctrl_c = False
         self._interactive = False
 
@@ -53,7 +53,7 @@ class Children:
         return child
 
     def wait(self) -> tuple[int, Supervised | None]:
-        """The first failure's exit code and command, or 0 and None. Only success may leave a process."""
+        """Return the first failure's exit code and command, or 0 and None. A failure ends the others."""
         while self.running:
             ended = self._poll()
             self._pass_on_signals()
@@ -82,9 +82,9 @@ class Children:
         return [child for child in self.running if child.fileno() in ready]
 
     def _pass_on_signals(self) -> None:
-        # Never with a timeout: if a stop outlasts it, CPython returns uninitialised memory as a signal.
+        # We give no timeout. If a stop outlasted it, CPython would return uninitialised memory as a signal.
         heard = list(iter(lambda: signal.sigtimedwait(self._signals, 0), None))
-        # After the signals, so that we know of a prompt that opened just before its Ctrl-C.
+        # We look after the signals, so that we know of a prompt that opened just before its Ctrl-C.
         self._interactive = self._interactive or _reads_keys()
         for info in heard:
             self._pass_on(info)
@@ -100,7 +100,7 @@ class Children:
         keyed = info.si_code == _FROM_TERMINAL and number in (signal.SIGINT, signal.SIGQUIT)
         self._ctrl_c = keyed and number == signal.SIGINT
         stops_a_cell = self._is_kernel and number == signal.SIGINT
-        # Jupyter sends it to our whole process group.
+        # Jupyter sends INT to our whole process group.
         has_had_it = keyed or (stops_a_cell and str(info.si_pid) == os.environ.get("JPY_PARENT_PID"))
         # A prompt such as Python's or a debugger's takes Ctrl-C as "stop this line".
         may_go_on = stops_a_cell or (keyed and self._interactive)
@@ -108,14 +108,14 @@ class Children:
             if number == signal.SIGTERM:
                 child.terminate()
             elif not has_had_it:
-                with suppress(OSError):  # as for sudo
+                with suppress(OSError):  # We may not signal a command such as sudo.
                     os.kill(child.pid, number)
             if number in (signal.SIGINT, signal.SIGHUP) and not may_go_on:
                 child.interrupt()
 
 
 def is_a_kernel(command: Sequence[str]) -> bool:
-    """In any language, Jupyter passes one a file with the ports that it should listen on."""
+    """Jupyter passes a kernel of any language a file with the ports that it should listen on."""
     for path in (word.rpartition("=")[2] for word in command if word.endswith(".json")):
         with suppress(OSError):
             if os.path.isfile(path) and os.path.getsize(path) < 4096:

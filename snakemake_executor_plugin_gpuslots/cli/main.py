@@ -133,7 +133,7 @@ def _not_an_option(word: str, arguments: argparse.Namespace) -> Refusal:
     flags = [
         f"--{name.replace('_', '-')}"
         for name in vars(arguments).keys()
-        - {"subcommand", "command", "file", "job", "name", "ids", "attached", "patience"}
+        - {"subcommand", "command", "file", "job", "name", "ids", "attached"}
     ]
     if fix := _ELSEWHERE.get(typed) if arguments.subcommand in ("run", "submit", "batch") else None:
         return Refusal(f"`{command}` has no option '{typed}'. {fix}")

@@ -181,9 +181,7 @@ def _wait(commands: Any) -> None:
     wait.add_argument("--all", action="store_true", help="Wait for this directory's other jobs too.")
     wait.add_argument(
         "--timeout",
-        dest="patience",  # The setting `timeout` is about a job's wait for GPUs.
         metavar="TIME",
-        default="none",
         help="Give up after this long (like 10m), and exit with 124. The jobs go on.",
     )
 

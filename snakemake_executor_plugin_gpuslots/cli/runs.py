@@ -24,7 +24,7 @@ _MAX_CHOICES = 50
 
 
 class Runs:
-    """It has the live runs as they were when it was made."""
+    """All live runs, as they were when this was made, and the user's queue."""
 
     def __init__(self, options: Options) -> None:
         self.submitted = UserQueue(options)
@@ -36,7 +36,7 @@ class Runs:
 
     @cached_property
     def leases(self) -> list[Lease]:
-        """Return one for each job that runs, of any user."""
+        """Return a lease for each job that runs, of any user."""
         with suppress(Refusal):
             return [lease for lease in self.ledger.read(()).everything if lease.pid and not lease.is_grown]
         return []

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 
 
 def plain_console() -> Console:
-    """Without markup, since labels and rule names are users' text."""
+    """Return a console that reads no markup, since labels and rule names are users' text."""
     return Console(markup=False, emoji=False, highlight=False)
 
 

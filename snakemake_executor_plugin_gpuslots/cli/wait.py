@@ -15,7 +15,7 @@ from ..plain_jobs.store import Store
 from ..plain_jobs.submission import Submitted
 from ..plain_jobs.user_queue import UserQueue
 from ..plain_jobs.waits import Caller, unreported
-from ..settings.parsing import parse_flag, parse_timeout
+from ..processes import callers
 from ..settings.table import Options
 from . import TIMED_OUT, messages
 from .failures import by_error
@@ -84,7 +84,12 @@ def main(arguments: Namespace, options: Options) -> int:
             "`gpuslots wait` would hold this job's GPUs while the jobs that it waits for may need them. "
             "Submit the script that waits with --gpus 0."
         )
-    seconds = parse_flag("--timeout", arguments.patience, parse_timeout)
+    seconds = options.timeout if arguments.timeout else None  # The machine's is for a job's wait for GPUs.
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+    while any(map(callers.is_still_submitting, callers.possible_callers())):
+        if time.monotonic() >= deadline:
+            return TIMED_OUT
+        time.sleep(_POLL_SECONDS)
     queue = UserQueue(options)
     numbers = _named(queue, arguments.ids) if arguments.ids else []
     caller = Caller(queue.store) if queue.exists else None
@@ -95,7 +100,7 @@ def main(arguments: Namespace, options: Options) -> int:
         return 0
     queue.store.require_writable()
     awaited = _Awaited(queue.store, numbers, with_follow_ups=not arguments.ids)
-    _await(queue, awaited, math.inf if seconds is None else seconds)
+    _await(queue, awaited, deadline)
     if awaited.unfinished:
         left = awaited.unfinished
         messages.error(
@@ -148,8 +153,7 @@ def _unreported_here(queue: UserQueue) -> list[int]:
     return [job.id for job in unreported(queue.store) if is_meant(job)]
 
 
-def _await(queue: UserQueue, awaited: _Awaited, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
+def _await(queue: UserQueue, awaited: _Awaited, deadline: float) -> None:
     futile_starts = 0
     while awaited.unfinished:
         futile_starts += 1 if queue.ensure_runner() else 0

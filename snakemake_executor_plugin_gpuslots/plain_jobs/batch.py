@@ -23,23 +23,23 @@ from .batch_folder import BatchFolder
 from .front_end import Command, CommandFrontEnd
 from .submission import Asked
 
-_TEMPORARY_FOLDER_VARIABLES = ("TMPDIR", "TMP", "TEMPDIR", "TEMP")  # Snakemake sets these too
+_TEMPORARY_FOLDER_VARIABLES = ("TMPDIR", "TMP", "TEMPDIR", "TEMP")  # Snakemake sets these too.
 
 
 class Pace(NamedTuple):
     cores: int
-    threads: int  # of each job
+    threads: int  # Each job gets this many.
 
 
 class Batch(CommandFrontEnd):
-    """A job's `handle` is its name in the recipe."""
+    """The engine's front end for a batch. A job's `handle` is its name in the recipe."""
 
     def __init__(self, recipe: Recipe, folder: BatchFolder, broker: Broker, pace: Pace, asked: Asked) -> None:
         super().__init__(broker, folder.history, most_jobs=pace.cores)
         self.loop.journal.end_files = folder.end_files
         self._asked = asked
         self.engine.capacity = {CORES: pace.cores}
-        self.failures: dict[Job, Outcome] = {}  # with the jobs that were cancelled
+        self.failures: dict[Job, Outcome] = {}  # It has the cancelled jobs too.
         self._recipe = recipe
         self._folder = folder
         self._pace = pace
@@ -54,13 +54,13 @@ class Batch(CommandFrontEnd):
         }
 
     def run(self, names: list[str], rule: str, spec: Spec) -> bool:
-        """In the main thread. True if all are done."""
+        """Run these jobs, and tell whether all are done. Only the main thread may call this."""
         self._serials = {self._job(name, rule, spec): -number for number, name in enumerate(names)}
         self.loop.bulletin.tells_of_each_job = True
         self._take_over_signals()
         self.loop.start(self._asked.label or Path.cwd().name, ["."])
         self.loop.inbox.post(self._begin)
-        while not self._is_over.wait(0.05):  # Python handles a signal only when this thread wakes
+        while not self._is_over.wait(0.05):  # Python handles a signal only when this thread wakes.
             pass
         self.loop.close(unstarted=lambda attempt: False)
         return self.engine.counts[State.DONE] == len(names)
@@ -115,10 +115,10 @@ class Batch(CommandFrontEnd):
         if outcome and job.state in (State.FAILED, State.CANCELLED):
             self.failures[job] = outcome
             if outcome.seconds is None and not self.engine.counts[State.WAITING]:
-                self.wake()  # no attempt's end will
+                self.wake()  # No attempt's end will wake us.
 
     def _begin(self) -> None:
-        self.engine.offer(map(self._offer, reversed(self._serials)))  # the queue grows fastest at its head
+        self.engine.offer(map(self._offer, reversed(self._serials)))  # The queue grows fastest at its head.
         gc.freeze()
         gc.enable()
         self.next_round()
@@ -142,7 +142,7 @@ class Batch(CommandFrontEnd):
         return Refusal(f"cannot write {plain(str(error.filename or self._folder.path))}: {error.strerror}")
 
     def _take_over_signals(self) -> None:
-        """As in a workflow. What the user has chosen to ignore, as by nohup, stays ignored."""
+        """Answer signals as a workflow does. What the user ignores, as by nohup, stays ignored."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, lambda *_: self.stop())
         for number in (signal.SIGINT, signal.SIGHUP):

@@ -32,12 +32,12 @@ class _Entry(Struct, omit_defaults=True):
     """A line of the record. A job's last one counts."""
 
     name: str
-    is_open: bool = False  # its marker or result is not to be trusted
+    is_open: bool = False  # The job's marker or result is not to be trusted.
     # These are digests. Version 0.3 stored only the first two, so None counts as unchanged.
     command: str = ""
     prologue: str = ""
     arguments: str | None = None
-    variables: dict[str, str] | None = None  # by name
+    variables: dict[str, str] | None = None  # Each is under the variable's name.
 
 
 class BatchFolder:
@@ -110,7 +110,7 @@ class BatchFolder:
         return f"the variable {min(changed)[0]}" if changed else None
 
     def save(self, piped: bytes) -> str:
-        """For a later call to read. Returns the path."""
+        """Keep the lines that were piped in for a later call, and return their file's path."""
         os.makedirs(self.path, exist_ok=True)
         self._private.mkdir(0o700, exist_ok=True)
         path = self._private / f"piped-{hashlib.sha256(piped).hexdigest()[:16]}"
@@ -120,7 +120,7 @@ class BatchFolder:
     # For a call that has entered
 
     def reopen(self, names: list[str]) -> None:
-        """At once for all, or an interrupted --force would leave old results that count as done."""
+        """Mark these jobs as not done. We do all at once, or an interrupted --force would leave some."""
         if self._has_results:
             self._append(_Entry(name, is_open=True) for name in names)
         for name in names:
@@ -129,7 +129,7 @@ class BatchFolder:
                 Path(self.output(name)).unlink(missing_ok=True)
 
     def settle_earlier_starts(self, names: Iterable[str]) -> None:
-        """Those that a killed call has left, and that have ended since."""
+        """Record the ends of the jobs that a killed call has left running."""
         if not fold_in(self.end_files, self.history):
             return
         for name in filter(self._has_ended_alone, names):
@@ -138,7 +138,7 @@ class BatchFolder:
             self._end_file(name).remove()
 
     def await_earlier_start(self, name: str) -> bool:
-        """Return False if it is still alive. As a rule its lease holds ours back, so this is quick."""
+        """Return False if a job's earlier start is still alive. As a rule its lease has held ours back."""
         end_file = self._end_file(name)
         deadline = time.monotonic() + _EARLIER_START_SECONDS
         while end_file.is_alive():
@@ -177,7 +177,7 @@ class BatchFolder:
             for folder in ("running", "calls"):
                 (self._private / folder).mkdir(exist_ok=True)
             if not self._has_results:
-                Path(self.path, "done").mkdir(0o700, exist_ok=True)  # a table's names hold its cells
+                Path(self.path, "done").mkdir(0o700, exist_ok=True)  # A table's names hold its cells.
             lock = os.open(os.path.join(self.path, ".lock"), os.O_RDWR | os.O_CREAT, 0o666)
             visit.touch()
         except OSError as error:
@@ -197,7 +197,10 @@ class BatchFolder:
                 path.unlink(missing_ok=True)
 
     def _require_room(self, ours: Path, lock: int, is_shared: bool) -> list[Path]:
-        """Returns the calls on this host that were killed. Locks may not reach other hosts, or not work."""
+        """Refuse to work beside another call, and return those of this host that were killed.
+
+        We go by names too, since a lock may not reach other hosts, or may not work at all.
+        """
         dead = []
         is_taken = False
         for visit in set(ours.parent.glob("[0-9]*.*.*")) - {ours}:
@@ -247,7 +250,7 @@ class BatchFolder:
         return bool(ending and ending.succeeded) and (not self._has_results or self._has_output(name))
 
     def _has_ended_alone(self, name: str) -> bool:
-        """Tell whether it has ended after the call that started it was killed."""
+        """Tell whether a job has ended after the call that started it was killed."""
         if name not in self._entries:
             return False
         end_file = self._end_file(name)
@@ -259,7 +262,7 @@ class BatchFolder:
     def _append(self, entries: Iterable[_Entry]) -> None:
         new = list(entries)
         with self._lock, open(self._private / "record.jsonl", "ab") as file:
-            # In one write, after a line break in case the last one was torn.
+            # We write once, and begin with a line break in case the last line was torn.
             file.write(b"\n" + b"".join(to_json(fields_of(entry)) for entry in new))
             self._entries |= {entry.name: entry for entry in new}
 
@@ -274,7 +277,7 @@ def _digest(text: str) -> str:
 
 
 def _start_of(pid: int) -> str | None:
-    """It tells a process from a later one that has its PID."""
+    """Return a process's start time, which tells it from a later one that has its PID."""
     with suppress(psutil.Error, OverflowError):
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:

@@ -32,7 +32,7 @@ class Damaged(StoreError):
 
 
 class Database:
-    """One thread at a time may use it. Its methods raise StoreError."""
+    """A connection to the store. One thread at a time may use it, and its methods raise StoreError."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -86,7 +86,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Inside another transaction, it is a part of that one."""
+        """Make all changes or none. Inside another transaction, this is a part of that one."""
         if self._connection.in_transaction:
             yield
             return

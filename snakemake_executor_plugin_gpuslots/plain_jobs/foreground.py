@@ -18,6 +18,8 @@ from .front_end import CommandFailed
 
 
 class Foreground(FrontEnd):
+    """The main thread makes it and calls `run`. The other methods are for the engine's thread."""
+
     def __init__(self, job: Job, broker: Broker, asked: float) -> None:
         """Commands that ask for the same are served in the order of the times when they `asked`."""
         self._job = job

@@ -18,6 +18,8 @@ _PAUSE_SECONDS = 3600  # In a report, a new run begins once a directory has had 
 
 
 class QueueHistory(History):
+    """Only the holder of the runner's lock writes to it."""
+
     def __init__(self, folder: str, messages: Messages) -> None:
         super().__init__(Path(folder), messages)
         self._run = new_id()

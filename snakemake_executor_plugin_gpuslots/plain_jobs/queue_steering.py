@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class QueueSteering(Steering):
+    """It carries out the orders for a queue, on the engine's thread."""
+
     def __init__(self, queue: "QueueFrontEnd") -> None:
         super().__init__(queue.engine)
         self._queue_front_end = queue

@@ -16,7 +16,7 @@ _NAME_MAX = 255
 
 
 class Record(Struct):
-    """Of one output."""
+    """What Snakemake has recorded of one output."""
 
     incomplete: bool | None = None
     params: list[Any] | None = None
@@ -34,7 +34,7 @@ class Record(Struct):
 
 
 class SnakemakeRecords:
-    """Of the working directory."""
+    """Snakemake's records in the working directory."""
 
     def __init__(self) -> None:
         self._exist = any(map(os.path.isdir, _FOLDERS))
@@ -50,7 +50,7 @@ class SnakemakeRecords:
         return None
 
     def forget(self, output: str) -> None:
-        """We are about to make it anew."""
+        """Remove the records of an output that we are about to make anew."""
         for path in _paths(output) if self._exist else ():
             with suppress(FileNotFoundError, NotADirectoryError):
                 path.unlink()

@@ -71,7 +71,7 @@ def run_id(folder: str) -> str:
 
 
 class Store:
-    """One thread at a time may use it. Its methods raise StoreError."""
+    """The rows of a queue. One thread at a time may use it, and its methods raise StoreError."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -129,7 +129,7 @@ class Store:
         return bool(self._of_environment("1", job))
 
     def variables(self, job: Submitted) -> dict[str, str]:
-        """Return nothing once they have been forgotten."""
+        """Return a job's variables, or nothing once they have been forgotten."""
         try:
             return dict(json.loads(self._of_environment("variables", job) or "{}"))
         except (ValueError, TypeError):
@@ -203,7 +203,7 @@ class Store:
                 self.database.execute(query, revision, *values.values(), number)
 
     def remove(self, numbers: Collection[int]) -> None:
-        """Call it inside a transaction."""
+        """Remove these jobs with all that only they need. Call it inside a transaction."""
         for number in numbers:
             self.database.execute("DELETE FROM jobs WHERE id = ?", number)
         for table in ("inputs", "files"):

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise, takewhile
 
 from ..model.names import RUNNER
 from . import procfs
@@ -13,7 +14,7 @@ _MAX_CODE_BYTES = 2**20
 
 def ancestors() -> list[str]:
     """Name all the processes above us, for any of which `gpuslots wait` may be called later."""
-    return [name_of(pid) for pid in _upwards(os.getppid()) if not _is_subshell(pid)]
+    return [name_of(pid) for pid in _above_us() if not _is_subshell(pid)]
 
 
 def possible_callers() -> list[int]:
@@ -22,7 +23,7 @@ def possible_callers() -> list[int]:
     A shell may give its own process to its last command, so any of them may have been the script.
     """
     found = [os.getpid()]
-    for pid in _upwards(os.getppid()):
+    for pid in _above_us():
         if _is_subshell(pid):
             continue
         found.append(pid)
@@ -33,7 +34,7 @@ def possible_callers() -> list[int]:
 
 def starter() -> int:
     """Return the process that has set up our streams, which may be a subshell."""
-    return next((pid for pid in _upwards(os.getppid()) if procfs.is_shell(pid) or not _is_wrapper(pid)), 0)
+    return next((pid for pid in _above_us() if procfs.is_shell(pid) or not _is_wrapper(pid)), 0)
 
 
 def name_of(pid: int) -> str:
@@ -52,8 +53,19 @@ def is_at_a_prompt(pid: int) -> bool:
     return procfs.is_shell(pid) and (is_typed_at or "-i" in procfs.words_of(pid)) and not code_of(pid)
 
 
+def is_still_submitting(caller: int) -> bool:
+    """Tell whether a `gpuslots submit ... &` of this shell has yet to store its job."""
+    for pid in procfs.children(caller):
+        pairs = pairwise(procfs.words_of(pid)[:8])
+        is_submit = any(first.endswith("gpuslots") and second == "submit" for first, second in pairs)
+        if is_submit and (stat := procfs.stat_of(pid)) and stat.state != "T":
+            return True
+    return False
+
+
 def code_of(shell: int) -> str:
     """Return the text after a shell's -c, or else that of its script."""
+    shell = next(pid for pid in [shell, *procfs.ancestors(shell)] if not _is_subshell(pid))
     words = procfs.words_of(shell)[1:]
     if any(word.startswith("-") and word[1:].isalpha() and "c" in word for word in words[:2]):
         return " ".join(words)
@@ -76,11 +88,10 @@ def is_script(shell: int, link: str) -> bool:
     return os.path.isfile(link) and os.path.basename(os.path.realpath(link)) in names
 
 
-def _upwards(pid: int) -> Iterator[int]:
+def _above_us() -> Iterator[int]:
     """We stop at a queue's runner, since whoever happened to start that has nothing to do with its jobs."""
-    while (stat := procfs.stat_of(pid)) and procfs.read(f"{pid}/comm") != f"{RUNNER}\n".encode():
-        yield pid
-        pid = stat.parent
+    runner = f"{RUNNER}\n".encode()
+    return takewhile(lambda pid: procfs.read(f"{pid}/comm") != runner, procfs.ancestors(os.getpid()))
 
 
 def _is_subshell(pid: int) -> bool:

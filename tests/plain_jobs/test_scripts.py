@@ -166,7 +166,7 @@ def test_wait_means_its_callers_jobs_from_anywhere_and_repeats_its_answer(lab, s
     """
     words = {"first", "second", "third", "fourth"}
     assert words.intersection(script(lab, shell, text).succeeds().splitlines()) == {"third", "fourth"}
-    lab.start("bash", "-c", "gpuslots submit false; cd /; gpuslots wait").refuses("job 3, `false`", "0 of 1")
+    lab.start("bash", "-c", "gpuslots submit false & cd /; gpuslots wait").refuses("job 3, `false`", "0 of 1")
 
 
 def test_two_scripts_in_one_folder_each_get_their_own_answer(lab):
