@@ -125,7 +125,10 @@ class Attempt:
             inherited = {"PYTHONUNBUFFERED": "1", **inherited}
         spec = self.job.spec
         if self.job.command:  # Snakemake sets a rule's threads.
-            inherited = with_threads({**inherited, **(overrides or {})}, spec.threads, self._share_of_cores())
+            share = self._share_of_cores()
+            if share and (limits := options.get("limits")):
+                share = min(share, len(limits.cores))
+            inherited = with_threads({**inherited, **(overrides or {})}, spec.threads, share)
         options.setdefault("copied", [2] if options.get("stdout") == subprocess.PIPE else [1, 2])
         if self.watch:
             self.watch.is_copied = bool(options["copied"])

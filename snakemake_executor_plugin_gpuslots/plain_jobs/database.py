@@ -2,12 +2,10 @@
 
 import os
 import re
-import signal
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ..model.errors import Refusal
@@ -24,37 +22,45 @@ class StoreError(Refusal):
 
 
 class Damaged(StoreError):
-    """Waiting will not mend it."""
+    """The store is damaged, and waiting will not mend it."""
 
-    def __init__(self, folder: Path, why: str) -> None:
+    def __init__(self, folder: str, why: str) -> None:
         super().__init__(
-            f"the store of your queue is damaged ({plain(why)}). Move {plain(str(folder / FILE))} away, and "
+            f"the store of your queue is damaged ({plain(why)}). Move {plain(folder)}/{FILE} away, and "
             "submit the jobs that were waiting again. Running jobs go on, and the logs are beside it."
         )
 
 
 class Database:
-    """One thread at a time may use it. Its methods raise StoreError."""
+    """A connection to the store. One thread at a time may use it, and its methods raise StoreError."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str) -> None:
         self._folder = folder
-        if not folder.is_absolute():
+        self._path = f"{folder}/{FILE}"
+        if not os.path.isabs(folder):
             raise StoreError(
                 "you have no home directory for a queue. Set XDG_STATE_HOME to a folder of yours."
             )
         with self._explaining():
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            os.makedirs(folder, 0o700, exist_ok=True)
             with suppress(FileExistsError):  # To close the file once SQLite has it would drop SQLite's locks.
-                os.close(os.open(folder / FILE, os.O_CREAT | os.O_EXCL, 0o600))
-            self._file = os.stat(folder / FILE)
-            self._connection = _connect(str(folder / FILE))
+                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+            self._file = os.stat(self._path)
+            self._connection = _connect(self._path)
         self.execute("PRAGMA journal_mode = TRUNCATE")  # The journal's deletion would not be synced.
 
     def is_in_place(self) -> bool:
         """A file that has been moved away must not be used, since a new one has its journal's name."""
         with suppress(OSError):
-            return os.path.samestat(self._file, os.stat(self._folder / FILE))
+            return os.path.samestat(self._file, os.stat(self._path))
         return False
+
+    def stamp(self) -> int:
+        """Return a number that changes when the file does. It costs much less than a query."""
+        try:
+            return os.stat(self._path).st_mtime_ns
+        except OSError:
+            return 0
 
     def work_on_a_copy(self) -> None:
         """From now on, changes are made in memory only."""
@@ -65,20 +71,14 @@ class Database:
 
     def execute(self, query: str, *values: object) -> list[Any]:
         deadline = time.monotonic() + _BUSY_SECONDS
-        resumed: list[int] = []
-        try:
+        with self._explaining(), ExitStack() as afterwards:
             while True:
-                with self._explaining():
-                    try:
-                        return self._connection.execute(query, values).fetchall()
-                    except sqlite3.OperationalError as error:
-                        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                            raise
-                # A command that is paused while it has the lock, as by Ctrl-Z, goes on until it has let go.
-                resumed += self._paused_holders()
-                procfs.send(resumed, signal.SIGCONT)
-        finally:
-            procfs.send(resumed, signal.SIGSTOP)
+                try:
+                    return self._connection.execute(query, values).fetchall()
+                except sqlite3.OperationalError as error:
+                    if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                        raise
+                self._resume_paused_holders(afterwards)
 
     def value(self, query: str, *values: object) -> Any:
         rows = self.execute(query, *values)
@@ -86,6 +86,10 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
+        """Make all changes or none. Inside another transaction, this is a part of that one."""
+        if self._connection.in_transaction:
+            yield
+            return
         self.execute("BEGIN IMMEDIATE")
         try:
             yield
@@ -94,9 +98,14 @@ class Database:
             with suppress(sqlite3.Error):
                 self._connection.rollback()
 
-    def _paused_holders(self) -> list[int]:
+    def _resume_paused_holders(self, afterwards: ExitStack) -> None:
+        """A command that is paused while it has the lock, as by Ctrl-Z, goes on until it has let go."""
+        import signal  # It would slow every command's start.
+
         holders = re.findall(rb" (\d+) \w+:\w+:%d " % self._file.st_ino, procfs.read("locks"))
-        return [pid for pid in map(int, holders) if (stat := procfs.stat_of(pid)) and stat.state == "T"]
+        paused = [pid for pid in map(int, holders) if (stat := procfs.stat_of(pid)) and stat.state == "T"]
+        procfs.send(paused, signal.SIGCONT)
+        afterwards.callback(procfs.send, paused, signal.SIGSTOP)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -104,7 +113,7 @@ class Database:
             yield
         except (OSError, sqlite3.OperationalError) as error:
             raise StoreError(
-                f"cannot use your queue in {plain(str(self._folder))}: {getattr(error, 'strerror', error)}. "
+                f"cannot use your queue in {plain(self._folder)}: {getattr(error, 'strerror', error)}. "
                 "Check that the disk has room, or set XDG_STATE_HOME to a folder of yours on a local disk."
             ) from None
         except sqlite3.DatabaseError as error:
