@@ -71,11 +71,15 @@ def test_snippets_run(lab, page):
 
 
 def test_the_reference_lists_every_setting_resource_and_option():
-    commands = build_parser()._subparsers._group_actions[0].choices
-    flags = {flag for command in commands.values() for flag in command._option_string_actions}
+    parser = build_parser()
+    flags = {
+        flag
+        for command in [parser, *parser.commands.choices.values()]
+        for flag in command._option_string_actions
+    }
     settings = {f"--{name.replace('_', '-')}" for name in flags_of("snakemake")}
     expected = [*(f"--gpuslots{flag[1:]}" for flag in settings), *(flags - settings - {"-h", "--help"})]
-    assert [flag for flag in expected if flag not in REFERENCE] == []
+    assert [flag for flag in expected if not re.search(rf"(?<![\w-]){flag}(?![\w-])", REFERENCE)] == []
     assert [name for name in NAMES if not re.search(f"`{name}[`=]", REFERENCE)] == []
 
 
@@ -89,7 +93,7 @@ def test_the_reference_lists_every_variable_and_json_key(lab):
     }
     status = lab.status()
     names = [*added, *status, *status["devices"][0], *status["devices"][0]["leases"][0]]
-    assert len(added) > 8 and [name for name in names if f"`{name}" not in REFERENCE] == []
+    assert len(added) > 8 and [name for name in names if not re.search(f"`{name}[`=]", REFERENCE)] == []
     write_history(lab.work, 3)
     report = lab.report()
     assert [key for key in [*report, *report["rules"][0]] if f"`{key}`" not in REFERENCE] == []

@@ -13,7 +13,7 @@ from ..model.errors import Refusal
 from ..model.terms import Terms
 from ..model.text import plain
 from ..settings.machine_file import with_machine_settings
-from ..settings.table import Options, parse_options
+from ..settings.table import parse_options
 from . import messages
 from .parser import parse
 
@@ -66,10 +66,6 @@ def _run(arguments: argparse.Namespace, unknown: list[str]) -> int:
     if arguments.subcommand not in _READ_NO_SETTINGS:
         strict = arguments.subcommand in _NEED_SOUND_SETTINGS or vars(arguments).get("free", False)
         options = with_machine_settings(options, messages.warn, strict)
-    if arguments.subcommand == "doctor":
-        from dataclasses import dataclass
-
-        dataclass(init=False, kw_only=True)(Options)  # It copies its options with `dataclasses.replace`.
     module = "steer" if arguments.subcommand in _STEERING else arguments.subcommand
     # Only the chosen command is imported, so that `run` does not pay for rich or Jinja.
     command = import_module(f"{__package__}.{module}")

@@ -8,6 +8,33 @@ from ..model.terms import Terms
 from ..settings.table import flags_of
 from . import terminal_width
 
+_GROUPS = {
+    "To run commands on GPUs": ("run", "submit", "batch", "launch", "recipe"),
+    "To see what is going on": ("status", "queue", "jobs", "logs", "wait"),
+    "To change your mind": ("cancel", "requeue", "prioritize", "limit"),
+    "To look back": ("report", "usage", "clean"),
+    "To check this machine": ("doctor",),
+}
+_HELP = """usage: gpuslots COMMAND [options]
+
+Share this machine's GPUs. For a workflow, use `snakemake --executor gpuslots -j 8`.
+
+{groups}
+
+options:
+  -h, --help                   show this help; `gpuslots COMMAND --help` tells more
+  --version                    show the version
+  --print-completion bash|zsh  print a completion script for your shell
+"""
+
+
+class _Completion(argparse.Action):
+    def __call__(self, parser: Any, namespace: object, shell: Any, *_: object) -> None:
+        from .completion import script_for  # It is too slow to import for every command.
+
+        print(script_for(shell, parser, parser.commands))
+        parser.exit()
+
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
@@ -23,6 +50,26 @@ class _Parser(argparse.ArgumentParser):
         formatter = partial(argparse.HelpFormatter, width=terminal_width() - 2)
         # We take no abbreviations, since a script that used one would break when a similar flag is added.
         super().__init__(formatter_class=formatter, allow_abbrev=False, **options)
+
+
+class _MainParser(_Parser):
+    """Its help groups the commands by what a user wants to do, which argparse cannot."""
+
+    def __init__(self) -> None:
+        super().__init__(prog="gpuslots", usage="gpuslots COMMAND [options]")
+        self.add_argument("--version", action=_Version, nargs=0, help="show the version")
+        self.add_argument("--print-completion", action=_Completion, choices=("bash", "zsh"))
+        self.commands = self.add_subparsers(
+            prog="gpuslots", dest="subcommand", metavar="COMMAND", required=True, parser_class=_Parser
+        )
+
+    def format_help(self) -> str:
+        summaries = {action.dest: action.help for action in self.commands._get_subactions()}
+        groups = (
+            "\n".join([f"{title}:", *(f"  {name:11} {summaries[name]}" for name in names)])
+            for title, names in _GROUPS.items()
+        )
+        return _HELP.format(groups="\n\n".join(groups))
 
 
 def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -43,16 +90,11 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
 @cache
 def build_parser(command: str = "") -> argparse.ArgumentParser:
     """To add every command's options takes a while, so those that scripts call in loops get just theirs."""
-    parser = _Parser(
-        prog="gpuslots",
-        description="Share this machine's GPUs. For workflows, use `snakemake --executor gpuslots -j 8`.",
-    )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    parser = _MainParser()
+    commands = parser.commands
+    alone = {"run": [_run], "submit": [_submit], "jobs": [_jobs], "wait": [_wait]}
     everything = [_status, _run, _submit, _jobs, _wait, _batch, _launch, _steering, _report, _for_admins]
-    for add in {"run": [_run], "submit": [_submit], "jobs": [_jobs], "wait": [_wait]}.get(
-        command, everything
-    ):
+    for add in alone.get(command, everything):
         add(commands)
     for name, own in commands.choices.items():
         _add_settings(own, name)
@@ -134,7 +176,7 @@ def _run(commands: Any) -> None:
         "gpuslots run [options] -- COMMAND [ARGUMENT ...]",
     )
     _job_options(run, has_retries=False)
-    run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    run.add_argument("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="What to run.")
 
 
 def _submit(commands: Any) -> None:
@@ -146,7 +188,7 @@ def _submit(commands: Any) -> None:
         "gpuslots submit [options] [--] COMMAND [ARGUMENT ...]",
     )
     _job_options(submit)
-    submit.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    submit.add_argument("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="What to run.")
     submit.add_argument(
         "--after",
         metavar="ID",
@@ -196,7 +238,7 @@ def _batch(commands: Any) -> None:
         "if a job failed.",
         "gpuslots batch FILE [options] [-- COMMAND [ARGUMENT ...]]",
     )
-    batch.add_argument("file", metavar="FILE", nargs="?", help=argparse.SUPPRESS)
+    batch.add_argument("file", metavar="FILE", nargs="?", help="The file, or - for stdin.")
     _job_options(batch)
     for flags, metavar, text in (
         (
@@ -250,7 +292,7 @@ def _launch(commands: Any) -> None:
         action="store_true",
         help="Show every rank's output, not just rank 0's and the others' errors.",
     )
-    launch.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    launch.add_argument("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="What to run.")
 
 
 def _steering(commands: Any) -> None:
@@ -307,8 +349,14 @@ def _report(commands: Any) -> None:
     report = _command(
         commands,
         "report",
-        "show where the last run's time went, and what to declare",
+        "show where the last run's time went, or how a result was made",
         "Run it in the directory of a workflow, a batch or submitted jobs. It needs no GPU.",
+    )
+    report.add_argument(
+        "job",
+        metavar="FILE|JOB",
+        nargs="*",
+        help="Tell how this output was made, or this job by its id or label.",
     )
     form = report.add_mutually_exclusive_group()
     _json(form)

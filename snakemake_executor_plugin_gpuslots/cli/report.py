@@ -23,12 +23,12 @@ from ..plain_jobs.queue_history import QueueHistory
 from ..plain_jobs.selection import select
 from ..plain_jobs.user_queue import UserQueue
 from ..processes.orphan import runs_with_their_ends
-from ..report import slurm, words
+from ..report import slurm, versions, words
 from ..report.summary import RuleSummary, Summary, by_value, summarise, waited_for, waits_of
 from ..report.table import write_csv
 from ..settings.parsing import parse_count, parse_flag
 from ..settings.table import Options
-from . import messages
+from . import messages, report_origin
 from .terminal import plain_console, table_of
 
 _NAMED_FAILURES = 5  # The report itself names this many.
@@ -36,6 +36,8 @@ _NAMED_FAILURES = 5  # The report itself names this many.
 
 def main(arguments: Namespace, options: Options) -> int:
     _check_combination(arguments)
+    if arguments.job:
+        return report_origin.report(arguments.job, arguments.json, options)
     runs = _runs_here(options)
     if not runs:
         raise Refusal(
@@ -75,7 +77,9 @@ def _of_submitted_jobs(options: Options) -> list[PastRun]:
 
 
 def _check_combination(arguments: Namespace) -> None:
-    given = {name for name, value in vars(arguments).items() if value not in (None, False)}
+    given = {name for name, value in vars(arguments).items() if value not in (None, False, [])}
+    if "job" in given and given & {"csv", "html", "slurm_profile", "failed", "by", "runs", "run"}:
+        raise Refusal("a file or a job goes only with --json. Leave the other options out.")
     if "runs" in given and given & {"csv", "html", "run", "by"}:
         raise Refusal("--runs only lists the runs. Leave it out, and choose one with --run N.")
     if "by" in given and given & {"csv", "html", "failed"}:
@@ -208,6 +212,7 @@ def _as_json(run: PastRun, summary: Summary) -> dict[str, object]:
         "never_started": {"jobs": len(run.unstarted), "wait_seconds": waits_of(run.unstarted)},
         "notices": [{"time": notice.time, "text": notice.text} for notice in run.notices],
         "rules": [asdict(rule) for rule in summary.rules],
+        "different_code": versions.as_json(summary.versions),
         "failed_jobs": list(map(failure, failed)),
         "retried_attempts": list(map(failure, retried)),
     }

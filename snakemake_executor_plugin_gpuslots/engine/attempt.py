@@ -5,7 +5,7 @@ import os
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -15,8 +15,10 @@ from ..broker.broker import Broker
 from ..history.file import wall_time
 from ..model.errors import Refusal
 from ..model.failure import STOPPED_BY_US, Failure
+from ..model.gpu import Gpu
 from ..model.job import Job, Outcome
 from ..model.lease import HANG_SECONDS
+from ..model.origin import UsedGpu
 from ..model.text import plain, roughly
 from ..processes.causes import TERMINATED, explain, note_ending
 from ..processes.end_file import EndFile, Opening
@@ -101,6 +103,7 @@ class Attempt:
         if logs.ours and self._open_log(logs.ours) and self._log:
             self._log.begin(self.outcome, logs.command)
         self.outcome.log = self.outcome.log or next(iter(logs.own), None)
+        self._note_gpus(self.grant.gpus if self.grant else ())
         if end_file:
             end_file.describe(Opening(self._broker.me.run, self.outcome, os.getcwd(), list(logs.own)))
 
@@ -189,6 +192,7 @@ class Attempt:
         self._release(failed)
         if self.watch:
             self.watch.fill_in(self.outcome)
+            self._note_gpus(dict.fromkeys([*self.watch.grant.gpus, *self.watch.last_seen_on]))
         self._judge(failed, str(error or ""))
         if isinstance(error, Refusal):
             self.outcome.add_note(str(error))
@@ -214,6 +218,11 @@ class Attempt:
             if self.watch:
                 self.watch.fill_in(outcome)
         return outcome
+
+    def _note_gpus(self, gpus: Collection[Gpu]) -> None:
+        if origin := self.outcome.origin:
+            origin.gpus = [UsedGpu(gpu.index, gpu.uuid, gpu.name) for gpu in gpus]
+            origin.driver = self._broker.machine.backend(self.grant.gpus[0]).version if self.grant else None
 
     def _share_of_cores(self) -> int | None:
         """It is that of one GPU, so each rank of a job with several has its part."""

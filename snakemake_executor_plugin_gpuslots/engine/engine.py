@@ -184,6 +184,7 @@ class Engine:
             self.tasks |= dict.fromkeys(task.jobs, task)
             self._offers[task] = offer
             tasks.append(task)
+        self._journal.expect(job for task in tasks for job in task.jobs)
         self.progress.enqueue(tasks, self.capacity)
 
     def withdraw(self, jobs: Iterable[Job]) -> None:

@@ -7,7 +7,9 @@ from contextlib import suppress
 import psutil
 
 from ..broker.broker import Broker
+from ..history.checkouts import Checkouts
 from ..history.file import Entry, History, PastRun, wall_time
+from ..history.origins import stamp_of
 from ..model.errors import Refusal
 from ..model.failure import STOPPED_BY_US, Failure
 from ..model.job import GpuInfo, Job, Notice, Outcome, RunStart
@@ -28,6 +30,7 @@ class Journal:
     def __init__(self, broker: Broker, history: History | None) -> None:
         """With no `history`, as for a single command, it records nothing and tells only what is unusual."""
         self.history = history
+        self.checkouts = Checkouts(history, broker.me.run) if history else None
         self.end_files: str | None = None
         self.run = RunStart(0, os.getpid())  # until it begins
         self.rules: tuple[str, ...] = ()  # of a Snakefile
@@ -67,11 +70,18 @@ class Journal:
         if pool and self.history:
             self._messages.say(f"{broker.machine.describe(pool)}, {self._slots_in_words()}")
 
+    def expect(self, jobs: Iterable[Job]) -> None:
+        if self.checkouts:
+            for directory in {job.code_directory for job in jobs}:
+                self.checkouts.expect(directory)
+
     def started(self, outcome: Outcome) -> None:
         """The entry for its end will replace this one."""
         self._append(Entry(self._broker.me.run, job=outcome))
 
     def ended(self, job: Job, outcome: Outcome, verdict: str | None) -> None:
+        if outcome.origin and outcome.succeeded:
+            outcome.origin.outputs = {path: stamp_of(path) for path in outcome.origin.outputs}
         self._append(Entry(self._broker.me.run, job=outcome))
         self._has_failures |= outcome.cause not in (None, *STOPPED_BY_US)
         if not self.history:

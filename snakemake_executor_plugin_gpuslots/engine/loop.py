@@ -94,6 +94,8 @@ class Loop:
         self._own_stamp = own_stamp
         self.inbox.post(self._learn_history)
         self._thread.start()
+        if self.journal.checkouts:
+            self.journal.checkouts.start()
 
     def take_over_hangups(self) -> None:
         """A terminal that closes sends HUP to our jobs too. They must outlive that to get our INT."""
@@ -167,6 +169,8 @@ class Loop:
 
     def _open(self, attempt: Attempt, logs: Logs, end_file: EndFile | None) -> None:
         attempt.open(logs, end_file)
+        if self.journal.checkouts and attempt.outcome.origin:
+            self.journal.checkouts.note_start(attempt.job.code_directory, attempt.outcome.started)
         if attempt.watch:
             self.inbox.post(
                 self._monitor.add, attempt.watch
@@ -267,6 +271,8 @@ class Loop:
         self._monitor.close()
         self.journal.tell_of_leftovers()
         self._broker.close()
+        if self.journal.checkouts:
+            self.journal.checkouts.close()
         self.journal.end()
 
 

@@ -29,6 +29,7 @@ class Amd(Backend):
     variable = VISIBLE
     container_flag = "--rocm"
     description = "AMD, through sysfs"
+    version = f"amdgpu on Linux {os.uname().release}"
 
     def __init__(self, first_index: int) -> None:
         """Our indices begin at `first_index`, and the lower ones are left to NVIDIA's GPUs."""

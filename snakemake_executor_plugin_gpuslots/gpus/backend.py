@@ -91,6 +91,7 @@ class Backend(ABC):
     variable: str  # The environment narrows the GPUs down by this variable.
     container_flag: str  # Apptainer needs this flag to reach the GPUs.
     description: str  # This names the driver.
+    version: str | None = None  # This is the driver's.
     measures = True  # Where this is False, `read` tells nothing.
 
     @abstractmethod

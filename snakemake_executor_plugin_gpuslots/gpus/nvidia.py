@@ -148,7 +148,8 @@ class Nvidia(Backend):
 
     def _start(self) -> int:
         api.nvmlInit()
-        self.description = f"NVIDIA {nvml.tolerant('nvmlSystemGetDriverVersion') or '(version unknown)'}"
+        self.version = nvml.tolerant("nvmlSystemGetDriverVersion")
+        self.description = f"NVIDIA {self.version or '(version unknown)'}"
         return int(api.nvmlDeviceGetCount())
 
     def _tell_if_slow(self, seconds: float) -> None:

@@ -19,6 +19,7 @@ from msgspec import Struct
 from ..model.failure import Failure
 from ..model.job import Notice, Outcome, RunStart
 from ..model.messages import Messages
+from ..model.origin import CheckoutSeen
 from ..model.run import Run
 from ..model.stored import Real, fields_of, from_json, to_json
 
@@ -26,6 +27,7 @@ FOLDER = Path(".snakemake/gpuslots")  # A workflow has this in its working direc
 _CLOCK_OFFSET = time.time() - time.monotonic()
 MAX_BYTES = 12 * 2**20  # The current file and the older one may each grow to this size.
 _BATCHES = "batches"
+_ARCHIVE = "archive"  # The older file moves here. Only `report FILE` and `report JOB` read it then.
 _OLDER = ".older.jsonl"
 
 
@@ -37,6 +39,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     job: Outcome | None = None  # A GPU job has one line at its start, and one at its end.
     unstarted: Outcome | None = None  # Its `started` is the time at which it left the queue.
     notice: Notice | None = None
+    seen: CheckoutSeen | None = None
     end: Real | None = None
 
 
@@ -92,7 +95,7 @@ class History:
                 torn = length and os.pread(file.fileno(), 1, length - 1) != b"\n"
                 file.write(b"\n" + data if torn else data)
                 if length > MAX_BYTES and path.stat().st_size > MAX_BYTES:
-                    path.replace(path.with_suffix(_OLDER))
+                    self._rotate(path)
         except OSError as error:
             self._warn(
                 f"cannot write {path} ({error.strerror}). Jobs go on, but teach us nothing for next time."
@@ -100,7 +103,7 @@ class History:
 
     def keep_only(self, is_kept: Callable[[Entry], bool]) -> None:
         """Remove the other entries, or raise OSError. Nobody may append meanwhile."""
-        for path in self._files():
+        for path in [*self._archived(), *self._files()]:
             draft = path.with_suffix(".draft")
             with open(draft, "wb", opener=_open_privately) as file:
                 file.write(_as_bytes(filter(is_kept, _entries_in(path))))
@@ -112,15 +115,24 @@ class History:
             return self._current().stat().st_size
         return 0
 
-    def read(self) -> Iterator[Entry]:
-        """Yield the entries, the oldest first. Whatever cannot be understood is skipped."""
-        for path in self._files():
-            yield from _entries_in(path)
+    def read(self, of_all_time: Callable[[Outcome], bool] | None = None) -> list[Entry]:
+        """Return the entries, the oldest first. Whatever cannot be understood is skipped.
 
-    def runs(self, now: float) -> list[PastRun]:
+        With `of_all_time`, the archive is read too, and only the jobs that it accepts are kept.
+        """
+        paths = [*self._archived(), *self._files()] if of_all_time else self._files()
+        everything = (entry for path in paths for entry in _entries_in(path))
+        entries = [own for own in everything if not (own.job and of_all_time) or of_all_time(own.job)]
+        checkouts = {start: own.seen.checkout for own in entries if own.seen for start in own.seen.starts}
+        for entry in entries:
+            if entry.job and entry.job.origin:
+                entry.job.origin.checkout = checkouts.get(entry.job.started)
+        return entries
+
+    def runs(self, now: float, of_all_time: Callable[[Outcome], bool] | None = None) -> list[PastRun]:
         """Return the runs that had a job, in the order in which they began."""
         runs: dict[str, list[Entry]] = {}
-        for line in self.read():
+        for line in self.read(of_all_time):
             runs.setdefault(line.run, []).append(line)
         return [
             past_run(own, now, self.folder)
@@ -135,6 +147,18 @@ class History:
             if path.stat().st_uid != os.geteuid():
                 return path.with_suffix(f".{os.geteuid()}.jsonl")
         return path
+
+    def _rotate(self, path: Path) -> None:
+        older = path.with_suffix(_OLDER)
+        if older.exists():
+            (self.folder / _ARCHIVE).mkdir(exist_ok=True)
+            older.replace(self.folder / _ARCHIVE / f"{time.time_ns()}.{path.name}")
+        path.replace(older)
+
+    def _archived(self) -> list[Path]:
+        with suppress(OSError):
+            return sorted(self.folder.glob(f"{_ARCHIVE}/*.jsonl"))
+        return []
 
     def _files(self) -> list[Path]:
         with suppress(OSError):

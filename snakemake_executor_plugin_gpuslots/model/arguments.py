@@ -30,9 +30,13 @@ def script_of(words: Sequence[str]) -> str:
         if before == "-c":
             break
         is_module = before == "-m" and re.fullmatch(r"[\w.]{1,60}", word)
-        if is_module or ("=" not in word and re.fullmatch(_SCRIPT, _last_part(word))):
+        if is_module or ("=" not in word and is_script(word)):
             return _last_part(word)
     return program
+
+
+def is_script(path: str) -> bool:
+    return bool(re.fullmatch(_SCRIPT, _last_part(path)))
 
 
 def options_of(words: Iterable[str], script: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from .failure import Failure
 from .gpu import Gpu
 from .lease import LEAST_RAM_MIB, Lease
+from .origin import Origin
 from .request import Request
 from .state import State as State
 from .stored import Bytes, Real, Whole
@@ -51,6 +52,7 @@ class Outcome(Struct, rename={"gpus": "cards"}):
     declared_ram_mib: Whole | None = None
     threads: Whole | None = None  # of a rule
     other_resources: dict[str, str] = {}  # those that the rule sets itself, as Python
+    origin: Origin | None = None
 
     def add_note(self, text: str) -> None:
         if text not in (self.note or ""):
@@ -187,6 +189,7 @@ class Job:
     public_label: str = ""  # what colleagues see. Default: `label`.
     title: str = ""  # what messages and `gpuslots queue` call it. Default: `label`.
     id: int | None = None  # of a submitted job
+    code_directory: str = "."  # We record the commit of the repository that this is in.
     aliases: tuple[str, ...] = ()  # further words by which its user may name it
     label: str = field(init=False)
     state: State = State.EXPECTED

@@ -92,6 +92,7 @@ class Batch(CommandFrontEnd):
             log,
             self._end_files[job],
             {"overrides": self._asked.assignments},
+            results=[self._folder.output(job.handle)],
         )
 
     def judge(self, attempt: Attempt, exited_well: bool) -> bool:

@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ..engine.attempt import Attempt, Logs, Stopped
 from ..engine.engine import FrontEnd, Sequel
 from ..engine.loop import Loop, NotItsFault
 from ..history.file import History
+from ..history.origins import origin_of, scripts_named_in
 from ..model.errors import Refusal
 from ..model.text import plain
 from ..processes.end_file import EndFile
@@ -27,6 +28,7 @@ class Command(NamedTuple):
     options: Mapping[str, Any]  # These are for `Supervised`.
     stdin: str | bytes | None = None  # This is a file's path, or the input itself.
     outputs: Mapping[int, str] = {}  # These files get its streams too, by each stream's number.
+    results: Sequence[str] = ()  # These are the files that it is known to make.
 
 
 class CommandFailed(Exception):
@@ -102,6 +104,8 @@ class CommandFrontEnd(FrontEnd):
             if not started.ending.succeeded:
                 raise CommandFailed
 
+        scripts = scripts_named_in(" ".join(command.words), command.options.get("cwd", ""))
+        attempt.outcome.origin = origin_of(scripts, command.results)
         with suppress(CommandFailed, NotItsFault, Refusal, Stopped):
             self.loop.run(
                 attempt, body, Logs(command.log, attempt.job.command or "", is_private=True), command.end_file

@@ -43,7 +43,7 @@ class QueueHistory(History):
     def runs_of(self, jobs: Collection[Submitted]) -> list[PastRun]:
         """Return these jobs' runs for a report. Runners come and go, so one run may span several."""
         rows = {job.id: job for job in jobs}
-        entries = list(self.read())
+        entries = self.read()
         # An attempt's later entry replaces its earlier one, which an earlier runner may have written.
         outcomes = filter(None, (entry.job or entry.unstarted for entry in entries))
         latest = {

@@ -37,6 +37,7 @@ def job_of(row: Submitted) -> Job:
         public_label=asked.name,
         title=row.title,
         id=row.id,
+        code_directory=asked.directory,
         starts=row.attempts,
         retries_spent=row.retries_spent,
     )

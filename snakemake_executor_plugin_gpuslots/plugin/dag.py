@@ -30,6 +30,7 @@ class Dag(FrontEnd):
         self._dag = dag
         self._rules = Rules(broker)
         self._wildcard_names = internals.wildcard_names(dag)
+        self._code_directory = internals.code_directory(dag)
         self._foreseen: dict[Handle, Spec] = {}
         self._jobs: dict[Handle, Job] = {}  # The keys are single jobs, never groups.
         self._offered: dict[Handle, list[Job]] = {}  # Each job or group stays here until it starts.
@@ -128,6 +129,7 @@ class Dag(FrontEnd):
             job = known.get(_identity(handle))
             if not job or (job.state is State.FAILED and handle in ready_jobs):
                 job = Job(handle.rule.name, wildcards_of(handle), self._foresee(handle))
+                job.code_directory = self._code_directory
             if job.state in (State.EXPECTED, State.FAILED, State.CANCELLED):
                 job.handle = handle
             jobs[handle] = job

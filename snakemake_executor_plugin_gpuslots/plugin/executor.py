@@ -16,9 +16,11 @@ from ..engine.attempt import Attempt, Logs
 from ..engine.engine import Sequel
 from ..engine.loop import PATIENCE_FOR_A_GPU, Loop, NotItsFault
 from ..history.file import FOLDER, History
+from ..history.origins import origin_of, scripts_named_in
 from ..ledger.directory import new_id
 from ..model.job import Job
 from ..model.messages import Messages
+from ..model.origin import Origin
 from ..processes.end_file import EndFile
 from ..processes.orphan import fold_in
 from ..processes.output import log_name, prepare_log_dir
@@ -78,6 +80,8 @@ class GpuExecutor(HookedExecutor):
             raise QuietFailure
         if attempt.job.starts > 1:  # Its script may have been mended since its last start.
             internals.reread_script(job)
+        if not attempt.job.spec.runs_nothing:
+            attempt.outcome.origin = _origin_of(job)
         end_file = EndFile(f"{self._loop.journal.end_files}/{new_id()}")
         with suppress(OSError):  # The job is worth more than a record of its end.
             if not attempt.job.spec.runs_nothing:
@@ -212,3 +216,9 @@ class GpuExecutor(HookedExecutor):
         """Only the first signal raises. A second would break off the cleaning up, wherever it had got to."""
         if self._loop.interrupt(number):
             raise KeyboardInterrupt
+
+
+def _origin_of(job: Handle) -> Origin:
+    command = internals.command_of(job)
+    scripts = internals.copies_of_scripts(job) or scripts_named_in(command)
+    return origin_of(scripts, map(str, job.output), command)

@@ -429,6 +429,22 @@ def reread_script(job: Handle) -> None:
             cache._do_cache(source, Path(cache.get_path(source)))
 
 
+def copies_of_scripts(job: Handle) -> dict[str, str]:
+    """Return the path of the copy that a job will run, by its script's name."""
+    cache = job.dag.workflow.sourcecache
+    with suppress(Exception):  # If the script is missing, Snakemake says so when it runs the job.
+        sources = _scripts_of(job, cache)
+        local = (own for own in sources if isinstance(own, LocalSourceFile) and os.path.isfile(own.path))
+        return {os.path.relpath(source.path): str(cache.get_path(source)) for source in local}
+    return {}
+
+
+def code_directory(dag: Any) -> str:
+    """With --directory, the Snakefile may be in a repository that the working directory is not in."""
+    folder = str(dag.workflow.basedir)
+    return folder if os.path.isdir(folder) else "."
+
+
 def _scripts_of(job: Handle, cache: Any) -> Iterator[Any]:
     if script := job.rule.script or job.rule.notebook:
         yield job._path_to_source_file(script)

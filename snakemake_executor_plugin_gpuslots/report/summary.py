@@ -14,6 +14,7 @@ from ..model.terms import Terms
 from ..model.text import megabytes
 from ..model.waiting import WaitCause
 from .advice import advise, peak_ram_mb, sharing_in_words
+from .versions import Versions, different_code
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Summary:
     waits: dict[str, float]  # of the GPU jobs that started
     rules: list[RuleSummary]
     terms: Terms
+    versions: Versions  # Only the rules whose jobs ran different code are here.
 
 
 def span(job: Outcome, until: float) -> tuple[float, float]:
@@ -110,7 +112,8 @@ def summarise(run: PastRun, earlier: Sequence[PastRun] = ()) -> Summary:
             figures.sharing = sharing_in_words(jobs, sharing)
         rules.append(figures)
     rules.sort(key=lambda rule: (not rule.gpus, -rule.run_seconds))
-    return Summary(*gpu_time(run), waits_of(filter(has_waited_for_others, run.jobs)), rules, run.begin.terms)
+    waits = waits_of(filter(has_waited_for_others, run.jobs))
+    return Summary(*gpu_time(run), waits, rules, run.begin.terms, different_code(run, earlier))
 
 
 def by_value(

@@ -13,6 +13,7 @@ from ..model.run import Run
 from ..model.terms import Terms
 from ..model.text import MIB, counted, duration, plain, roughly, size
 from ..model.waiting import SUMMARIES, WaitCause
+from . import versions
 from .summary import RuleSummary, Summary, has_waited_for_others, result, waited_for, waits_of
 
 COLUMNS = ("Rule", "Done", "Failed", "Ran", "Waited", "Peak memory", "Utilisation", "Peak RAM")
@@ -49,6 +50,7 @@ def overview(run: PastRun, summary: Summary) -> list[str]:
     lines += [
         f"At {moment(notice.time, '%H:%M')}, {plain(notice.text)}." for notice in run.notices[:_MAX_NOTICES]
     ]
+    lines += versions.in_words(summary.versions)
     used = summary.gpu_seconds_used
     idle = summary.gpu_seconds_idle
     if not used + idle:
