@@ -95,7 +95,7 @@ class Progress:
 
     def catch_up(self) -> None:
         """For a quiet moment. Time alone changes the forecast too, as jobs run late."""
-        if self._for_time_left.is_left():
+        if self.forecast.jobs and self._for_time_left.is_left():
             with self._for_time_left.spending():
                 self._refresh()
                 self.foretell()

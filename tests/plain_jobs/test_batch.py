@@ -206,7 +206,8 @@ def test_a_recipe_goes_on_where_a_batch_has_stopped(lab):
     config = ("--config", "commands=cmds.txt", "outdir=batches/cmds.txt")
     lab.snakemake(*config, "prologue=NAME=c CODE=1").fails()
     lab.snakemake(*config, "prologue=NAME=d CODE=0").succeeds()
-    assert sorted(names(lab)) == ["a", "b", "c", "d"] and "nothing to do" in batch(lab).succeeds()
+    assert sorted(names(lab)) == ["a", "b", "c", "d"]
+    assert "nothing to do" in batch(lab, "--keep-done").succeeds()
 
 
 def test_it_runs_without_flock_in_its_directory_and_for_a_user_with_no_name_or_home(lab, by):
