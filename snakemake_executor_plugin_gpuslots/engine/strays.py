@@ -53,7 +53,7 @@ class _Habit:
         return distinct.pop() if len(distinct) == 1 and len(self.choices) >= _AGREEING_JOBS else None
 
     def choice_of(self, job: Job) -> Choice | None:
-        return self.choices.get(job) or (None if job.setbacks.runs_as_declared else self.common_choice)
+        return self.choices.get(job) or (None if job.setbacks.sees_all_gpus else self.common_choice)
 
 
 class Strays:
@@ -152,7 +152,7 @@ class Strays:
             was_never_seen = attempt.watch.samples >= _SAMPLES_WITHOUT_USE and not attempt.watch.last_seen_on
             outcome.undeclared = not (misses_a_gpu or (outcome.succeeded and was_never_seen))
         if misses_a_gpu and self._may_see_more(job):
-            job.setbacks = job.setbacks._replace(reruns_for_free=True, runs_as_declared=True)
+            job.setbacks = job.setbacks._replace(reruns_for_free=True, sees_all_gpus=True)
             return Remark("uses a GPU that it was not given, and runs again with all in sight", _USE_YOUR_OWN)
         remark = self._judge_lack_of_memory(attempt) if outcome.out_of_memory else None
         if remark:
@@ -185,7 +185,7 @@ class Strays:
         job = attempt.job
         if not (attempt.grant and attempt.watch) or attempt.grant.share_mib:
             return False
-        may_choose = job.spec.is_learnt or job.setbacks.runs_as_declared or self._habits[job.rule].choices
+        may_choose = job.spec.is_learnt or job.setbacks.sees_all_gpus or self._habits[job.rule].choices
         was_seen = attempt.watch.peak_mib or attempt.watch.last_seen_on
         return bool(may_choose) and not was_seen and len(attempt.grant.gpus) < len(self._broker.pool)
 
@@ -193,13 +193,13 @@ class Strays:
         habit = self._habits[job.rule]
         if spec.runs_nothing:
             return spec
-        if job.setbacks.runs_as_declared:
+        if job.setbacks.sees_all_gpus:
             spec = replace(spec, variables=())
         if choice := habit.choice_of(job):
             return self._with_choice(job, spec, choice)
         if job in habit.untraced:  # Only with all GPUs can it be sure to have the one that it will take.
             return self._with_choice(job, spec, frozenset(self._broker.pool))
-        if spec.request or spec.hidden or job.setbacks.runs_as_declared:
+        if spec.request or spec.hidden or job.setbacks.sees_all_gpus:
             return spec
         if not (habit.takes_first_gpu or job.setbacks.must_run_alone):
             return spec
@@ -242,7 +242,7 @@ class Strays:
             had = self._broker.machine.variables(attempt.grant.gpus, job.spec.command)
             job.setbacks = job.setbacks._replace(gpu_variables=tuple(had.items()))
         fix = f"Stop it from setting {self._broker.machine.backend(used[0]).variable} itself"
-        if job.setbacks.runs_as_declared:
+        if job.setbacks.sees_all_gpus:
             fix = _USE_YOUR_OWN
         elif not attempt.grant:
             fix = f"Give its rule {terms.asking('gpu', len(used))}, and have it use the GPUs that it is given"

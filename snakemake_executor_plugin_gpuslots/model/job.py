@@ -128,6 +128,7 @@ class Spec:
     other_resources: tuple[tuple[str, str], ...] = ()
     output_key: str | None = None  # a digest of the files that it writes
     command: str = ""  # enough of it to tell what kind of container it starts
+    container_flag: str | None = None  # Its container lacks this flag, which lets it reach the GPU.
     input_bytes: int | None = None  # known once it is ready
     in_order: bool = False  # its user expects jobs to start as they are listed
     first_come: bool = False  # and no estimate may change that order
@@ -164,7 +165,7 @@ class Setbacks(NamedTuple):
     least_ram_mib: int = 0  # It books this much, since the kernel has killed it for RAM.
     stops_for_straying: int = 0
     gpu_variables: GpuVariables = ()  # those that it had when it chose other GPUs
-    runs_as_declared: bool = False  # What its rule's other jobs use does not suit it.
+    sees_all_gpus: bool = False  # It has failed for want of a GPU that it could not see.
 
     def with_more_ram(self, killed: Outcome) -> "Setbacks":
         """The job was still growing when the kernel killed it, so it books twice as much."""

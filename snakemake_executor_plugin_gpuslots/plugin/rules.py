@@ -133,7 +133,7 @@ class Rules:
             retry = _label(handle) if handle.attempt > 1 else None
             spec = self._of_resources(handle.rule, internals.resources_of(handle, NUMBERS), retry)
             if spec.request:
-                spec = replace(spec, command=self._command(handle, spec.request))
+                spec = self._with_container(spec, handle, spec.request)
             elif not spec.hidden:
                 spec = replace(spec, has_no_process=internals.runs_in_thread(handle))
         return replace(spec, adds_jobs=bool(handle.is_checkpoint), is_service=bool(handle.is_service))
@@ -196,18 +196,19 @@ class Rules:
             auto=declares_no_share and self._options.jobs_per_gpu is None,
         )
 
-    def _command(self, handle: Handle, request: Request) -> str:
-        """Return enough of a GPU job's command to tell what container it starts."""
+    def _with_container(self, spec: Spec, handle: Handle, request: Request) -> Spec:
+        """Note what container a GPU job starts, and see to it that the container can reach the GPU."""
         arguments = internals.container_arguments(handle)
+        flag = None
         if arguments is not None and self._checks_gpus:
             machine = self._broker.machine
             gpu = next(gpu for gpu in machine.gpus if gpu.uuid == request.gpus[0])
             if flag := machine.missing_container_flag(gpu, arguments):
                 self._warn(
-                    f"rule {handle.rule.name} runs in a container without {flag}, so it cannot use its GPU. "
-                    f"Add --apptainer-args={flag}, or set APPTAINER_{flag[2:].upper()}=1."
+                    f"rule {handle.rule.name} would run in a container without {flag}, and so without its "
+                    f"GPU. We add that. Write --apptainer-args={flag} to have it under other executors too."
                 )
-        return f"{arguments or ''} {handle.rule.shellcmd or ''}"
+        return replace(spec, command=f"{arguments or ''} {handle.rule.shellcmd or ''}", container_flag=flag)
 
     def _at_most_the_largest(self, request: Request, label: str) -> Request:
         """A retry often asks for more each time. It should not be refused before it has had all there is."""

@@ -65,7 +65,11 @@ def _variables_of(
         variables |= _of_share(grant.share_mib, total_mib)
     if job.spec.auto or grant.share_mib is not None:
         variables |= _growing_memory(inherited)
-    return for_containers_too(variables)
+    flag = job.spec.container_flag
+    as_variables = (
+        {f"{tool}_{flag[2:].upper()}": "1" for tool in ("APPTAINER", "SINGULARITY")} if flag else {}
+    )
+    return for_containers_too(variables) | as_variables
 
 
 def _of_share(mib: int, total_mib: int) -> dict[str, str]:

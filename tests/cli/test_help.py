@@ -37,6 +37,7 @@ def test_zsh_reads_its_script(lab):
     script = """
         autoload compinit && compinit -u -D
         eval "$(gpuslots --print-completion zsh)"
+        for hook in $precmd_functions; do $hook; done
         echo $_comps[gpuslots]
     """
     assert lab.start("zsh", "-fc", script).succeeds() == "_shtab_gpuslots\n"

@@ -90,10 +90,15 @@ def test_script_wrapper_run_and_shadow_rules_see_their_gpu(lab, flags):
     assert sum(rule["jobs"] for rule in lab.report()["rules"]) == 4
 
 
+APPTAINER = """#!/bin/sh
+case "$*" in *--version*) echo apptainer version 1.3.0;; *) echo $APPTAINER_NV > $EVENTS/nv;; esac
+"""
+
+
 @core
-def test_a_rule_in_a_container_that_lacks_nv_draws_a_warning(lab):
+def test_a_rule_in_a_container_that_lacks_nv_gets_it(lab):
     for name in ("apptainer", "singularity"):
-        lab.write(f"bin/{name}", "#!/bin/sh\necho apptainer version 1.3.0").chmod(0o755)
+        lab.write(f"bin/{name}", APPTAINER).chmod(0o755)
     lab.env["PATH"] += f":{lab.work}/bin"
     lab.rules(train=(1, "gpu=1", "", 'container: "docker://image"'))
     flags = ["--sdm", "apptainer"]
@@ -102,6 +107,10 @@ def test_a_rule_in_a_container_that_lacks_nv_draws_a_warning(lab):
     assert "without --nv" in lab.snakemake("-n", *flags).succeeds()
     assert "without --nv" not in lab.snakemake("-n", *flags, env={"APPTAINER_NV": "1"}).succeeds()
     assert "without --nv" not in lab.snakemake("-n").succeeds()
+    (lab.work / "image.sif").touch()
+    lab.rules(train=(1, "gpu=1", "", 'container: "image.sif"'))
+    lab.snakemake(*flags).succeeds()
+    assert (lab.events / "nv").read_text() == "1\n"
 
 
 def test_a_notebook_sees_its_gpu(lab):
