@@ -69,7 +69,7 @@ def _variables_of(
     as_variables = (
         {f"{tool}_{flag[2:].upper()}": "1" for tool in ("APPTAINER", "SINGULARITY")} if flag else {}
     )
-    return for_containers_too(variables) | as_variables
+    return {**for_containers_too(variables), **as_variables}
 
 
 def _of_share(mib: int, total_mib: int) -> dict[str, str]:
