@@ -28,7 +28,7 @@ from tests.users import ALICE, BOB, as_user, shared_python
 
 from .bench import machine
 
-GPUS, GPU_MIB, AT_ONCE = 4, 24576, 10
+GPUS, GPU_MIB, AT_ONCE, RAM_MB = 4, 24576, 10, 1000
 
 
 class Request(NamedTuple):
@@ -37,6 +37,7 @@ class Request(NamedTuple):
     gpus: int = 1
     slots: Fraction | int = 1  # what it books on each GPU
     mib: int = GPU_MIB
+    ram_mb: int = 0
 
 
 REQUESTS = [
@@ -48,12 +49,28 @@ REQUESTS = [
     Request("--jobs-per-gpu 3 --gpus 2", "jobs_per_gpu=3, gpu=2", 2, Fraction(1, 3), 8000),
     Request("--gpu-mem 7000MiB", "gpu_mem_mib=7000", 1, 0, 7000),
     Request("--gpu-mem 15000MiB", "gpu_mem_mib=15000", 1, 0, 15000),
+    Request("--mem 400MB", "gpu=1, mem_mb=400", ram_mb=400),
+    Request("--jobs-per-gpu 2 --mem 900MB", "jobs_per_gpu=2, mem_mb=900", 1, Fraction(1, 2), 12000, 900),
 ]
 NOTEBOOK, NOTEBOOK_SECONDS = 9, 8  # the request of a job that outlasts `KEEP_FOR`, and its length
 KEEP_FOR = "1s"
 WORKFLOW_EVERY = 16  # owners; a workflow has one job of each request, and a pipe
 NOTEBOOK_EVERY, OUTSIDER_EVERY, NESTED_EVERY = 150, 170, 23
 SUBMIT_EVERY = 5  # owners; every other one of those is preemptible, and lasts longer
+STRAYS_EVERY = 131  # owners
+STRAY_SECONDS, NOTICE_SECONDS = (
+    6,
+    5,
+)  # The second is far above the usual time, since the machine is overloaded.
+
+# One rule declares no GPU, and the other's program chooses its own.
+STRAYS = """
+rule undeclared:
+  shell: 'ON=${{{{GPUSLOTS_UUIDS:-{first}}}}}; ON=$ON {job} on=$ON'
+rule chooses:
+  resources: gpu=1
+  shell: 'ON={chosen} {job} on={chosen}'
+"""
 
 PIPE = """
 rule write:
@@ -85,8 +102,11 @@ class Soak:
         for path in (lab.root, lab.events):
             path.chmod(0o1777)
         (lab.events / "log").chmod(0o666)
+        (lab.gpus.folder / "procs").chmod(0o1777)
+        lab.configure(f'ram = "{RAM_MB}MB"')
         self.owners, self.stopped, self.order = [], [], count()
         self.submits, self.requeues = [], 0
+        self.spared = set()  # A run that is stopped or killed cannot watch its strays.
         self.harmed, self.blows, self.faults = set(), Counter(), []
         self.last_seen = {}  # when each job, by its PID and start, was last known to be alive
         self.live, self.log, self.starts = {}, open(lab.events / "log"), 0  # noqa: SIM115
@@ -110,7 +130,7 @@ class Soak:
         command = (self.python, "-m", PACKAGE, "run", "--gpus", "all", "--timeout", "10s", "--", "true")
         if self.lab.start(*command).wait():
             self.faults.append("a GPU is not free at the end")
-        return [*self.faults, *self._overbookings(), *self._lost_or_doubled()]
+        return [*self.faults, *self._overbookings(), *self._unchecked_strays(), *self._lost_or_doubled()]
 
     def _start(self):
         number, kind = len(self.lab.processes), self.rng.randrange(len(REQUESTS))
@@ -120,6 +140,9 @@ class Soak:
         run, job = (self.python, "-m", PACKAGE, "run", "--keep-for", KEEP_FOR), self._job(kind)
         if number % WORKFLOW_EVERY == 0:
             self.owners.append(self._workflow(user, env))
+        elif number % STRAYS_EVERY == 3:
+            self.owners.append(self._strays(user, env))
+            self.spared.add(self.owners[-1])
         elif number % SUBMIT_EVERY == 2:
             self._submit(uid, kind, is_preemptible=number % 2 == 0)
         elif number % OUTSIDER_EVERY == 0:
@@ -158,7 +181,7 @@ class Soak:
                     yield f"submitted job {number} of user {uid} is lost"
             ours = (job.env for job in self.lab.jobs() if job.env["KIND"] == "submitted")
             starts = Counter(
-                (env["_GPUSLOTS_JOB"], env["GPUSLOTS_ATTEMPT"]) for env in ours if env["USER"] == str(uid)
+                (env["GPUSLOTS_JOB_ID"], env["GPUSLOTS_ATTEMPT"]) for env in ours if env["USER"] == str(uid)
             )
             yield from (
                 f"submitted job {start} has started twice" for start, count in starts.items() if count > 1
@@ -174,9 +197,18 @@ class Soak:
             for kind, request in enumerate(REQUESTS)
         )
         pipe = PIPE.format(*(" ".join(self._job(6)) for _ in range(2)))
-        folder = self.lab.write(f"{len(self.lab.processes)}/Snakefile", "".join(rules) + pipe).parent
-        folder.chmod(0o777)
         targets = ("read", *(f"r{kind}" for kind in range(len(REQUESTS))))
+        return self._snakemake("".join(rules) + pipe, targets, user, env)
+
+    def _strays(self, user, env):
+        job = f"exec {self.lab.job_script} stray mib=20000 sleep={STRAY_SECONDS}"
+        chosen = self.lab.gpus.uuid(self.rng.randrange(GPUS))
+        text = STRAYS.format(first=self.lab.gpus.uuid(0), chosen=chosen, job=job)
+        return self._snakemake(text, ("undeclared", "chooses"), user, env)
+
+    def _snakemake(self, text, targets, user, env):
+        folder = self.lab.write(f"{len(self.lab.processes)}/Snakefile", text).parent
+        folder.chmod(0o777)
         flags = ("--executor", "gpuslots", "-j", 6, "--keep-going", "--gpuslots-keep-for", KEEP_FOR)
         env |= {"HOME": str(folder), "USER": "soak"}
         return self.lab.start(self.python, "-m", "snakemake", *targets, *flags, cwd=folder, env=env, **user)
@@ -188,7 +220,7 @@ class Soak:
         if role == "runner":
             runners = (own for own in psutil.process_iter(["name"]) if own.info["name"] == "gpuslots-runner")
             victims = [(None, own) for own in runners if str(self.lab.root) in " ".join(own.cmdline())]
-        for owner in self.owners:
+        for owner in (owner for owner in self.owners if owner not in self.spared):
             family = {p.name(): p for p in psutil.Process(owner.pid).children(recursive=True)}
             victim = family.get({"job": "job.sh", "supervisor": "gpu-supervisor"}.get(role))
             if role in ("waiter", "owner") and ("job.sh" in family) == (role == "owner"):
@@ -227,8 +259,8 @@ class Soak:
 
     def _watch_jobs(self):
         """A job that is ended notes nothing, so we do. While it lives, its lease must be locked."""
-        for event, _, pid, moment in map(str.split, self.log.readlines()):
-            if event == "start":
+        for event, name, pid, moment in map(str.split, self.log.readlines()):
+            if event == "start" and name != "stray":
                 self.starts += 1
                 variables = (self.lab.events / f"{pid}-{moment}.env").read_text()
                 self.live[int(pid)] = float(moment), re.search(r"\0GPUSLOTS_LEASE=(\w+)", "\0" + variables)[1]
@@ -252,9 +284,12 @@ class Soak:
                 return True
         return False
 
+    def _leased_jobs(self):
+        return [job for job in self.lab.jobs() if job.name != "stray"]
+
     def _events(self):
         events = []
-        for job in self.lab.jobs():
+        for job in self._leased_jobs():
             if job.end == math.inf:
                 job.end = self.last_seen.get((job.pid, job.start), job.start)
             events += [(job.start, 1, job), (job.end, -1, job)] * (job.end > job.start)
@@ -264,15 +299,30 @@ class Soak:
         running = []
         for _, change, job in self._events():
             running = [*running, job] if change > 0 else [other for other in running if other is not job]
+            if sum(REQUESTS[int(other.name)].ram_mb for other in running) > RAM_MB:
+                yield f"the RAM is overbooked by {' and '.join(map(_describe, running))}"
             for gpu in job.gpus.split(",") if change > 0 else ():
                 here = [other for other in running if gpu in other.gpus.split(",")]
                 booked = [REQUESTS[int(other.name)] for other in here]
                 if sum(r.slots for r in booked) > 1 or sum(r.mib for r in booked) > GPU_MIB:
                     yield f"GPU {gpu} is overbooked by {' and '.join(map(_describe, here))}"
 
+    def _unchecked_strays(self):
+        """Once a stray has been noticed, it has its GPU to itself. None is stopped more than twice."""
+        strays = self.lab.jobs("stray")
+        others = [job for _, change, job in self._events() if change > 0]
+        for stray in (job for job in strays if job.end < math.inf):
+            beside = (job for job in others if stray.env["ON"] in job.env["GPUSLOTS_UUIDS"])
+            if any(job.start < stray.end and job.end > stray.start + NOTICE_SECONDS for job in beside):
+                yield f"the stray with PID {stray.pid} ran beside another job"
+        for folder, starts in Counter(job.env["PWD"] for job in strays).items():
+            if starts > 2 * 3:
+                yield f"the two strays of {folder} started {starts} times"
+
     def figures(self):
         """Some owner is always waiting, so all idle time is time in which a job waited."""
-        jobs, events = self.lab.jobs(), self._events()
+        jobs, events = self._leased_jobs(), self._events()
+        strays = self.lab.jobs("stray")
         on_gpu, busy = Counter(), 0
         for (moment, change, job), (later, _, _) in pairwise(events):
             on_gpu.update(dict.fromkeys(job.gpus.split(","), change))
@@ -284,6 +334,7 @@ class Soak:
             f"{len(jobs)} leases ({sum(job.env['PWD'] != str(self.lab.work) for job in jobs)} in workflows, "
             f"{sum(job.env['KIND'] == 'submitted' for job in jobs)} submitted, "
             f"of which {self.requeues} after giving way), "
+            f"{len(strays)} starts of strays, of which {sum(job.end == math.inf for job in strays)} were stopped, "
             f"{dict(sorted(self.blows.items()))}\n"
             f"longest wait of a command: {longest['command']:.1f} s; "
             f"GPUs had no job {1 - busy / GPUS / (events[-1][0] - events[0][0]):.0%} of the time"
