@@ -42,6 +42,7 @@ benchmarks: .venv/.dev
 	.venv/bin/python -m benchmarks.learning
 	.venv/bin/python -m benchmarks.overhead
 	.venv/bin/python -m benchmarks.commands
+	.venv/bin/python -m benchmarks.watching
 	.venv/bin/python -m benchmarks.soak
 
 gpu-bundle: .venv/.dev

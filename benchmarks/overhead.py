@@ -3,6 +3,7 @@
 import argparse
 import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -55,6 +56,26 @@ calls, look_up = [], pynvml._nvmlGetFunctionPointer
 pynvml._nvmlGetFunctionPointer = lambda name: calls.append(name) or look_up(name)
 atexit.register(lambda: print(len(calls)))
 snakemake.cli.main(sys.argv[1:])
+"""
+
+MAPS = """
+import mmap, os
+heap = b"x" * 300_000_000
+with open("data", "rb") as file:
+    data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+for _ in range(8):
+    if not os.fork():
+        break
+data[::4096]
+os.system("$JOB maps hold")
+"""
+
+MULTIPLY = """
+import time, numpy
+matrix = numpy.ones((300, 300))
+for _ in range(300):
+    matrix @ matrix
+print("spent", time.process_time())
 """
 
 FIVE_WILDCARDS = """
@@ -224,11 +245,52 @@ def driver_calls(lab):
     print(f"one job of 8 s that may use 1 of 8 GPUs: {run.succeeds().split()[-1]} NVML calls")
 
 
+def in_a_repository(lab):
+    def run(has_repository):
+        shutil.rmtree(lab.work / ".git", ignore_errors=True)
+        fresh(lab, 1000)
+        if has_repository:
+            seconds(
+                lab, "sh", "-c", "git init -q && git add . && git -c user.name=a -c user.email=a commit -qm a"
+            )
+        return seconds(lab, *OURS, "-j", 8)
+
+    compare("1000 empty jobs in a repository, against none", lambda: run(True), lambda: run(False), 3)
+
+
+def measuring_ram(lab):
+    """Each job maps a file of 2 GB, and has it in eight forked workers: 18 GB of page tables to walk."""
+    seconds(lab, "truncate", "-s", "2G", "data")
+    lab.write("maps.py", MAPS)
+    lab.write("Snakefile", "".join(f'rule r{i}:\n    shell: "python maps.py"\n' for i in range(2)))
+    run = psutil.Process(lab.snakemake("r0", "r1").pid)
+    lab.started(count=2 * 9)
+    before = sum(run.cpu_times()[:2])
+    time.sleep(60)
+    print(f"a run whose two jobs map 18 GB each: {(sum(run.cpu_times()[:2]) - before) / 60:.1%} of a core")
+
+
+def threads(lab):
+    lab.write("multiply.py", MULTIPLY)
+
+    def cpu(*flags):
+        ids = [lab.stdout("submit", *flags, "python", "multiply.py").strip() for _ in range(4)]
+        lab.gpuslots("wait", *ids).succeeds()
+        return sum(float(re.search(r"spent (\S+)", lab.stdout("logs", own))[1]) for own in ids)
+
+    all_cores = len(os.sched_getaffinity(0))
+    compare("CPU of four NumPy jobs, against all cores for each", cpu, lambda: cpu("--threads", all_cores), 3)
+
+
 PARTS = {
     "200": lambda lab: empty_jobs(lab, 200, 5),
     "1000": lambda lab: empty_jobs(lab, 1000, 3, "--scheduler", "greedy"),
     "2000": lambda lab: empty_jobs(lab, 2000, 4),
-    "cpu": lambda lab: empty_jobs(lab, 1000, 3, "--scheduler", "greedy", resources="mem_mb=1"),
+    "cpu": lambda lab: empty_jobs(lab, 1000, 3, "--scheduler", "greedy", resources="runtime=1"),
+    "ram": lambda lab: empty_jobs(lab, 1000, 3, "--scheduler", "greedy", resources="mem_mb=100"),
+    "git": in_a_repository,
+    "gauge": measuring_ram,
+    "threads": threads,
     "growth": growth,
     "sizes": sizes,
     "supervisor": supervisor,

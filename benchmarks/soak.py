@@ -323,6 +323,7 @@ class Soak:
         """Some owner is always waiting, so all idle time is time in which a job waited."""
         jobs, events = self._leased_jobs(), self._events()
         strays = self.lab.jobs("stray")
+        stopped = sum(job.end == math.inf for job in strays)
         on_gpu, busy = Counter(), 0
         for (moment, change, job), (later, _, _) in pairwise(events):
             on_gpu.update(dict.fromkeys(job.gpus.split(","), change))
@@ -334,7 +335,7 @@ class Soak:
             f"{len(jobs)} leases ({sum(job.env['PWD'] != str(self.lab.work) for job in jobs)} in workflows, "
             f"{sum(job.env['KIND'] == 'submitted' for job in jobs)} submitted, "
             f"of which {self.requeues} after giving way), "
-            f"{len(strays)} starts of strays, of which {sum(job.end == math.inf for job in strays)} were stopped, "
+            f"{len(strays)} starts of strays, of which {stopped} were stopped, "
             f"{dict(sorted(self.blows.items()))}\n"
             f"longest wait of a command: {longest['command']:.1f} s; "
             f"GPUs had no job {1 - busy / GPUS / (events[-1][0] - events[0][0]):.0%} of the time"
