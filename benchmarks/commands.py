@@ -54,7 +54,7 @@ def submitting(lab):
     with_options = ours("submit", "--gpu-mem", "8GB", "--time-limit", "4h", "python", "train.py")
     compare("jobs with five jobs, against the bare script", ours("jobs"), bare, 101)
     compare("submit, against the bare script", submit, bare, 101)
-    compare("submit with options, against the bare script", with_options, bare, 101)
+    compare("submit with a size and a time, against the bare script", with_options, bare, 101)
     compare("submit, against tsp", submit, lambda: seconds(lab, "tsp", "true"), 31)
     sizes = iter(range(1000, 2000))
     compare(

@@ -111,7 +111,7 @@ def test_a_loop_asks_the_driver_once_but_other_gpus_and_other_requests_are_refus
     lab.gpuslots("submit", "true", env=other.env).refuses("sees other GPUs")
 
 
-@pytest.mark.parametrize("command", ["submit --gpus 0 --time-limit 4h true", "jobs"])
+@pytest.mark.parametrize("command", ["submit --gpus 0 --retries 1 true", "jobs"])
 def test_the_commands_that_scripts_call_in_loops_import_nothing_slow(lab, command):
     lab.submit("a", "--gpus", 0)
     lab.started()
