@@ -45,17 +45,17 @@ from .ram_pool import RamPool
 from .survey import Survey
 from .waitlist import Waitlist
 
-POLL_SECONDS = 0.05  # between calls of `is_due`
-_LOOK_SECONDS = 0.5  # killed holders and outside processes change no file, so we look anyway
+POLL_SECONDS = 0.05  # A waiting run asks `is_due` this often.
+_LOOK_SECONDS = 0.5  # Killed holders and outside processes change no file, so we look this often.
 _CLAIM_TRIES = 8
-_LEDGER_SECONDS = 300  # for which jobs wait for a ledger that cannot be used
+_LEDGER_SECONDS = 300  # Jobs wait this long for a ledger that cannot be used.
 
 
 class Neighbours(NamedTuple):
     """All else that computes on a job's GPUs."""
 
-    names: dict[int, str]  # by PID
-    greedy: set[str]  # the jobs that are beyond their share
+    names: dict[int, str]  # The keys are PIDs.
+    greedy: set[str]  # These jobs are beyond their share.
 
 
 class Broker:
@@ -65,7 +65,7 @@ class Broker:
     """
 
     def __init__(self, options: Options, messages: Messages, patience: float = 0) -> None:
-        """`patience` is for `Machine`."""
+        """We wait `patience` seconds for a GPU that hangs at the start."""
         self._patience = patience
         self.options = options
         self.messages = messages
@@ -73,19 +73,20 @@ class Broker:
         self.caps = Caps(options, self.me, messages)
         self.ram = RamPool(self.me, options.ram)
         self.standing = Standing(self.me)
-        self.line: Line | None = None  # for a single command
-        self.held: dict[Job, Holding] = {}  # until `forget`
+        self.line: Line | None = None  # Only a `gpuslots run` has one.
+        self.held: dict[Job, Holding] = {}  # Each stays until `forget`.
         self.ledger = Ledger(options, inside=os.environ.get("GPUSLOTS_LEASE"))
         self._other_locks = OtherLocks.of(options)
-        self._last_starts: dict[str, float] = {}  # of the jobs that we have forgotten, by GPU
-        self._with_others: set[str] = set()  # the GPUs that only others had when we last looked
+        # A job that we have forgotten last started on each GPU then.
+        self._last_starts: dict[str, float] = {}
+        self._with_others: set[str] = set()  # Only others had these GPUs when we last looked.
         self._stamp = 0.0
         self._changed = 0.0
         self._looked_for_waiters: object = None
         self._next_look = 0.0
         self._next_read = 0.0
-        self._has_looked = False  # for a job that encloses this run
-        self._snapshot = Snapshot()  # as of our last look at the ledger for jobs without GPUs
+        self._has_looked = False
+        self._snapshot = Snapshot()  # A run whose jobs book nothing keeps this for a while.
 
     def serve(self, queue: Queue) -> None:
         self._queue = queue
@@ -107,7 +108,7 @@ class Broker:
 
     @property
     def has_pool(self) -> bool:
-        """Not until a job has asked for a GPU."""
+        """We look for the GPUs only once a job has asked for one."""
         return "pool" in vars(self)
 
     @property
@@ -118,14 +119,14 @@ class Broker:
 
     @property
     def gpus_open_to_us(self) -> int:
-        """Without those that only others were using when we last waited for one."""
+        """Count our GPUs, without those that only others were using when we last waited for one."""
         if not self.pool_size or self.me.max_gpus == 0:
             return 0
         return min(self.pool_size, sum(gpu.uuid not in self._with_others for gpu in self.pool))
 
     @property
     def unavailable(self) -> Collection[str]:
-        """The UUIDs of GPUs that nobody can use for now."""
+        """Return the UUIDs of the GPUs that nobody can use for now."""
         return self.machine.faults.keys() | self.machine.out_of_service() if self.pool_size else ()
 
     @property
@@ -145,8 +146,8 @@ class Broker:
     # Could a job ever run?
 
     def resolve(self, request: Request, environ: Mapping[str, str] | None = None) -> Request:
-        """`environ` is for a job that has other variables than we do."""
-        pool = self.pool  # first, since inside a lease it cuts the machine's GPUs down to size
+        """Narrow a request to the GPUs that suit it, or refuse it. A submitted job has its own `environ`."""
+        pool = self.pool  # This comes first, since inside a lease it cuts the machine's GPUs down to size.
         if environ is not None or (request.devices and "GPUSLOTS_LEASE" not in os.environ):
             pool = self.machine.pool(built_in_too=bool(request.devices), environ=environ)
         ordered = self.machine.is_in_users_order(environ)
@@ -209,12 +210,12 @@ class Broker:
                 self._record_the_rest(plan)
                 self._carry_out(plan)
                 return list(plan.starts)
-            time.sleep(random.SystemRandom().uniform(0, 0.01))  # both sides of a conflict may back off
+            time.sleep(random.SystemRandom().uniform(0, 0.01))  # Both sides of a conflict may back off.
         self._next_look = 0
         return []
 
     def is_due(self) -> bool:
-        """Whether `review` could find anything new. Cheap enough to ask many times a second."""
+        """Tell whether `review` could find anything new. It is cheap enough to ask many times a second."""
         return time.monotonic() >= self._next_look or self.ledger.directory.stamp() != self._stamp
 
     def review(self, free: Mapping[str, int]) -> bool:
@@ -237,7 +238,7 @@ class Broker:
                 self._last_starts |= {gpu.uuid: holding.job_started for gpu in holding.grant.gpus}
 
     def asked_to_give_way(self) -> list[Job]:
-        """Our preemptible jobs that a waiter has named. Cheap while the ledger does not change."""
+        """Return our preemptible jobs that a waiter has named. It is cheap while the ledger is quiet."""
         marked = {own.grant.lease.id: job for job, own in self.held.items() if own.grant.lease.preemptible}
         if not marked:
             return []
@@ -332,6 +333,7 @@ class Broker:
             )
 
     def _look(self, free: Mapping[str, int]) -> tuple[Snapshot, Plan]:
+        """Read as much of the ledger and the GPUs as the waiting tasks need, and plan."""
         now = time.monotonic()
         gpus: dict[str, GpuState] = {}
         if self._queue.gpu_lanes:
@@ -388,7 +390,7 @@ class Broker:
         return ticket.run != self.me.run and not ticket.id.startswith(f"{self.ledger.line}.")
 
     def _read(self, uuids: Iterable[str]) -> tuple[Snapshot, dict[str, GpuState]]:
-        """The driver is asked only of these GPUs."""
+        """Read the ledger, and ask the driver about these GPUs only."""
         wanted = set(uuids)
         snapshot = self.ledger.read(self.machine.gpus)
         listed = {lease.id for lease in snapshot.leases}
@@ -411,6 +413,7 @@ class Broker:
         self._next_look = now + min(_LOOK_SECONDS, max(POLL_SECONDS, (now - self._changed) / 2))
 
     def _stagger(self, gpus: dict[str, GpuState], snapshot: Snapshot, now: float) -> None:
+        """Close each GPU until `stagger` has passed since its last start."""
         if not self.options.stagger:
             return
         starts = list(self._last_starts.items())

@@ -14,7 +14,7 @@ class Caps:
         self._options = options
         self._me = me
         self._follower = Follower(options, messages.warn)
-        self.limit: int | None = None  # it takes the place of max-gpus
+        self.limit: int | None = None  # `gpuslots limit` has set this in the place of max-gpus.
         self.apply()
         self._at_start = self._in_force()
 

@@ -1,4 +1,4 @@
-"""Turning a plan's leases into real ones, while others may be doing the same."""
+"""Turns a plan's leases into real ones, while other runs may be doing the same."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -46,7 +46,7 @@ def _publish(
     for lease in leases:
         lease.port = free_port(ports) if lease.parts else None
         ports.add(lease.port)
-        file = LeaseFile(ledger, lease)  # which gives the lease its id
+        file = LeaseFile(ledger, lease)  # This gives the lease its id.
         files[lease.id] = file
         undo.callback(file.close)
     return files
@@ -75,7 +75,7 @@ def _take_all(
 
 
 def _still_fit(leases: Sequence[Lease], before: Snapshot, after: Snapshot, gpus: States) -> bool:
-    """Beside everything that has appeared since we planned."""
+    """Tell whether our leases fit beside all that have appeared since we planned."""
     if after.parents != before.parents:
         return False
     known = {lease.id for lease in [*before.leases, *leases]}

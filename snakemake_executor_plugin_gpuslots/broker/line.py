@@ -35,7 +35,7 @@ class Line:
         self._broker = broker
         self._task = task
         self._wake = wake
-        self._behind = ""  # the id of the ticket before ours
+        self._behind = ""  # The ticket with this id is just before ours.
         broker.ledger.join_line(_key(task, broker), asked)
         broker.standing.asked = asked
 

@@ -20,7 +20,7 @@ class RamPool:
 
     @property
     def most_mib(self) -> int:
-        """The most that this run's jobs could have together, whatever the `ram` setting allows."""
+        """Return the most that this run's jobs could have together, whatever the `ram` setting allows."""
         bound = self._me.ram_bound.mib if self._me.ram_bound else math.inf
         return int(min(self.total_mib(), bound, host.machine_mib()))
 

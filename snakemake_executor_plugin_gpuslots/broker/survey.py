@@ -35,7 +35,7 @@ class Survey:
         self._machine = machine
         self._options = options
         self._other_locks = other_locks
-        self._seen: dict[str, tuple[float, Lease]] = {}  # each lease, and when we last saw it
+        self._seen: dict[str, tuple[float, Lease]] = {}  # Each lease has the time when we last saw it.
         self._live: Sequence[Lease] = ()
 
     def states(
@@ -56,7 +56,7 @@ class Survey:
         return states | {uuid: GpuState(Gpu(-1, uuid, UNSEEN)).plus(*snapshot.leases) for uuid in unseen}
 
     def left_by(self, outsider: Outsider) -> str | None:
-        """The job that has ended and left this process behind."""
+        """Name the job that has ended and left this process behind, if there is one."""
         return None if owner_among(outsider.pid, self._live) else outsider.job
 
     def _state(self, gpu: Gpu, snapshot: Snapshot, reading: Reading | None, ended: list[Lease]) -> GpuState:
@@ -64,11 +64,11 @@ class Survey:
         if not snapshot.parents and (why := self._machine.out_of_service().get(gpu.uuid)):
             obstacle = Wait(WaitCause.OUT_OF_SERVICE, f"GPU {gpu.label} is out of service: {why}")
             return replace(self._settled(state, reading or Reading(), ended), obstacle=obstacle)
-        if reading is None:  # it has a fault, or is of no interest to us
+        if reading is None:  # It has a fault, or is of no interest to us.
             fault = self._machine.faults.get(gpu.uuid)
             return replace(state, obstacle=_wait_for(fault, state)) if fault else state
         state = replace(state, is_doubtful=gpu.uuid in self._machine.symptoms)
-        if snapshot.parents:  # an enclosing lease's part is ours to share out, whatever else runs
+        if snapshot.parents:  # The enclosing lease's part is ours to share out, whatever else runs.
             return state
         return self._with_other_locks(self._settled(state, reading, ended))
 
@@ -88,6 +88,7 @@ class Survey:
         return measured
 
     def _measured(self, state: GpuState, reading: Reading) -> GpuState:
+        """Add what the driver sees: the memory that each lease uses, displays and outside processes."""
         usage = Attribution(reading, state.leases, state.leases)
         state = replace(state, driver_mib=reading.driver_mib, used_mib=usage.mib)
         unlisted_mib = _beyond_leases(usage.unlisted_mib, state)
@@ -143,7 +144,7 @@ class Survey:
 def _wait_for(fault: Fault, state: GpuState) -> Wait:
     if fault.is_proven:
         return Wait(WaitCause.LOST, fault.text, give_up_after=_BROKEN_SECONDS)
-    runs_our_job = any(lease.pid == os.getpid() for lease in state.leases)  # so it is not dead
+    runs_our_job = any(lease.pid == os.getpid() for lease in state.leases)  # Then the GPU is not dead.
     return Wait(WaitCause.LOST, fault.text, give_up_after=None if runs_our_job else SILENCE_SECONDS)
 
 

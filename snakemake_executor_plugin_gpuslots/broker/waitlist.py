@@ -16,9 +16,9 @@ from ..planning.queue import Lane, Queue, Task
 from ..planning.reasons import NO_CORES
 from ..settings.table import Options
 
-MAX_LISTED = 20  # kinds of job on a ticket
+MAX_LISTED = 20  # A ticket lists at most so many kinds of job.
 MAX_REASON = 500
-_QUIET_SECONDS = 60  # before we say a reason of the same kind again
+_QUIET_SECONDS = 60  # We wait this long before we give a reason of the same kind again.
 
 
 @dataclass
@@ -26,7 +26,7 @@ class _Said:
     """What we have told the user of one rule's wait."""
 
     gist: Hashable = None
-    times: dict[Hashable, float] = field(default_factory=dict)  # by kind of wait
+    times: dict[Hashable, float] = field(default_factory=dict)  # We last told of each kind of wait then.
 
     def note_if_new(self, wait: Wait, now: float) -> bool:
         self.times = {kind: when for kind, when in self.times.items() if now - when < _QUIET_SECONDS}
@@ -45,12 +45,12 @@ class Waitlist:
         self._options = options
         self._say = messages.say
         self.held_back: dict[Task, Wait] = {}
-        self._said: dict[str, _Said] = {}  # by rule
-        self._short_of_cores: set[str] = set()  # the rules of which we have said so
-        self._oversize: set[str] = set()  # likewise
+        self._said: dict[str, _Said] = {}  # The keys are rules.
+        self._short_of_cores: set[str] = set()  # We have said so of these rules.
+        self._oversize: set[str] = set()
 
     def behind_earlier_starts(self, snapshot: Snapshot, run: str) -> Collection[Task]:
-        """Our jobs whose files an earlier start, orphaned by a kill, may still be writing."""
+        """Return the tasks whose files an earlier start, orphaned by a kill, may still be writing."""
         found = {}
         for lease in snapshot.everything:
             is_ours = lease.run == run and lease.pid == os.getpid()
@@ -87,7 +87,7 @@ class Waitlist:
         return wait.text if wait else "it is next"
 
     def timed_out(self) -> dict[Task, str]:
-        """The jobs to give up on, each with its message."""
+        """Return the tasks to give up on, each with its message."""
         now = time.monotonic()
         late = self._past_timeout(now)
         for lane in self._queue.lanes.values():
@@ -117,7 +117,7 @@ class Waitlist:
         rules_seen = set()
         for lane, wait in waits.items():
             if wait.cause is WaitCause.CORES:
-                is_new = lane.rule not in self._short_of_cores  # cores come and go with every job
+                is_new = lane.rule not in self._short_of_cores  # Cores come and go with every job.
                 self._short_of_cores.add(lane.rule)
             else:
                 said = self._said.setdefault(lane.rule, _Said())

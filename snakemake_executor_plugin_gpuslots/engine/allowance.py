@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_BURST_SECONDS = 0.2  # the most that can be saved up
+_BURST_SECONDS = 0.2  # No more than this can be saved up.
 
 
 class Allowance:

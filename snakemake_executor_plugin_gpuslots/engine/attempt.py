@@ -33,8 +33,8 @@ class Logs(NamedTuple):
     """Where a job's output is to be found."""
 
     ours: str | None = None  # We send its output to this file.
-    command: str = ""  # for the header of that file
-    own: Sequence[str] = ()  # the logs that the job writes itself
+    command: str = ""  # The header of that file shows this.
+    own: Sequence[str] = ()  # The job writes these logs itself.
     is_private: bool = False  # Our log's header has a command that colleagues must not see.
 
 
@@ -68,7 +68,7 @@ class Attempt:
         self._logs = NO_LOGS
         self._log: Log | None = None
         self._end_file: EndFile | None = None
-        self._commands: list[Supervised] = []  # the last one, and any before it that still have processes
+        self._commands: list[Supervised] = []  # We keep the last, and any that still have processes.
         self._ending: Ending | None = None
         self._stop_order: tuple[Failure, float] | None = None
         self._interrupts = 0
@@ -260,6 +260,7 @@ class Attempt:
             command.hang_up(leaves_lease=command in left)
 
     def _judge(self, failed: bool, error: str) -> None:
+        """Fill in the exit code and the cause, from how its last command ended and from what we did to it."""
         outcome = self.outcome
         ending = self._ending = self._last_ending()
         outcome.exit_code = 0

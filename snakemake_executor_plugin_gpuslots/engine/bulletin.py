@@ -15,7 +15,7 @@ from ..report import words
 from .engine import Engine
 from .journal import Journal
 
-# Between two lines on the time left.
+# These bound the seconds between two lines on the time left.
 _LEAST_PAUSE = 60
 _MOST_PAUSE = 3600
 _MAX_RULES = 5
@@ -30,9 +30,9 @@ class Bulletin:
         self._journal = journal
         self._file = RunFile(self._broker.ledger.directory, self._broker.me.run)
         self.run = Run(os.getpid(), "", job_id=submitted_job())
-        self.tells_of_each_job = False  # the time left, whenever a job is done
+        self.tells_of_each_job = False  # If so, we tell the time left whenever a job is done.
         self._done_when_said = -1
-        self._troubles: dict[str, str] = {}  # by UUID
+        self._troubles: dict[str, str] = {}  # The keys are UUIDs.
         self._began = time.monotonic()
         self._last_said = -math.inf
         self._last_end_said = math.inf
@@ -49,7 +49,7 @@ class Bulletin:
         # A submitted job's rule ends in a digest of its directory.
         run.untimed = [rule.partition("#")[0] for rule in engine.progress.untimed[:_MAX_RULES]]
         self._note_troubles()
-        with suppress(LedgerError):  # a job that needs the ledger will say what is wrong with it
+        with suppress(LedgerError):  # A job that needs the ledger will say what is wrong with it.
             self._file.write(run)
 
     def tell_time_left(self) -> None:
@@ -73,7 +73,7 @@ class Bulletin:
         self._file.remove()
 
     def _is_time_to_tell(self, now: float) -> bool:
-        """As soon as we know the time left, when it has changed much, and else now and then."""
+        """We tell the time left as soon as we know it, when it has changed much, and else now and then."""
         ends = self.run.ends
         if ends is None:
             return self._last_said == -math.inf and now - self._began >= _LEAST_PAUSE

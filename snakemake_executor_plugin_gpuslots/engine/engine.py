@@ -31,9 +31,9 @@ from .reruns import Reruns
 from .strays import Remark, Strays
 from .watch import Watch
 
-STARTS = "_job_count"  # as Snakemake names the starts that its rate limit leaves
+STARTS = "_job_count"  # This is Snakemake's name for the starts that its rate limit leaves.
 _JOBS = "jobs"  # The limit on open files bounds how many run at once.
-_CUT_SHORT = (None, Failure.INTERRUPTED, Failure.REQUEUED)  # causes, of a job that is not done
+_CUT_SHORT = (None, Failure.INTERRUPTED, Failure.REQUEUED)  # With these causes, a job has not failed.
 
 _NEXT_STATES = {
     State.EXPECTED: {State.WAITING, State.FAILED, State.CANCELLED, State.INTERRUPTED},
@@ -44,7 +44,7 @@ _NEXT_STATES = {
 
 
 class FrontEnd(ABC):
-    """Who knows which jobs exist, and how to start one. The engine's thread makes these calls."""
+    """A front end knows which jobs exist, and how to start one. The engine's thread makes these calls."""
 
     @property
     @abstractmethod
@@ -57,7 +57,7 @@ class FrontEnd(ABC):
 
     @abstractmethod
     def wake(self) -> None:
-        """There is something to `admit`."""
+        """Have `admit` called soon, since a waiting job could start."""
 
     @abstractmethod
     def settled(self, job: Job, outcome: Outcome | None) -> None:
@@ -74,7 +74,7 @@ class FrontEnd(ABC):
 class Offer(NamedTuple):
     """Jobs that are ready, and that must start together."""
 
-    specs: dict[Job, Spec]  # now that their inputs are known
+    specs: dict[Job, Spec]  # Each job has its final spec, now that its inputs are known.
     needs: Needs
     rank: Rank
     handle: Any = None
@@ -91,7 +91,7 @@ class Sequel(Enum):
 class Cancelled(NamedTuple):
     running: list[Job]
     waiting: list[Job]
-    skipped: list[Job]  # since they would need the results
+    skipped: list[Job]  # These would need the results of the others.
 
 
 class Engine:
@@ -104,20 +104,20 @@ class Engine:
     def __init__(self, front_end: FrontEnd, broker: Broker, journal: Journal, most_jobs: int) -> None:
         self.front_end = front_end
         self.broker = broker
-        self.capacity: Mapping[str, int] = {}  # cores, and whatever else the front end counts
-        self.interrupts = 0  # how often the user has pressed Ctrl-C
+        self.capacity: Mapping[str, int] = {}  # It has the cores, and all else that the front end counts.
+        self.interrupts = 0  # The user has pressed Ctrl-C so often.
         # This is the graph: each job that is still to give results, with the jobs that need them.
         self.jobs: dict[Job, list[Job]] = {}
         self.queue = Queue()
-        self.tasks: dict[Job, Task] = {}  # of the jobs that wait, run or have ended
-        self.attempts: dict[Job, Attempt] = {}  # of the jobs that run or have ended
+        self.tasks: dict[Job, Task] = {}  # A job has one while it waits, runs or has ended.
+        self.attempts: dict[Job, Attempt] = {}  # A job has one while it runs or has ended.
         self.counts: Counter[State] = Counter()  # Jobs that run nothing are not counted.
         self.reruns = Reruns(broker, self.queue)
         self.strays = Strays(broker)
         self.progress = Progress(broker, self.queue, self.reruns, journal, self.attempts)
         self._journal = journal
         self._most_jobs = most_jobs
-        self._offers: dict[Task, Offer] = {}  # of the tasks that wait
+        self._offers: dict[Task, Offer] = {}  # A task has one while it waits.
         self._starts_left = sys.maxsize
         self._awaits_admit = False
         self._standing_cancels: list[Selection] = []
@@ -187,7 +187,7 @@ class Engine:
         self.progress.enqueue(tasks, self.capacity)
 
     def withdraw(self, jobs: Iterable[Job]) -> None:
-        """They are no longer ready."""
+        """Take these jobs out of the queue, since they are no longer ready."""
         for job in jobs:
             if job.state is State.WAITING:
                 self._leave_queue(self.tasks[job])
@@ -207,7 +207,7 @@ class Engine:
         self._skip_followers(jobs)
 
     def admit(self, starts_left: int = sys.maxsize) -> dict[Task, list[Attempt]]:
-        """The tasks that start now. Their GPUs are leased, so the front end must run each attempt at once."""
+        """Return the tasks that start now. They have leases, so the front end must run them at once."""
         self._awaits_admit = False
         self._starts_left = starts_left
         if self.stopping:
@@ -226,7 +226,7 @@ class Engine:
         return started
 
     def ended(self, attempt: Attempt) -> bool:
-        """Its processes are gone, and its GPUs are free. False if we have stopped it, or will rerun it."""
+        """Take note of an attempt's end. Return False if we have stopped it, or will run it again."""
         job = attempt.job
         self._move(job, State.ENDED)
         # A job that saves and exits with 0 when it is told to stop has not done its work.
@@ -258,7 +258,7 @@ class Engine:
     def conclude(
         self, jobs: Sequence[Job], succeeded: bool, may_retry: bool = False, why: str = ""
     ) -> Sequel:
-        """The front end's word on a task whose jobs have all ended. `why` is for one that exited with 0."""
+        """Take the front end's word on a task that has ended. `why` explains a failure after exit code 0."""
         attempts = [self.attempts[job] for job in jobs]
         state, sequel = self._fate(attempts, succeeded, may_retry)
         del self.queue.running[self.tasks[jobs[0]]]
@@ -271,7 +271,7 @@ class Engine:
     # From the user
 
     def cancel(self, jobs: Iterable[Job], standing: Selection | None = None) -> Cancelled:
-        """With those that pipes join to them. A `standing` selection holds for later jobs too."""
+        """Cancel these jobs and their partners. A `standing` selection holds for later jobs too."""
         if standing:
             self._standing_cancels.append(standing)
         jobs = [job for job in _with_partners(jobs) if not job.state.is_final]
@@ -285,14 +285,14 @@ class Engine:
         return Cancelled(running, waiting, skipped)
 
     def requeue(self, jobs: Iterable[Job], most_grace: float = math.inf) -> list[Job]:
-        """Stop those that run, with their partners, to start them again later. Returns them all."""
+        """Stop those that run, with their partners, to start them again later. Return them all."""
         running = [job for job in _with_partners(jobs) if job.state is State.RUNNING]
         for job in running:
             self.attempts[job].stop(Failure.REQUEUED, most_grace)
         return running
 
     def prioritize(self, jobs: Iterable[Job]) -> list[Job]:
-        """Before all others, also those of earlier calls. Returns them with all that they need."""
+        """Put these jobs first, even before earlier such jobs. Return them with all that they need."""
         return self.progress.boost(_with_partners(jobs))
 
     def interrupt(self) -> None:
@@ -351,12 +351,12 @@ class Engine:
             try:
                 self._awaits_admit = self.broker.review(self._free())
             except Refusal:
-                self._awaits_admit = True  # `admit` meets it again, and fails the jobs
+                self._awaits_admit = True  # `admit` meets it again, and fails the jobs.
             if self._awaits_admit:
                 self.front_end.wake()
 
     def stop_waiting(self) -> None:
-        """At the run's end, for all that has not started."""
+        """End all jobs that have not started, since the run is ending."""
         self.broker.withdraw()
         unstarted = [job for job in self.jobs if job not in self.attempts]
         wanted_gpus = [job for job in unstarted if job.state is State.WAITING and job.spec.request]
@@ -367,7 +367,7 @@ class Engine:
                 self._settle(job, State.INTERRUPTED, None)
 
     def close(self) -> None:
-        """Once nothing runs. A job of which the front end has said nothing is not done."""
+        """Call it once nothing runs. A job of which the front end has said nothing is not done."""
         self.stop_waiting()
         for attempt in list(self.attempts.values()):
             if self._is_being_cancelled(attempt.job):
@@ -461,7 +461,7 @@ class Engine:
 
     def _close(self, attempt: Attempt, state: State, why: str = "") -> None:
         job = attempt.job
-        if not attempt.outcome.cause:  # else it was recorded when it ended
+        if not attempt.outcome.cause:  # Otherwise it was recorded when it ended.
             if state is State.INTERRUPTED:
                 attempt.fail(Failure.INTERRUPTED)
             elif state is not State.DONE:

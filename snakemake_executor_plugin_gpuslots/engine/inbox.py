@@ -25,7 +25,7 @@ class Inbox:
     def call(
         self, event: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """Waits for what the event returns or raises. Never call it from the engine's own thread."""
+        """Wait for what the event returns or raises. Never call it from the engine's own thread."""
         future: Future[Result] = Future()
 
         def answer() -> None:
@@ -38,11 +38,10 @@ class Inbox:
         return future.result()
 
     def wait_until_handled(self) -> None:
-        """For all that has been posted so far."""
         self.call(lambda: None)
 
     def take(self, seconds: float) -> Iterator[Callable[[], object]]:
-        """The events that are there, after waiting at most so long for the first."""
+        """Yield the events that are there, after waiting at most so long for the first."""
         try:
             yield self._events.get(timeout=seconds)
         except queue.Empty:

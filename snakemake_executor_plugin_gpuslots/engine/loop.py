@@ -31,15 +31,17 @@ from .journal import Journal
 from .monitor import Events, Monitor
 from .steering import Steering
 
-PATIENCE_FOR_A_GPU = 60  # seconds, if one hangs when a run starts: it would be left out for the whole run
+# We wait so many seconds for a GPU that hangs at a run's start, or it is left out for the whole run.
+PATIENCE_FOR_A_GPU = 60
 
 _BULLETIN_SECONDS = 0.2
 _DOZING_SECONDS = 2  # A run that may doze still does its chores this often, or its ticket would go stale.
-_START_SECONDS = 1  # for which the forecast gives way to a job that is about to start
+_START_SECONDS = 1  # For this long, the forecast gives way to a job that is about to start.
 _SIGNAL_SECONDS = 2  # Ctrl-C reaches the jobs too, so one may die of it this long before we hear of it.
 _DIED_OF_TERMINAL = (128 + signal.SIGINT, 128 + signal.SIGHUP)
 
-Body = Callable[[Callable[..., object]], object]  # does a job, and starts its processes by the given function
+# Such a function does a job, and starts its processes through the function that it is given.
+Body = Callable[[Callable[..., object]], object]
 
 
 class NotItsFault(Exception):
@@ -51,7 +53,7 @@ class Loop:
 
     def __init__(self, front_end: FrontEnd, broker: Broker, history: History | None, most_jobs: int) -> None:
         self.inbox = Inbox()
-        self.has_failed = False  # by an error of ours
+        self.has_failed = False  # An error of ours has stopped the run.
         self._broker = broker
         self.journal = Journal(broker, history)
         self.engine = Engine(front_end, broker, self.journal, room_for_jobs(most_jobs))
@@ -68,7 +70,7 @@ class Loop:
         self._is_closed = False
         self._ignores_hangup = False  # Our jobs do, since we send them INT when the terminal closes.
         self._first_hangup = threading.Lock()
-        self._has_sent_int = False  # to our process group, and so to ourselves
+        self._has_sent_int = False  # We have sent one to our process group, and so to ourselves.
         self._last_chores = 0.0
         self._last_news = 0.0
         self._stamps: object = None
@@ -82,7 +84,7 @@ class Loop:
         own_chore: Callable[[], None] = lambda: None,
         own_stamp: Callable[[], object] | None = None,
     ) -> None:
-        """In those `directories`, steering means this run. The engine's thread often does `own_chore`.
+        """Start the engine's thread, which often does `own_chore`. Steering in `directories` means this run.
 
         A run that has an `own_stamp` dozes while nothing happens, and neither that nor the ledger changes.
         """
@@ -140,7 +142,7 @@ class Loop:
             raise error
 
     def dismiss(self, jobs: Collection[Job], succeeded: bool) -> None:
-        """Returns once they have all ended."""
+        """End what still runs of these jobs, and wait until it has."""
         if _any_runs(jobs):
             self.inbox.call(self.engine.dismiss, jobs, succeeded)
             _await(lambda: not _any_runs(jobs))
@@ -159,7 +161,7 @@ class Loop:
         self._thread.join()
 
     def guarded(self, step: Callable[..., object], *arguments: object) -> None:
-        """For any thread: an error of ours in `step` stops the run, and never ends the thread in silence."""
+        """Any thread may call it. An error of ours in `step` stops the run, and ends no thread in silence."""
         try:
             step(*arguments)
         except Exception as error:
@@ -235,7 +237,7 @@ class Loop:
     def _obey_orders(self) -> None:
         for order in self._mailbox.orders():
             answer = self.steering.obey(order)
-            self.bulletin.publish()  # first, so that `status` agrees with the answer
+            self.bulletin.publish()  # This comes first, so that `status` agrees with the answer.
             self._mailbox.answer(order, answer)
             if answer.done:
                 self.bulletin.tell_of(order, answer)

@@ -23,7 +23,7 @@ from .watch import Watch
 # Short jobs need dense samples. Up to each age of the youngest job, in seconds, we pause so long.
 _PAUSES = {2: 0.2, 10: 0.5, math.inf: 1.0}
 _TICK_SECONDS = 0.2
-_GLANCE_SECONDS = 0.9  # between two looks at the GPUs that none of our jobs holds
+_GLANCE_SECONDS = 0.9  # We look this often at the GPUs that none of our jobs holds.
 _REAL_MIB = 64  # Merely to list the GPUs, a program that draws takes a few MiB on each.
 _LINGER_SECONDS = 2  # For this long, a driver may still list what the last job had.
 _GONE_SECONDS = 5  # A job gives back a GPU that it took by itself once it has been off it for this long.
@@ -47,7 +47,7 @@ class Monitor:
         self._warn = broker.messages.warn
         self._events = events
         self._watches: list[Watch] = []
-        self._first_seen: dict[int, float] = {}  # each process on a GPU
+        self._first_seen: dict[int, float] = {}  # We first saw each process on a GPU then.
         self._proof = Proof()
         self._ram = RamGauge()
         self._last_sample = self._last_glance = time.monotonic()
@@ -107,6 +107,7 @@ class Monitor:
             self._last_glance = now
 
     def _sample(self, machine: Machine, watches: list[Watch], seconds: float, glances: bool) -> None:
+        """Read our jobs' GPUs. If it `glances`, also look whether one of our jobs is on any other GPU."""
         held = {gpu.uuid for watch in watches for gpu in watch.gpus}
         readings = machine.read((gpu for gpu in machine.gpus if gpu.uuid in held), Depth.LOAD)
         if glances:

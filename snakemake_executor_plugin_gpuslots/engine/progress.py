@@ -17,27 +17,27 @@ from .attempt import Attempt
 from .journal import Journal
 from .reruns import Reruns
 
-_FIRST_BOOST = sys.maxsize + 1  # above Snakemake's --prioritize
-_QUICK_SECONDS = 0.03  # a refresh that takes longer is left until jobs have started
-_NOTABLE_CHANGE = 0.05  # of a running job's estimate, for which we rewrite its lease
+_FIRST_BOOST = sys.maxsize + 1  # This is above Snakemake's --prioritize.
+_QUICK_SECONDS = 0.03  # A refresh that takes longer is left until jobs have started.
+_NOTABLE_CHANGE = 0.05  # We rewrite a job's lease when its estimate changes by this part.
 
 
 class Progress:
-    """A part of the engine, on its thread."""
+    """It belongs to the engine's thread."""
 
     def __init__(
         self, broker: Broker, queue: Queue, reruns: Reruns, journal: Journal, attempts: Mapping[Job, Attempt]
     ) -> None:
         self.forecast = Forecast(Estimates())
         self.ends: float | None = None
-        self.untimed: list[str] = []  # the rules that `ends` leaves out, or for which it is unknown
+        self.untimed: list[str] = []  # The time of these rules is unknown, so `ends` leaves them out.
         self._broker = broker
         self._queue = queue
         self._reruns = reruns
         self._journal = journal
         self._attempts = attempts
         self._has_news = False
-        self._is_urgent = False  # the next round must not go ahead without a refresh
+        self._is_urgent = False  # The next round must not go ahead without a refresh.
         self._last_boost = _FIRST_BOOST
         self._ram_pool: str | None = None  # This is the pool that the waiting tasks' bookings were made for.
         # Both go over all the jobs that are left. Only the first helps them to end sooner.
@@ -46,7 +46,7 @@ class Progress:
 
     def lay_out(self, followers: Mapping[Job, Sequence[Job]]) -> None:
         if not self.forecast.jobs:
-            self.ends = None  # it was foretold for no jobs
+            self.ends = None  # It was foretold for no jobs.
         self.forecast.lay_out(followers)
         self._pass_boosts_back()
         self._is_urgent = True
@@ -70,7 +70,7 @@ class Progress:
             for task in tasks:
                 for job in task.jobs:
                     self.forecast.estimate(job)
-        now = time.monotonic()  # one for all, or they would count as passing each other
+        now = time.monotonic()  # All get one time, or they would count as passing each other.
         for task in tasks:
             self._appraise(task)
             self._queue.add(task, now)
@@ -80,6 +80,7 @@ class Progress:
         self.follow_setbacks()
 
     def follow_setbacks(self) -> None:
+        """Let the waiting tasks ask anew if the GPUs to avoid, or the RAM's pool, have changed."""
         pool_before = self._ram_pool
         self._ram_pool = self._broker.me.ram_pool
         if self._reruns.have_news(time.monotonic()) or self._ram_pool != pool_before:
@@ -94,7 +95,7 @@ class Progress:
         return [job for job in self.forecast.jobs if job.boost == self._last_boost]
 
     def catch_up(self) -> None:
-        """For a quiet moment. Time alone changes the forecast too, as jobs run late."""
+        """Call it in a quiet moment. Time alone changes the forecast too, as jobs run late."""
         if self._for_time_left.is_left():
             with self._for_time_left.spending():
                 self._refresh()
@@ -149,7 +150,7 @@ class Progress:
         task.ram = self._broker.book_ram(task.jobs, ram_estimates(task, self.forecast))
 
     def _pass_boosts_back(self) -> None:
-        """To all that the prioritized jobs need."""
+        """Give a prioritized job's boost to all the jobs that it needs."""
         if self._last_boost > _FIRST_BOOST:
             for job, node in self.forecast.graph.items():
                 job.boost = max(other.boost for other in [job, *node.followers])

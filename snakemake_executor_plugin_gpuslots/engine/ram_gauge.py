@@ -12,7 +12,7 @@ from .watch import Watch
 # Mapped files are left out, since the kernel can drop them.
 _RESIDENT = ("RssAnon:", "RssShmem:", "VmSwap:")
 _PROPORTIONAL = ("Pss_Anon:", "Pss_Shmem:", "SwapPss:")
-_LONGEST_PAUSE = 2  # seconds between two looks at a job. A young one gets more of them.
+_LONGEST_PAUSE = 2  # We look at a job at least this often, in seconds, and at a young one more often.
 
 
 class RamGauge:

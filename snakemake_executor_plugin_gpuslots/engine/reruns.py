@@ -25,8 +25,8 @@ _OWN_FAULTS = (Failure.ERROR, Failure.SIGNAL, Failure.OUT_OF_MEMORY, Failure.TIM
 
 
 class Verdict(NamedTuple):
-    setbacks: Setbacks  # the job's, from now on
-    text: str | None = None  # what to say after its label
+    setbacks: Setbacks  # The job has these from now on.
+    text: str | None = None  # We say this after the job's label.
 
 
 class _Accusation(NamedTuple):
@@ -36,7 +36,7 @@ class _Accusation(NamedTuple):
 
 
 class Reruns:
-    """A job whose failure was not its own runs again for free. A part of the engine, on its thread."""
+    """A job whose failure was not its own runs again for free. This belongs to the engine's thread."""
 
     def __init__(self, broker: Broker, queue: Queue) -> None:
         self._queue = queue
@@ -44,17 +44,17 @@ class Reruns:
         self._accusations: dict[Job, _Accusation] = {}
         self._failed_on: dict[Job, set[str]] = {}  # A retry waits for a while for other GPUs than these.
         self._tried: dict[Job, set[str]] = {}  # A retry takes these GPUs only if no other is free.
-        self._avoided: object = (frozenset(), frozenset())  # as of the last `have_news`
+        self._avoided: object = (frozenset(), frozenset())  # `have_news` last saw these GPUs avoided.
 
     @property
     def suspects(self) -> dict[str, str]:
-        """Why the run avoids each GPU, by UUID."""
+        """Say why the run avoids each of these GPUs, by UUID."""
         now = time.monotonic()
         recent = (own for own in reversed(self._accusations.values()) if now - own.time < DOUBT_SECONDS)
         return {accusation.uuid: accusation.why for accusation in recent}
 
     def clear(self, grant: Grant) -> None:
-        """A job has succeeded on these GPUs, from start to end."""
+        """Trust these GPUs again, since a job has succeeded on them from start to end."""
         uuids = {gpu.uuid for gpu in grant.gpus}
         self._accusations = {
             job: own
@@ -63,7 +63,7 @@ class Reruns:
         }
 
     def judge(self, attempt: Attempt) -> Verdict:
-        """It may correct the outcome's cause."""
+        """Decide whether a failed attempt's job runs again for free. This may correct the outcome's cause."""
         job = attempt.job
         outcome = attempt.outcome
         is_settled = job.setbacks.reruns_for_free or job.spec.starts_once
@@ -88,7 +88,7 @@ class Reruns:
         return verdict
 
     def adapt(self, task: Task, requests: tuple[Request, ...]) -> tuple[Request, ...]:
-        """What a waiting task should ask for, after what its earlier attempts and other jobs have shown."""
+        """Return what a waiting task should ask for, after what its own and other failures have shown."""
         if any(job.setbacks.must_run_alone for job in task.jobs):
             # Jobs that must run together may have to share with each other.
             change = {"company": task.jobs[0].public_label} if task.jobs[1:] else {"share": WHOLE}
@@ -102,7 +102,7 @@ class Reruns:
         return requests
 
     def have_news(self, now: float) -> bool:
-        """Whether `adapt` would answer differently for a task that waits."""
+        """Tell whether `adapt` would answer differently for a task that waits."""
         impatient = [lane for lane in self._queue.gpu_lanes if self._has_waited_enough(lane, now)]
         forgiven = [self._failed_on.pop(job, None) for lane in impatient for job in lane.first.jobs]
         before = self._avoided
@@ -124,7 +124,7 @@ class Reruns:
         return now - lane.first.since > self._broker.options.keep_for
 
     def _without(self, requests: tuple[Request, ...], uuids: Collection[str]) -> tuple[Request, ...] | None:
-        """None if too few GPUs that work would be left."""
+        """Return the requests without these GPUs, or None if too few that work would be left."""
 
         def narrowed(left_out: Collection[str]) -> tuple[Request, ...]:
             return tuple(
@@ -158,7 +158,7 @@ class Reruns:
         return self._move(job, f"This run avoids GPU {gpu.label} for {roughly(DOUBT_SECONDS)}.")
 
     def _evidence(self, grant: Grant, outcome: Outcome) -> tuple[Gpu, str] | None:
-        """Against one of a failed job's GPUs: from the driver while the job ran, or from the job itself."""
+        """Find a sign that one of a failed job's GPUs is broken, from the driver or the job's output."""
         for gpu in grant.gpus:
             symptom = self._broker.machine.symptoms.get(gpu.uuid)
             if symptom and symptom.is_serious and symptom.time > grant.lease.since:

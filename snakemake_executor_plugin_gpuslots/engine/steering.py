@@ -11,14 +11,14 @@ from ..model.terms import Terms
 from ..model.text import counted, some_of
 from .engine import Engine
 
-_MAX_COMMAND = 2000  # characters, in an answer
+_MAX_COMMAND = 2000  # An answer has at most so many characters of a command.
 
 
 class Steering:
     """Turns orders into calls of the engine, on its thread, and the results into answers."""
 
     def __init__(self, engine: Engine) -> None:
-        self.directories: Sequence[str] = ()  # where the run works, and where it was started
+        self.directories: Sequence[str] = ()  # The run works in these, or was started there.
         self._engine = engine
         self._broker = engine.broker
 

@@ -23,7 +23,7 @@ from ..model.terms import Terms
 from ..model.text import some_of
 from .attempt import Attempt
 
-_MOST_STOPS = 2  # for each job
+_MOST_STOPS = 2  # No job is stopped more often for straying.
 _MOST_LOST_SECONDS = 600  # A job that has run for longer goes on, wherever it is.
 _AGREEING_JOBS = 2  # Once so many of a rule's jobs have made one choice, those that wait ask for it too.
 _SAMPLES_WITHOUT_USE = 2  # So many looks must find a job on no GPU before we believe that it uses none.
@@ -57,7 +57,7 @@ class _Habit:
 
 
 class Strays:
-    """A part of the engine, on its thread."""
+    """It belongs to the engine's thread."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker

@@ -11,7 +11,7 @@ from ..model.job import Job, Outcome
 from ..model.lease import HANG_SECONDS
 from ..processes.activity import trace_of_output
 
-_SAVE_SECONDS = 2  # between two rewrites of a lease
+_SAVE_SECONDS = 2  # We rewrite a lease this often to show that its job is watched.
 _NOTABLE_RAM = 0.02  # We rewrite a lease when its RAM has changed by this part.
 _LOOKS_AT_OUTPUT = 100  # We look so often in the time for which a job may be quiet.
 
@@ -23,19 +23,19 @@ class Watch:
     job: Job
     holding: Holding
     since: float = field(default_factory=time.monotonic)
-    grown: dict[Gpu, Holding] = field(default_factory=dict)  # the leases on GPUs that it took by itself
-    last_seen_on: dict[Gpu, float] = field(default_factory=dict)  # each GPU on which it has computed
+    grown: dict[Gpu, Holding] = field(default_factory=dict)  # It took these GPUs by itself.
+    last_seen_on: dict[Gpu, float] = field(default_factory=dict)  # It last computed on each GPU then.
     samples: int = 0
     peak_mib: int | None = None
     shared: bool = False  # It had a neighbour at some time.
     crowded: bool = False  # It had a neighbour by our guess, not by the user's wish.
-    greedy: frozenset[str] = frozenset()  # the neighbours that went beyond their share
-    company: dict[int, str] = field(default_factory=dict)  # all else that computed on its GPUs, by PID
-    error_files: frozenset[str] = frozenset()  # the files to which its processes have sent their stderr
-    load: float = 0  # percent times seconds
+    greedy: frozenset[str] = frozenset()  # These neighbours went beyond their share.
+    company: dict[int, str] = field(default_factory=dict)  # This names others on its GPUs, by PID.
+    error_files: frozenset[str] = frozenset()  # Its processes have sent their stderr to these files.
+    load: float = 0  # This is in percent times seconds.
     load_seconds: float = 0
-    neighbour_seconds: float = 0  # summed over our other jobs on its GPUs, as far as they have left
-    beside: dict["Watch", float] = field(default_factory=dict)  # those that are there, and since when
+    neighbour_seconds: float = 0  # Our other jobs that have left its GPUs were beside it for so long in all.
+    beside: dict["Watch", float] = field(default_factory=dict)  # These have been on its GPUs since then.
     peak_ram_mib: int | None = None
     ram_looked: float = 0
     shares_ram: bool = False  # It has several large processes, which may share their memory.

@@ -1,1 +1,1 @@
-"""Pure: how long jobs take, how much memory they need, how well they share, and the time left."""
+"""Estimates jobs' time and memory, how well they share, and the time left. Nothing here does any I/O."""

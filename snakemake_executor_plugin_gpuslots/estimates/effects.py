@@ -15,31 +15,31 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-# What we assume before jobs show otherwise.
-BETWEEN = 0.6**2  # another value of a wildcard changes a job's time by a factor of about 2
-_WITHIN = 0.1**2  # jobs with the same value differ by about 10%
-_PRIOR_JOBS = 0.3  # how many jobs these assumptions count as, so that the first real ones outweigh them
-_NEW_VALUE = BETWEEN / 4  # for a trait that all jobs so far have had alike
+# We assume this until jobs show otherwise.
+BETWEEN = 0.6**2  # Another value of a wildcard changes a job's time by a factor of about 2.
+_WITHIN = 0.1**2  # Jobs with the same value differ by about 10%.
+_PRIOR_JOBS = 0.3  # The assumptions count as so many jobs, so the first real ones outweigh them.
+_NEW_VALUE = BETWEEN / 4  # A new value adds this doubt, in a trait that all jobs so far had alike.
 
-_SWEEPS = 6  # of backfitting
-_CLEAR_ERRORS = 2  # standard errors, beyond which an effect counts where we are wary
+_SWEEPS = 6  # Backfitting goes through the traits so often.
+_CLEAR_ERRORS = 2  # Where we are wary, an effect counts only beyond so many standard errors.
 
 # We look at the slope again after every job, so chance has many tries and we ask for strong evidence.
-_LOG_ODDS_AGAINST_SIZE = 4  # about 50 to 1, before we believe that size does not matter
-_SLOPE_ERRORS = 3  # standard errors, before we believe in a slope other than 0 or 1
+_LOG_ODDS_AGAINST_SIZE = 4  # It takes odds of about 50 to 1 before we believe that size does not matter.
+_SLOPE_ERRORS = 3  # It takes so many standard errors before we believe in a slope other than 0 or 1.
 _SLOPE_DOUBT = 0.1**2
 _LEAST_SLOPE = -1
 _MOST_SLOPE = 2
 
 Traits = Mapping[str, Hashable]
-Column = Sequence[Hashable]  # one trait's value for each point
+Column = Sequence[Hashable]  # A column has one trait's value for each point.
 
 
 class Point(NamedTuple):
     traits: Traits
     size: float | None
     figure: float
-    weight: float = 1  # less for an earlier run's
+    weight: float = 1  # An earlier run's job counts for less.
 
 
 class Guess(NamedTuple):
@@ -98,8 +98,8 @@ class _Columns:
 
     def __init__(self, points: Sequence[Point], conditions: Collection[str], own: str) -> None:
         self.of: dict[str, Column] = {}
-        self.repeated: list[str] = []  # some value occurs twice
-        self.unique: list[str] = []  # each job has its own value
+        self.repeated: list[str] = []  # In these traits, some value occurs twice.
+        self.unique: list[str] = []  # In these, each job has its own value.
         self.constant: dict[str, Hashable] = {}
         for name in dict.fromkeys(name for point in points for name in point.traits if name != own):
             column = [point.traits.get(name) for point in points]
@@ -116,8 +116,6 @@ class _Columns:
 
 
 class Fit:
-    """The model, fitted to some points."""
-
     def __init__(
         self, points: Sequence[Point], conditions: Collection[str] = (), own: str = "", noisy: bool = False
     ) -> None:
@@ -161,7 +159,7 @@ class Fit:
         return Guess(mean, variance)
 
     def doubt(self, name: str) -> float:
-        """How far off we may be for a value of this trait that we have not seen."""
+        """Tell how far off we may be for a value of this trait that we have not seen."""
         return self._effects[name].between if name in self._effects else BETWEEN
 
     def _backfit(self, columns: _Columns, offsets: Sequence[float]) -> None:
@@ -170,7 +168,7 @@ class Fit:
         terms = len(columns.repeated) + (1 if any(offsets) else 0)
         for sweep in range(_SWEEPS if terms > 1 else 1):
             self._fit_slope(offsets)
-            if sweep == 0:  # where two traits could explain the same, the one that does it better goes first
+            if sweep == 0:  # Where two traits could explain the same, the one that does it better goes first.
                 columns.repeated.sort(
                     key=lambda name: _Effects(columns.of[name], self._residuals, even).within
                 )
@@ -180,7 +178,7 @@ class Fit:
     def _favour_newer_jobs(
         self, columns: _Columns, conditions: Collection[str], weights: list[float]
     ) -> None:
-        """Only after backfitting, since it takes old and new jobs alike to tell what a condition does."""
+        """This follows backfitting, since it takes old and new jobs alike to tell what a condition does."""
         if any(weight != 1 for weight in weights):
             for name in columns.repeated:
                 if name not in conditions:
@@ -203,7 +201,7 @@ class Fit:
         return 0 if size is None or self._usual_size is None else size - self._usual_size
 
     def _add(self, amounts: Sequence[float]) -> None:
-        """To the residuals, whose mean stays 0."""
+        """Add to the residuals, and keep their mean at 0."""
         residuals = [residual + amount for residual, amount in zip(self._residuals, amounts, strict=True)]
         mean = fmean(residuals)
         self._mean += mean
@@ -252,5 +250,5 @@ def _grouped(column: Column, figures: Sequence[float], weights: Sequence[float])
 
 
 def _pooled(squares: float, jobs: float, prior: float) -> float:
-    """A variance, from what so many jobs have shown and from what we assumed."""
+    """Return a variance from what so many jobs have shown and from what we assumed."""
     return (max(0, squares) + _PRIOR_JOBS * prior) / (max(0, jobs) + _PRIOR_JOBS)

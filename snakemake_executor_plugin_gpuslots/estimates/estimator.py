@@ -23,14 +23,14 @@ from .times import Times, seconds_of
 
 # Models are fitted to so many of a rule's latest jobs, so that a long history costs no more than a short one.
 FITTED_JOBS = 200
-_KEPT_OF_A_JOB = 3  # observations
+_KEPT_OF_A_JOB = 3  # We keep so many observations of each job.
 _RAM_HEADROOM = 1.05  # A job that takes more counts with what it takes, so little is needed.
 _KEPT_SCALES = 100
-_NEGLIGIBLE_WORK = 0.1  # as a part of a job's time
+_NEGLIGIBLE_WORK = 0.1  # Work that was cut short counts only beyond this part of a job's time.
 
 
 class _JobsPast(NamedTuple):
-    serial: int  # in the order in which we first heard of the jobs
+    serial: int  # Jobs are numbered in the order in which we first heard of them.
     observations: list[Observation]
 
 
@@ -38,7 +38,7 @@ class _RulesPast:
     """What we remember of one rule's jobs."""
 
     def __init__(self) -> None:
-        self._by_label: dict[str, _JobsPast] = {}  # the one that ran last is last
+        self._by_label: dict[str, _JobsPast] = {}  # The job that ran last is last.
 
     def add(self, observation: Observation) -> None:
         past = self._by_label.pop(observation.label, None) or _JobsPast(len(self._by_label), [])
@@ -51,7 +51,7 @@ class _RulesPast:
             del past.observations[next(repeated, 0)]
 
     def latest(self) -> list[Observation]:
-        """Oldest first."""
+        """Return the observations of the latest jobs, the oldest first."""
         jobs = sorted(islice(reversed(self._by_label.values()), FITTED_JOBS), key=attrgetter("serial"))
         observations = [observation for job in jobs for observation in job.observations]
         return sorted(observations, key=attrgetter("run", "job.started"))
@@ -63,7 +63,7 @@ class _RulesPast:
 
 
 class RuleEstimates:
-    """As of one moment. Each part is worked out when it is first needed."""
+    """These are a rule's estimates as of one moment. Each part is worked out when it is first needed."""
 
     def __init__(self, past: _RulesPast, running: Sequence[Observation], by_runtime: bool) -> None:
         self._past = past
@@ -105,11 +105,11 @@ class RuleEstimates:
 
     @cached_property
     def seen(self) -> set[tuple[str, str]]:
-        """The wildcards' values that have been tried."""
+        """Return the wildcards' values that have been tried."""
         return {pair for own in [*self._good, *self._running] for pair in own.job.wildcards.items()}
 
     def from_long_ago(self, job: Described) -> Outcome | None:
-        """What this very job took on the same input, if that was before the jobs that we have fitted."""
+        """Return what this very job took on the same input, if that was before the jobs that we fit."""
         if job.label in self._labels:
             return None
         outcome = self._past.last_success(job.label)
@@ -124,15 +124,15 @@ class Estimates:
         self._rules: dict[str, RuleEstimates] = {}
         self._cut_short: defaultdict[str, float] = defaultdict(
             float
-        )  # seconds since its last success, by job
+        )  # Each job has run so long since its last success.
         self._outdated: set[str] = set()
         self._running: dict[str, list[Observation]] = {}
-        self._by_runtime: set[str] = set()  # the rules whose jobs declare different runtimes
-        self._scales: deque[float] = deque(maxlen=_KEPT_SCALES)  # real seconds for each declared minute
+        self._by_runtime: set[str] = set()  # The jobs of these rules declare different runtimes.
+        self._scales: deque[float] = deque(maxlen=_KEPT_SCALES)  # A declared minute took so many seconds.
         self._scale = 60.0
 
     def learn(self, job: Outcome, run: RunStart) -> None:
-        """Of a job that is not done, or that may have resumed from a checkpoint, only its memory."""
+        """We learn only the memory of a job that is not done, or that may have resumed from a checkpoint."""
         if self._may_have_resumed(job):
             job = replace(job, cause=Failure.REQUEUED)
         if job.seconds is None or not (
@@ -166,7 +166,7 @@ class Estimates:
         return self._rules[rule]
 
     def seconds(self, job: Described) -> float | None:
-        """What to expect on average. Until a job of its rule has ended, that is `runtime`, to scale."""
+        """Return the time to expect. Until a job of its rule has ended, that is its `runtime`, to scale."""
         rule = self.of(job.rule)
         if outcome := rule.from_long_ago(job):
             return outcome.seconds
@@ -175,14 +175,14 @@ class Estimates:
         return job.runtime and seconds_of(math.log(job.runtime * self._scale or 1e-3))
 
     def knows_size(self, rule: str) -> bool:
-        """Whether `seconds` tells the rule's large jobs from its small ones, as far as that can be done."""
+        """Tell whether `seconds` can tell the rule's large jobs from its small ones."""
         times = self.of(rule).times
         return rule in self._by_runtime or bool(times and times.has_sizes)
 
     def request(
         self, job: Job, request: Request, sizes: Mapping[str, int | None], most_to_try: float = math.inf
     ) -> Request:
-        """A share for a job that declared none, or a whole GPU while we can't tell. `sizes` are the GPUs'."""
+        """Guess a share for a job that declared none, or leave it a whole GPU. `sizes` are the GPUs'."""
         rule = self.of(job.rule)
         outcome = rule.from_long_ago(job)
         peak = max(rule.peaks.most(job) or 0, (outcome.peak_mib or 0) if outcome else 0)
@@ -195,16 +195,16 @@ class Estimates:
         return replace(
             request,
             gpus=large_enough or request.gpus,
-            share=Fraction(1, together),  # slots stand for compute here
+            share=Fraction(1, together),  # Slots stand for compute here.
             memory_mib=with_headroom(peak),
             guessed=True,
         )
 
     def _may_have_resumed(self, job: Outcome) -> bool:
-        """For each attempt in turn. True for a success that followed much work which was cut short."""
+        """Tell whether a success followed much work that was cut short. Call it for each attempt in turn."""
         if job.succeeded:
             return self._cut_short.pop(job.label, 0) > _NEGLIGIBLE_WORK * (job.seconds or 0)
-        if job.seconds is None:  # it was killed with its run, nobody knows when
+        if job.seconds is None:  # It was killed with its run, and nobody knows when.
             self._cut_short[job.label] = math.inf
         elif not job.out_of_memory:
             self._cut_short[job.label] += job.seconds

@@ -19,10 +19,10 @@ from .times import seconds_of
 # Jobs that are listed in an order keep to it, unless one is longer by this factor and by some seconds.
 _CLEARLY_LONGER = 1.5
 _SMALL_SECONDS = 5
-_SLOWED_BY_A_TRIAL = 1.5  # what we allow for a job that `auto` tries with more neighbours
-_CURIOSITY = 3  # how many deviations longer a job counts if it is the first with its setting
+_SLOWED_BY_A_TRIAL = 1.5  # A job that `auto` tries with more neighbours may take this much longer.
+_CURIOSITY = 3  # The first job with a setting counts as so many deviations longer.
 
-_Setting = tuple[str, str, str]  # a rule, a wildcard and its value
+_Setting = tuple[str, str, str]  # A setting is a rule, a wildcard and its value.
 
 
 class Forecast:
@@ -30,15 +30,15 @@ class Forecast:
 
     def __init__(self, estimates: Estimates) -> None:
         self.estimates = estimates
-        self.jobs: dict[Job, None] = {}  # in the order in which they were listed
-        self.graph: dict[Job, Node] = {}  # each after its followers
-        self.host_parts: dict[str, float] = {}  # by rule: a job's part of the run's cores
-        self.gpu_work = 0.0  # the seconds that all GPU jobs need of each GPU
-        self._unshared_work = 0.0  # the same, if none shared
-        self._sizes: dict[str, int | None] = {}  # of the GPUs
-        self._usual_size: dict[str, float] = {}  # of each rule's inputs
-        self._usual_seconds: dict[str, float] = {}  # of each rule's jobs
-        self._typical_seconds = 1.0  # of any job. With nothing known, a path is a count of jobs.
+        self.jobs: dict[Job, None] = {}  # They are in the order in which they were listed.
+        self.graph: dict[Job, Node] = {}  # Each job comes after its followers.
+        self.host_parts: dict[str, float] = {}  # A job of each rule takes this part of the run's cores.
+        self.gpu_work = 0.0  # All GPU jobs together need so many seconds of each GPU.
+        self._unshared_work = 0.0  # They would need so many if none shared a GPU.
+        self._sizes: dict[str, int | None] = {}  # These are the GPUs' sizes, by UUID.
+        self._usual_size: dict[str, float] = {}  # Each rule's inputs usually have this size.
+        self._usual_seconds: dict[str, float] = {}  # Each rule's jobs usually take this long.
+        self._typical_seconds = 1.0  # With no time known, a path is a count of jobs.
         self._requests: dict[Job, Request] = {}
 
     def lay_out(self, followers: Mapping[Job, Sequence[Job]]) -> None:
@@ -55,7 +55,7 @@ class Forecast:
         self._requests.pop(job, None)
 
     def refresh(self, running: Mapping[Job, Observation], pool: Sequence[Gpu], gpus: int) -> None:
-        """Costs as much as there are jobs left. The run may hold `gpus` of `pool`."""
+        """Estimate all jobs anew, for a run that may hold `gpus` of `pool`. The cost grows with the jobs."""
         self.estimates.update(running.values(), self.jobs)
         self._sizes = {gpu.uuid: gpu.memory_mib for gpu in pool}
         for job in self.jobs:
@@ -71,14 +71,14 @@ class Forecast:
         look_ahead(self.graph)
 
     def add_ready(self, jobs: Sequence[Job], host_part: float) -> None:
-        """Their inputs, and so their resources, are known only now. They start together."""
+        """Take in jobs that start together, whose inputs and resources are known only now."""
         for job in jobs:
             self.jobs[job] = None
             self.graph.setdefault(job, Node(()))
             self.host_parts[job.rule] = host_part / len(jobs)
 
     def estimate(self, job: Job) -> None:
-        """For a job that has become ready, when there is no time to `refresh`."""
+        """Estimate just one job that has become ready, when there is no time to `refresh`."""
         self._estimate(job, None)
         self._choose_request(job)
         self._weigh(job)
@@ -87,12 +87,12 @@ class Forecast:
         return self._requests[job]
 
     def expected(self, running: Observation) -> float | None:
-        """A running job's whole time. It stays put when the job overruns, so that nobody waits on for it."""
+        """Return a running job's whole time. It stays put if the job overruns, so nobody waits on for it."""
         times = self.estimates.of(running.job.rule).times
         return seconds_of(times.usual(running).mean) if times else self.estimates.seconds(running.job)
 
     def time_left(self, gpus: int) -> tuple[float | None, list[str]]:
-        """With so many GPUs. Also the rules of unknown time: CPU rules among them are left out of the sum."""
+        """Return the time left on so many GPUs, and the rules of unknown time. CPU rules may be left out."""
         untimed = [job for job in self.jobs if self.graph[job].seconds is None and not job.spec.runs_nothing]
         rules = sorted({job.rule for job in untimed})
         work = self._work_by_gpus()
@@ -150,14 +150,14 @@ class Forecast:
         node.gpus = request.count * self._part(request.gpus[0], float(request.share), request.memory_mib)
 
     def _most_to_try(self, job: Job) -> float:
-        """Jobs on its GPU. A trial of more may go badly, and a long job would then hold up the whole run."""
+        """Tell how many jobs may try to share with this one. A long job could hold up the whole run."""
         seconds = self.graph[job].seconds
         if not seconds or seconds <= _CLEARLY_LONGER * self._usual_seconds.get(job.rule, math.inf):
             return math.inf
         return self._unshared_work / (_SLOWED_BY_A_TRIAL * seconds)
 
     def _part(self, uuid: str, share: float, mib: int | None) -> float:
-        """Of a GPU, counting the room that is left over when it is full of such jobs."""
+        """Return a job's part of a GPU, counting the room that is left when the GPU is full of such jobs."""
         by_memory = mib / (self._sizes.get(uuid) or mib) if mib else 0
         jobs_that_fit = math.floor(1 / max(share, by_memory) + 1e-6)
         return 1 / max(1, jobs_that_fit)
@@ -194,7 +194,7 @@ class Forecast:
         )
 
     def _untried_settings(self, jobs: Sequence[Job]) -> dict[_Setting, int]:
-        """Those that several jobs have, with how many do."""
+        """Return the untried settings that several jobs have, each with the number of those jobs."""
         counts = Counter(setting for job in jobs for setting in _settings_of(job))
         return {
             (rule, name, value): count

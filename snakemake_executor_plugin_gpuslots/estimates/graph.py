@@ -8,7 +8,7 @@ from itertools import count
 
 from ..model.job import Job
 
-_SLACK = 1e-6  # so that three thirds fit
+_SLACK = 1e-6  # With this, three thirds fit.
 
 
 @dataclass(eq=False, slots=True)
@@ -16,13 +16,13 @@ class Node:
     """A job that has yet to end."""
 
     followers: Sequence[Job]
-    gpus: float = 0  # how much GPU it takes; 0 for a CPU job
-    host: float = 0  # its part of the run's cores, or of whatever else limits it more
-    seconds: float | None = None  # that it has left
-    weight: float = 0  # `seconds` for ranking: never unknown, and more for a job that will teach us much
+    gpus: float = 0  # It takes so many GPUs, or this part of one.
+    host: float = 0  # It takes this part of the run's cores, or of whatever else limits it more.
+    seconds: float | None = None  # It has this long left.
+    weight: float = 0  # Ranking goes by this. It is never unknown, and more for a job that teaches us much.
     running: bool = False
-    tail: float = 0  # the weight of the longest chain behind it
-    feeds: bool = False  # GPU jobs wait for it
+    tail: float = 0  # The longest chain behind it has this weight.
+    feeds: bool = False  # GPU jobs wait for it.
 
     @property
     def path(self) -> float:
@@ -30,7 +30,7 @@ class Node:
         return self.weight * max(self.gpus, 1) + self.tail
 
 
-Graph = Mapping[Job, Node]  # each job comes after its followers
+Graph = Mapping[Job, Node]  # Each job comes after its followers.
 _Heap = list[tuple[float, int, Node]]
 
 
@@ -42,7 +42,7 @@ def look_ahead(graph: Graph) -> None:
 
 
 def play_out(graph: Graph, gpus: int) -> float:
-    """The seconds until all have ended, if each starts as soon as there is room, the longest path first."""
+    """Return the seconds until all have ended, if each starts once there is room, the longest path first."""
     awaited = Counter(job for node in graph.values() for job in node.followers)
     schedule = _ListSchedule(gpus)
     for job, node in graph.items():

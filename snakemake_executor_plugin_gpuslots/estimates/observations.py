@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from ..model.failure import Failure
 from ..model.job import Outcome, RunStart
 
-_SMALL_FILE = 4096  # bytes; settings files of 100 and 300 bytes say nothing of the work
-_EARLIER_RUN = 0.15  # how much a run counts beside the next one
-_RUNS_THAT_FADE = 3  # all runs before these count alike
+_SMALL_FILE = 4096  # Settings files of 100 and of 300 bytes say nothing of the work.
+_EARLIER_RUN = 0.15  # A run counts this much beside the next one.
+_RUNS_THAT_FADE = 3  # All runs before these count alike.
 
 
 class Described(Protocol):
@@ -34,8 +34,8 @@ class Observation(NamedTuple):
 
     job: Outcome
     label: str
-    run: float  # when the run began
-    gpu: str  # the model's name
+    run: float  # Its run began then.
+    gpu: str  # This is the name of the GPU's model.
 
     @classmethod
     def of(cls, job: Outcome, run: RunStart) -> "Observation":
@@ -51,14 +51,14 @@ class Observation(NamedTuple):
 
     @property
     def together(self) -> float | None:
-        """How many jobs were on its GPU, on average. None if it had neighbours that we did not count."""
+        """Return the average number of jobs on its GPU, or None if we did not count its neighbours."""
         if self.job.neighbours:
             return 1 + self.job.neighbours
         return None if self.job.shared else 1
 
     @property
     def step(self) -> int | None:
-        """`together`, as the nearest of 1, 2, 4, 8 and so on."""
+        """Round `together` to the nearest of 1, 2, 4, 8 and so on."""
         return 1 << round(math.log2(together)) if (together := self.together) else None
 
 

@@ -14,21 +14,21 @@ from typing import NamedTuple
 
 from .observations import Described, Observation, log_size
 
-# How many values of a wildcard must agree before a new one is taken to be like them.
+# So many values of a wildcard must agree before a new one is taken to be like them.
 _SEVERAL_NUMBERS = 3
 _SEVERAL_NAMES = 5
 _MUCH_LARGER = 1.25
-_HEADROOM = 1.1  # peaks within this factor, and the noise, count as the same
+_HEADROOM = 1.1  # Peaks within this factor, and the noise, count as the same.
 _NOISE_MIB = 256
 _LEEWAY_PER_VALUE = 0.05
-_ODD_JOBS = 10  # one in so many may differ from its group
+_ODD_JOBS = 10  # One job in so many may differ from its group.
 _MAX_GROUPINGS = 32
 
 # A later job contradicts an earlier run if its peak is outside these parts of what that run suggests.
 _FAR_BELOW = 0.6
 _FAR_ABOVE = 1.2
-_WITNESSES = 20  # the later jobs that we ask
-_VOTES = 3  # that it takes to drop a run. The very same job has them all.
+_WITNESSES = 20  # We ask so many of the later jobs.
+_VOTES = 3  # It takes so many votes to drop a run. The very same job has them all.
 
 
 class _Peak(NamedTuple):
@@ -59,7 +59,7 @@ class _Group:
         return odd <= len(self.peaks) // _ODD_JOBS
 
     def most(self, size: float | None) -> float | None:
-        """Of those with smaller inputs, and of the next few with larger ones."""
+        """Return the highest peak among the jobs with smaller inputs, and the next few with larger ones."""
         largest = self.peaks[-1].size
         if size is None or largest == math.inf:
             return self._most[-1] if self._measured else None
@@ -119,7 +119,7 @@ class Peaks:
             self._group(latest.values())
 
     def most(self, job: Described) -> float | None:
-        """None if no job like it has been measured."""
+        """Return None if no job like it has been measured."""
         mib = self._most(job)
         return mib and mib * self._margin
 
@@ -128,14 +128,14 @@ class Peaks:
         return max((peak.mib for peak in self._peaks), default=0) * self._margin
 
     def by_wildcard(self) -> tuple[str, dict[str, float]] | None:
-        """The wildcard that alone tells how much a job takes, if any, and the most for each value."""
+        """Return the wildcard that alone tells how much a job takes, if any, and the most for each value."""
         for grouping in self._groupings:
             if len(grouping.names) == 1 and (most := self._most_by_value(grouping)):
                 return grouping.names[0], most
         return None
 
     def _most_by_value(self, grouping: _Grouping) -> dict[str, float] | None:
-        """None unless the values clearly differ."""
+        """Return None unless the values clearly differ."""
         most = {
             value or "": (group.most(None) or 0) * self._margin for (value,), group in grouping.groups.items()
         }
@@ -147,7 +147,7 @@ class Peaks:
         return most if has_repeats or is_only_wildcard else None
 
     def _note_lower_bound(self, observation: Observation, latest: dict[str, Observation]) -> None:
-        """Of a job that failed or still runs. It joins `latest` if it has taken more than we would guess."""
+        """A job that failed or still runs joins `latest` if it has taken more than we would guess."""
         job = observation.job
         later = latest.get(observation.label)
         if later and later.job.succeeded and later.job.started > job.started:
@@ -177,7 +177,7 @@ class Peaks:
 
 
 def since_last_change(observations: Sequence[Observation]) -> list[Observation]:
-    """Without the runs that later ones contradict, as after a change of the code."""
+    """Leave out the runs that later ones contradict, as after a change of the code."""
     kept: list[Observation] = []
     for _, own in groupby(sorted(observations, key=attrgetter("run"), reverse=True), attrgetter("run")):
         earlier = list(own)

@@ -10,22 +10,22 @@ from .observations import Described, Observation, weights_by_run
 from .times import Times
 
 STEPS = (2, 4, 8, 16)
-BUSY_PERCENT = 80  # a neighbour could only take turns with such a job
-_UNKNOWN_PERCENT = 70  # so that, where times prove nothing either, jobs go no further than pairs
-_WORTH_IT = 0.15  # twice the jobs must finish 2**0.15 times as much, or 11% more
-_DOUBT_OF_UTILISATION = 0.6**2  # a gain that utilisation suggests may be off by a factor of about 2
-_ALONE = 1.1  # jobs on its GPU, on average; a moment's overlap does not count
+BUSY_PERCENT = 80  # A neighbour could only take turns with a job that is so busy.
+_UNKNOWN_PERCENT = 70  # With this, jobs go no further than pairs where their times prove nothing either.
+_WORTH_IT = 0.15  # Twice the jobs must finish 2**0.15 times as much, or 11% more.
+_DOUBT_OF_UTILISATION = 0.6**2  # A gain that utilisation suggests may be off by a factor of about 2.
+_ALONE = 1.1  # With fewer jobs on its GPU on average, a job ran alone. A moment's overlap does not count.
 
 
 class Trial(NamedTuple):
     together: float
-    gain: float  # what the GPU finishes, over what it does with one job at a time
+    gain: float  # The GPU finishes so many times as much as with one job at a time.
 
 
 class _Step(NamedTuple):
     together: float
-    gains: Fit | None  # None if no job has run alone, to compare with
-    trust: float  # in `gains`, against what utilisation suggests
+    gains: Fit | None  # This is None if no job has run alone, to compare with.
+    trust: float  # We trust `gains` this much, against what utilisation suggests.
 
 
 class Sharing:
@@ -48,7 +48,7 @@ class Sharing:
         return min(100, max(0, math.exp(self._loads.guess(job.wildcards).mean) - 1))
 
     def trials(self, job: Described) -> dict[int, Trial]:
-        """By step, for jobs like this one."""
+        """Return what jobs like this one gain at each step."""
         percent = self.utilisation(job)
         trials = {}
         most = 100 / max(_UNKNOWN_PERCENT if percent is None else percent, 1)
@@ -60,7 +60,7 @@ class Sharing:
         return trials
 
     def best(self, job: Described) -> tuple[int, bool]:
-        """The step at which a GPU has finished most, and whether a higher one is still to be tried."""
+        """Return the step at which a GPU has finished most, and whether a higher one is still to be tried."""
         step = 1
         best = Trial(1, 1)
         trials = self.trials(job)
@@ -68,7 +68,7 @@ class Sharing:
             if trial.gain > best.gain * (trial.together / best.together) ** _WORTH_IT:
                 step = higher
                 best = trial
-            elif trial.gain < best.gain:  # a gain at a still higher step must have come from other jobs
+            elif trial.gain < best.gain:  # A gain at a still higher step must have come from other jobs.
                 break
         if step == 1 and not trials:
             return 1, (self.utilisation(job) or 0) < BUSY_PERCENT

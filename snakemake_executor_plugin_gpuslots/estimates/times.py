@@ -16,9 +16,9 @@ _CONDITIONS = (_RUN, _GPU, _STEP)
 
 _LEAST_SECONDS = 0.01
 _MOST_SECONDS = 1e9
-_REFITS = 4  # at most, for the jobs that run late
-_SURELY_WRONG = 2.5  # deviations by which a job has overrun its guess
-_MOST_OVERRUN = 0.3  # such a job is taken to go on for at most about a third as long again
+_REFITS = 4  # We fit again at most so often for the jobs that run late.
+_SURELY_WRONG = 2.5  # A guess is surely wrong once a job has overrun it by so many deviations.
+_MOST_OVERRUN = 0.3  # Such a job is taken to go on for at most about a third as long again.
 
 
 class Times:
@@ -38,14 +38,14 @@ class Times:
         self._add_late_jobs(points, [self._point(observation, 1) for observation in running])
 
     def seconds(self, job: Described) -> float:
-        """On average, on an average GPU and with as many neighbours as of late."""
+        """Return the job's average time on an average GPU, with as many neighbours as of late."""
         traits = {**job.wildcards, _JOB: job.label, _RUN: None, _STEP: -1}
         mean, variance = self._fit.guess(traits, self._size(job))
         # Scatter raises the average. After a single job, we have only assumed that there is any.
         return seconds_of(mean + min(variance, 1) / 2 * (1 - 1 / self._finished))
 
     def usual(self, observation: Observation) -> Guess:
-        """What the jobs that have ended suggest for this one, where it runs."""
+        """Return what the jobs that have ended suggest for this one, where it runs."""
         return self._of_finished.guess(self._traits(observation), self._size(observation.job))
 
     def left(self, running: Observation) -> float:
@@ -59,19 +59,19 @@ class Times:
         return self._fit.doubt(wildcard)
 
     def _add_late_jobs(self, points: list[Point], running: list[Point]) -> None:
-        """A running job that is overdue counts with the time that it will probably take.
+        """A job that runs late counts with the time that it will probably take.
 
-        The most overdue go first, since they may explain why the others run late.
+        The latest go first, since they may explain why the others run late.
         """
         at_once = math.ceil(len(running) / _REFITS)
-        while late := sorted((point for point in running if self._overdue(point) > 0), key=self._overdue):
+        while late := sorted((point for point in running if self._lateness(point) > 0), key=self._lateness):
             for point in late[-at_once:]:
                 guess = self._fit.guess(point.traits, point.size)
                 points.append(point._replace(figure=_beyond(guess, point.figure).mean))
             self._fit = Fit(points, _CONDITIONS, _JOB)
             running = late[:-at_once]
 
-    def _overdue(self, point: Point) -> float:
+    def _lateness(self, point: Point) -> float:
         mean, variance = self._fit.guess(point.traits, point.size)
         return (point.figure - mean) / math.sqrt(variance)
 
@@ -94,10 +94,10 @@ def seconds_of(logarithm: float) -> float:
 
 
 def _beyond(guess: Guess, bound: float) -> Guess:
-    """What becomes of a guess once the job has run for exp(`bound`)."""
+    """Return what becomes of a guess once the job has run for exp(`bound`)."""
     deviation = min(1, math.sqrt(guess.variance))
     z = (bound - guess.mean) / deviation
     if z > _SURELY_WRONG:
         return Guess(bound + max(deviation / 3, min(_MOST_OVERRUN, (bound - guess.mean) / 2)), 0)
-    shift = NormalDist().pdf(z) / NormalDist().cdf(-z)  # of a normal distribution that is cut off at z
+    shift = NormalDist().pdf(z) / NormalDist().cdf(-z)  # This is for a normal distribution cut off at z.
     return Guess(guess.mean + deviation * shift, deviation**2 * (1 - shift * (shift - z)))

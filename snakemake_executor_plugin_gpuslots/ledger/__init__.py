@@ -1,1 +1,1 @@
-"""Lease and ticket files, and other tools' locks."""
+"""The files through which runs tell each other what they hold and want, and other tools' locks."""

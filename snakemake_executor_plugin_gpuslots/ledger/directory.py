@@ -27,12 +27,12 @@ class LedgerError(Refusal):
 
 
 def new_id() -> str:
-    """Never used again, so whoever finds its file dead may remove it."""
+    """An id is never used again, so whoever finds its file dead may remove it."""
     return os.urandom(12).hex()
 
 
 def create_for_everyone(path: str) -> None:
-    """A directory. Under another name first, so that nobody ever sees it with our umask."""
+    """Make the directory under another name first, so that nobody ever sees it with our umask."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = f"{path}.{new_id()}"
     os.mkdir(draft)
@@ -51,11 +51,11 @@ class LiveFile:
     uid: int
     touched: float
     data: bytes
-    private: bool = False  # only its owner can have written it, and under this name
+    private: bool = False  # Only its owner can have written it, and only under this name.
 
 
 class OwnFile:
-    """Appears locked and whole, and is never renamed: a listing could miss it."""
+    """Our file appears locked and whole. It is never renamed, since a listing could then miss it."""
 
     def __init__(self, directory: str, name: str, data: bytes, only_for: int | None = None) -> None:
         """Everyone may read it, unless it is `only_for` one user."""
@@ -65,8 +65,8 @@ class OwnFile:
         self.fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(self.fd, fcntl.LOCK_EX)
-            os.fchmod(self.fd, 0o644 if only_for is None else 0o600)  # whatever the umask
-            if only_for not in (None, os.geteuid()):  # then we are root
+            os.fchmod(self.fd, 0o644 if only_for is None else 0o600)  # The umask must not hide it.
+            if only_for not in (None, os.geteuid()):  # Only root writes for another user.
                 os.fchown(self.fd, only_for or 0, -1)
             self.write(data)
             os.rename(draft, self.path)
@@ -77,7 +77,7 @@ class OwnFile:
             raise
 
     def write(self, data: bytes) -> None:
-        # Padded, because a reader could come between a write and a truncation.
+        # We pad it, since a reader could come between a write and a truncation.
         self._size = max(self._size, len(data))
         if os.pwrite(self.fd, data.ljust(self._size), 0) < self._size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -115,7 +115,7 @@ class Directory:
         with self.explaining():
             for _ in range(3):
                 self._enter()
-                with suppress(FileNotFoundError):  # deleted at this very moment
+                with suppress(FileNotFoundError):  # Somebody may be deleting the directory just now.
                     return OwnFile(self.path, name, data, only_for)
             return OwnFile(self.path, name, data, only_for)
 
@@ -131,7 +131,7 @@ class Directory:
         return names
 
     def live(self, names: Iterable[str], suffixes: tuple[str, ...], most: int = MAX_BYTES) -> list[LiveFile]:
-        """Of these files, those that somebody holds. Our own dead ones are removed on the way."""
+        """Return those of the files that somebody holds. Our user's dead ones are removed on the way."""
         with self.explaining():
             found = (self._inspect(name, most) for name in names if name.endswith((*suffixes, _DRAFT)))
             return [file for file in found if file]
@@ -149,7 +149,7 @@ class Directory:
                 os.close(fd)
 
     def stamp(self) -> float:
-        """Changes whenever a file comes or goes."""
+        """Return a number that changes whenever a file comes or goes."""
         try:
             return os.stat(self.path).st_mtime
         except OSError:
@@ -172,7 +172,7 @@ class Directory:
             return None
         try:
             if name.endswith(_DRAFT):
-                # Never tested by locking: that could come before its writer's own lock.
+                # We never test a draft by locking it, since that could come before its writer's own lock.
                 if time.time() - info.st_mtime > _DRAFT_SECONDS:
                     _remove_if_ours(path, info)
                 return None
@@ -182,12 +182,12 @@ class Directory:
         except FileNotFoundError:
             return None
         except (PermissionError, BlockingIOError):
-            return LiveFile(name, info.st_uid, info.st_mtime, b"")  # we cannot prove it dead
+            return LiveFile(name, info.st_uid, info.st_mtime, b"")  # We cannot prove it dead.
         try:
             if try_lock(fd, fcntl.LOCK_SH):
                 _remove_if_ours(path, info)
                 return None
-            info = os.fstat(fd)  # the name may have changed hands meanwhile
+            info = os.fstat(fd)  # The name may have changed hands meanwhile.
             data = os.read(fd, most + 1) if stat.S_ISREG(info.st_mode) else b""
             private = info.st_nlink == 1 and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
             return LiveFile(name, info.st_uid, info.st_mtime, data, private)

@@ -17,7 +17,7 @@ from .records import MAX_BYTES, dump, file_name, load_lease
 
 
 class LeaseFile:
-    """Starts as a claim, and counts for good once confirmed. Any thread may save or release it."""
+    """A lease starts as a claim, and counts for good once confirmed. Any thread may save or release it."""
 
     def __init__(self, ledger: Ledger, lease: Lease, is_claim: bool = True) -> None:
         lease.id = new_id()
@@ -29,7 +29,7 @@ class LeaseFile:
         self._is_closed = False
         self._file = ledger.directory.publish(file_name(lease), dump(lease))
         self.path = self._file.path
-        # A job inherits these. Else a killed Snakemake would free a GPU that is still in use.
+        # The job inherits these, or a killed Snakemake would free a GPU that is still in use.
         self.fds = [self._file.fd]
         try:
             self.fds.append(root_locks.take(ledger.real_path, lease))
@@ -45,14 +45,14 @@ class LeaseFile:
         return fd is not None
 
     def confirm(self) -> bool:
-        """False if we were held up so long that others may have taken the claim for lapsed."""
+        """Return False if we were held up so long that others may have taken the claim for lapsed."""
         self._lease.confirmed = True
         with self._directory.explaining():
             self._file.write(dump(self._lease))
         return time.monotonic() - self._lease.claimed < STALE_SECONDS - 1
 
     def save(self) -> None:
-        with self._lock, suppress(OSError):  # such details are not worth a job's life
+        with self._lock, suppress(OSError):  # Such details are not worth a job's life.
             if not self._is_closed:
                 self._file.write(dump(self._lease))
 

@@ -32,10 +32,10 @@ LINE_FRONT = 8
 
 @dataclass(frozen=True)
 class Snapshot:
-    leases: Sequence[Lease] = ()  # those that we compete with
+    leases: Sequence[Lease] = ()  # We compete with these, since they are nested as we are.
     tickets: Sequence[Ticket] = ()
-    parents: tuple[str, ...] = ()  # the leases that we are nested in
-    everything: Sequence[Lease] = ()  # at every depth of nesting
+    parents: tuple[str, ...] = ()  # We are nested in these leases.
+    everything: Sequence[Lease] = ()  # These are the leases at every depth of nesting.
 
 
 @cache
@@ -64,7 +64,7 @@ class Ledger:
         self.directory.publish(f"{new_id()}.check", b"\n").remove()
 
     def read(self, gpus: Collection[Gpu], whole_lines: bool = False) -> Snapshot:
-        """`gpus` are those to treat as held by whatever cannot be read."""
+        """A lease that cannot be read counts as holding all the `gpus`."""
         snapshot, clean = self._read(gpus, whole_lines)
         # Most trouble is a record caught while it changed.
         return snapshot if clean else self._read(gpus, whole_lines)[0]
@@ -75,7 +75,7 @@ class Ledger:
         self._ticket_id = f"{self.line}.{asked:020.6f}.{os.getpid():08}"
 
     def ahead_in_line(self) -> tuple[Ticket, int] | None:
-        """The live ticket just before ours, and how many there are at most."""
+        """Return the live ticket just before ours, and how many at most are ahead of us."""
         earlier = sorted(name for name in self.directory.names() if f"{self.line}." < name < self._ticket_id)
         ticket = next(self._in_line(reversed(earlier)), None)
         return (ticket, len(earlier)) if ticket else None
@@ -88,7 +88,7 @@ class Ledger:
         if ticket is None:
             return
         if self._ticket is None:
-            name = f"{self._ticket_id}.{new_id()}.ticket"  # a dead file's name is never used again
+            name = f"{self._ticket_id}.{new_id()}.ticket"  # A dead file's name is never used again.
             self._ticket = self.directory.publish(name, dump(ticket))
         else:
             with self.directory.explaining():
@@ -108,7 +108,7 @@ class Ledger:
                 yield ticket
 
     def _ticket_in(self, name: str) -> Ticket | None:
-        for _ in range(2):  # it may be caught while it changes
+        for _ in range(2):  # It may be caught while it changes.
             for file in self.directory.live([name], (".ticket",)):
                 if ticket := load_ticket(file.data):
                     is_fresh = abs(time.monotonic() - ticket.looked) < STALE_SECONDS
@@ -116,7 +116,7 @@ class Ledger:
         return None
 
     def _tickets(self, names: list[str], whole_lines: bool) -> list[Ticket]:
-        """Of a line only the first few, since the rest would get nothing anyway."""
+        """Read only the first few tickets of a line, since the rest would get nothing anyway."""
         lines: dict[str, list[str]] = {}
         for name in sorted(name for name in names if name.endswith(".ticket")):
             lines.setdefault(name.partition(".")[0] if name.startswith("line-") else "", []).append(name)
@@ -126,8 +126,9 @@ class Ledger:
         return tickets
 
     def _read(self, gpus: Collection[Gpu], whole_lines: bool) -> tuple[Snapshot, bool]:
-        """Also tells whether every lease could be read."""
-        now = time.monotonic()  # before the files: a claim that has lapsed by now was not confirmed in time
+        """Return the snapshot, and whether every lease could be read."""
+        # We read the clock first, so a claim that has lapsed by now was surely not confirmed in time.
+        now = time.monotonic()
         names = self.directory.names()
         files = self.directory.live(names, (WITH_GPUS, WITHOUT_GPUS))
         leases = []

@@ -6,7 +6,7 @@ import struct
 
 # Anyone can plant a link or a FIFO in a shared directory.
 SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-FLOCK = struct.Struct("hhqqi4x")  # struct flock on 64-bit Linux
+FLOCK = struct.Struct("hhqqi4x")  # This is `struct flock` on 64-bit Linux.
 
 
 def try_lock(fd: int, mode: int) -> bool:
@@ -24,7 +24,7 @@ def unlock(fd: int) -> None:
 
 
 def is_at(fd: int, path: str) -> bool:
-    """Whether the open file is still the one at `path`. A lock on a deleted file guards nothing."""
+    """Tell whether the open file is still the one at `path`. A lock on a deleted file guards nothing."""
     try:
         return os.path.samestat(os.fstat(fd), os.lstat(path))
     except OSError:
@@ -32,7 +32,7 @@ def is_at(fd: int, path: str) -> bool:
 
 
 def try_to_own(fd: int) -> bool:
-    """A lock that `is_owned` can test without taking it for a moment, as it would have to with flock."""
+    """Take a lock that `is_owned` can test without taking it for a moment, as it would with flock."""
     try:
         fcntl.fcntl(fd, fcntl.F_OFD_SETLK, FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
     except (BlockingIOError, PermissionError):

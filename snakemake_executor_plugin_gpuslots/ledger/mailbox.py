@@ -20,8 +20,8 @@ from ..model.stored import from_json
 from .directory import Directory, LedgerError, LiveFile, OwnFile, new_id
 from .records import VERSION, dump
 
-PATIENCE_SECONDS = 5  # for a receipt
-_ANSWER_SECONDS = 60  # after one
+PATIENCE_SECONDS = 5  # A sender waits this long for a receipt.
+_ANSWER_SECONDS = 60  # After a receipt, it waits this much longer for the answer.
 _POLL_SECONDS = 0.02
 _MAX_ANSWER_BYTES = 4 * 2**20
 
@@ -33,17 +33,17 @@ class Silence(Enum):
 
 
 class Mailbox:
-    """The run's side. One thread uses it."""
+    """This is the run's side. One thread uses it."""
 
     def __init__(self, directory: Directory, run_id: str) -> None:
         self._directory = directory
         self._run_id = run_id
         self._stamp = 0.0
-        self._taken: dict[str, float] = {}  # until each expires
-        self._replies: dict[str, list[OwnFile]] = {}  # receipts and answers, while their order is there
+        self._taken: dict[str, float] = {}  # We remember each order until it expires.
+        self._replies: dict[str, list[OwnFile]] = {}  # Each stays for as long as its order is there.
 
     def orders(self) -> Iterator[Order]:
-        """Those that are new, each of which must get an answer. Cheap while the ledger does not change."""
+        """Yield the new orders, each of which must get an answer. It is cheap while the ledger is quiet."""
         stamp = self._directory.stamp()
         if stamp == self._stamp:
             return
@@ -70,7 +70,7 @@ class Mailbox:
         try:
             names = [name for name in self._directory.names() if name.startswith(f"{self._run_id}.")]
             files = self._directory.live(names, (".order",))
-        except LedgerError:  # a job that needs the ledger will say what is wrong with it
+        except LedgerError:  # A job that needs the ledger will say what is wrong with it.
             return []
         for name in self._replies.keys() - {file.name for file in files}:
             self._remove_replies(name)
@@ -89,7 +89,7 @@ class Mailbox:
 
     def _reply(self, order: Order, suffix: str, data: bytes) -> bool:
         with suppress(LedgerError):
-            name = f"{order.name}.{new_id()}.{suffix}"  # which nobody can take first
+            name = f"{order.name}.{new_id()}.{suffix}"  # Nobody can guess this name and take it first.
             file = self._directory.publish(name, data, only_for=os.geteuid())
             self._replies.setdefault(order.name, []).append(file)
             return True

@@ -10,7 +10,7 @@ _NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshf
 
 class Mount(NamedTuple):
     point: str = "/"
-    source_path: str = "/"  # the folder of the file system that is mounted there
+    source_path: str = "/"  # This folder of the file system is mounted there.
     kind: str = ""
     options: str = ""
 

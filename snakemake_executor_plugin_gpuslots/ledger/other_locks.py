@@ -34,7 +34,7 @@ class OtherLocks:
         return self._pattern.replace("{gpu_id}", str(gpu.index))
 
     def take(self, gpu: Gpu, exclusive: bool) -> int | None:
-        """A locked descriptor, or None if the other tool has the GPU."""
+        """Return a locked descriptor, or None if the other tool has the GPU."""
         path = self.path(gpu)
         try:
             fd = _open(path)
@@ -56,7 +56,7 @@ class OtherLocks:
         with _testing:
             fd = self.take(gpu, exclusive)
             if fd is None:
-                time.sleep(0.001)  # it may be only another waiter, testing as we do
+                time.sleep(0.001)  # It may be only another waiter, testing as we do.
                 fd = self.take(gpu, exclusive)
             if fd is not None:
                 unlock(fd)
@@ -82,6 +82,6 @@ def _open(path: str) -> int:
         return os.open(path, os.O_RDONLY | SAFELY)
     with suppress(FileExistsError):
         fd = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        os.fchmod(fd, 0o666)  # the other tool may open it for writing
+        os.fchmod(fd, 0o666)  # The other tool may open it for writing.
         return fd
     return os.open(path, os.O_RDONLY | SAFELY)

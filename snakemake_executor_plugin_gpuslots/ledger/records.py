@@ -83,5 +83,5 @@ def _placements(want: Want) -> int:
 
 
 def unknown_holder(label: str, uuids: list[str]) -> Lease:
-    """For a holder of whom we know too little: it has its GPUs whole."""
+    """Return a lease for a holder of whom we know too little. It has its GPUs whole."""
     return Lease(tuple(map(Part, uuids)), run="", label=label, pid=0, since=0, user="unknown", stuck=True)

@@ -16,7 +16,7 @@ from contextlib import suppress
 from ..model.lease import Lease
 from .locks import FLOCK
 
-ID_DIGITS = 8  # of a lease's id, in hexadecimal, that choose its byte
+ID_DIGITS = 8  # So many hexadecimal digits of a lease's id choose its byte.
 _SPAN = 1 << 4 * ID_DIGITS
 
 
@@ -33,7 +33,7 @@ def release(fd: int) -> None:
 
 
 def locked_by_leases(ledger: str, uuids: Iterable[str]) -> dict[str, list[str]]:
-    """The start of each live lease's id, with the GPUs that it holds."""
+    """Return the start of each live lease's id, with the GPUs that it holds."""
     found: dict[str, list[str]] = {}
     fd = os.open("/", os.O_RDONLY)
     try:
@@ -51,7 +51,7 @@ def locked_by_leases(ledger: str, uuids: Iterable[str]) -> dict[str, list[str]]:
 
 
 def of_our_user(ledger: str) -> Collection[str]:
-    """The start of the id of each live lease of our user's."""
+    """Return the start of the id of each live lease of our user's."""
     return locked_by_leases(ledger, [_our_user()]).keys()
 
 

@@ -41,7 +41,7 @@ class RunFile:
 
 
 def directory_key(path: str) -> str:
-    """Tells directories apart without showing colleagues their paths."""
+    """Return a key that tells directories apart without showing colleagues their paths."""
     try:
         info = os.stat(path)
     except OSError:
@@ -63,7 +63,7 @@ def live_runs(directory: Directory) -> list[Run]:
 
 
 def suspects_of(runs: Iterable[Run]) -> dict[str, str]:
-    """Why some run prefers other GPUs to each, by UUID."""
+    """Say why some run prefers other GPUs to each of these, by UUID."""
     return {
         uuid: plain(f"{why[: MAX_LABEL * 2]} (user {run.user})")
         for run in runs

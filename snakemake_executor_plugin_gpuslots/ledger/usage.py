@@ -22,7 +22,7 @@ from .locks import SAFELY, is_at, try_lock
 
 MAX_FILES = 10_000
 MAX_USER_BYTES = 4 * 2**20
-_FOLD_BYTES = 32 * 1024  # each time that a file has grown by this much, its lines are summed by the day
+_FOLD_BYTES = 32 * 1024  # Each time a file has grown by this much, its lines are summed up.
 _HOUR = 3600
 _DAY = 86400
 _MOST_GPUS = 1000
@@ -39,7 +39,7 @@ class Use(Struct):
 
 
 def record(folder: str, lease: Lease, weight: float) -> None:
-    """Raises OSError. `weight` is how many GPUs the lease stands for: a half for half of one."""
+    """Append a lease that counts as `weight` GPUs, or raise OSError."""
     seconds = max(0, time.monotonic() - lease.since)
     now = time.time()
     idle = min(seconds, lease.idle_gpu_seconds / len(lease.parts))
@@ -58,7 +58,7 @@ def record(folder: str, lease: Lease, weight: float) -> None:
 
 
 def totals(folder: str, since: float, warn: Callable[[str], None]) -> dict[int, Use]:
-    """By user id. Raises OSError if the directory cannot be listed."""
+    """Return the use of each user id. Raise OSError if the directory cannot be listed."""
     uses: defaultdict[int, list[Use]] = defaultdict(list)
     for uid, data in _users_files(folder, warn):
         uses[uid] += (_after(use, since) for _, use in _parsed(data) if use and use.end > since)
@@ -66,9 +66,9 @@ def totals(folder: str, since: float, warn: Callable[[str], None]) -> dict[int, 
 
 
 def _users_files(folder: str, warn: Callable[[str], None]) -> Iterator[tuple[int, bytes]]:
-    """Each with its owner."""
+    """Yield each file's owner and contents."""
     bytes_read: Counter[int] = Counter()
-    inodes = set()  # a hard link must not count twice
+    inodes = set()  # A hard link must not count twice.
     for path in _paths(folder, warn):
         with suppress(OSError), open(os.open(path, os.O_RDONLY | SAFELY), "rb") as file:
             info = os.fstat(file.fileno())
@@ -92,7 +92,7 @@ def _paths(folder: str, warn: Callable[[str], None]) -> list[str]:
 
 
 def _own_file(folder: str) -> tuple[int, str, bool]:
-    """Opened to append, and whether we have its lock. Anyone can take a name or a lock first."""
+    """Open our file, and tell whether we have its lock. Anyone can take a name or a lock first."""
     me = os.geteuid()
     deadline = time.monotonic() + 1
 
@@ -105,7 +105,7 @@ def _own_file(folder: str) -> tuple[int, str, bool]:
         while (fd := _open_if_ours(path)) is not None:
             while not (locked := try_lock(fd, fcntl.LOCK_EX)) and time.monotonic() < deadline:
                 time.sleep(0.005)
-            if is_at(fd, path):  # else it was folded while we waited
+            if is_at(fd, path):  # Otherwise it was folded while we waited.
                 return fd, path, locked
             os.close(fd)
     raise PermissionError(13, "Permission denied")
@@ -116,20 +116,21 @@ def _open_if_ours(path: str) -> int | None:
         fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | SAFELY, 0o644)
         info = os.fstat(fd)
         if stat.S_ISREG(info.st_mode) and info.st_uid == os.geteuid() and info.st_nlink == 1:
-            os.fchmod(fd, 0o644)  # whatever the umask
+            os.fchmod(fd, 0o644)  # The umask must not hide it.
             return fd
         os.close(fd)
     return None
 
 
 def _fold(path: str, data: bytes, now: float) -> None:
+    """Replace the file's lines by a sum for each day, or for each hour of the last two days."""
     periods = defaultdict[tuple[float, float], list[Use]](list)
     newer = []
     for line, use in _parsed(data):
         if use:
             length = _HOUR if now - use.end < 2 * _DAY else _DAY
             periods[use.start // length * length, use.end // length * length].append(use)
-        elif line.endswith(b"}"):  # a later release may have written it
+        elif line.endswith(b"}"):  # A later release may have written it.
             newer.append(line + b"\n")
     with open(draft := f"{path}.{new_id()}", "xb") as file:
         try:

@@ -1,1 +1,1 @@
-"""Pure: the few values that all other folders pass around."""
+"""The values that all other folders pass around. Nothing here reads a clock or does any I/O."""

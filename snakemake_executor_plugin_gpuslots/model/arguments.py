@@ -1,4 +1,4 @@
-"""What a command's words tell of it."""
+"""Reads a command's words for its script and options, and hides what may be secret."""
 
 import re
 from collections import defaultdict
@@ -17,12 +17,12 @@ _OPTION = r"(?s)(?:--?|[+~]*(?=[\w./-]+=))([A-Za-z_][\w./-]*)(=.*)?"
 _SMALL_NUMBER = r"-?[0-9]{1,4}(\.[0-9]{1,6})?(e-?[0-9])?"
 _ASSIGNMENT = r"""(?<![\w./-])([A-Z_][A-Z0-9_]*)=((?:"[^"]*"|'[^']*'|[^\s;&|)])*)"""
 _SERVERS = "screen tmux docker podman nerdctl systemd sbatch qsub bsub pueue tsp at"
-_FEW_OPTIONS = 4  # with more, we leave out those that are the same for every job
+_FEW_OPTIONS = 4  # With more options, we leave out those that are the same for every job.
 _MOST_OPTIONS = 12
 
 
 def script_of(words: Sequence[str]) -> str:
-    """The script that an interpreter runs, or else the program. Colleagues may see it."""
+    """Return the script that an interpreter runs, or else the program. Colleagues may see it."""
     program = _last_part(words[0])
     if not re.fullmatch(_RUNS_A_SCRIPT, program):
         return program
@@ -36,7 +36,7 @@ def script_of(words: Sequence[str]) -> str:
 
 
 def options_of(words: Iterable[str], script: str) -> dict[str, str]:
-    """By name, however they are spelt. A flag is "true", and the other arguments are arg1, arg2 and so on."""
+    """Return the options by name. A flag is "true", and the other arguments are arg1, arg2 and so on."""
     options: dict[str, str] = {}
     others = []
     awaits_value = None
@@ -55,7 +55,7 @@ def options_of(words: Iterable[str], script: str) -> dict[str, str]:
 
 
 def telling(jobs: Sequence[Mapping[str, str]]) -> list[str]:
-    """The options that tell these jobs apart, or all if there are few."""
+    """Return the options that tell these jobs apart, or all if there are few."""
     values: defaultdict[str, list[str]] = defaultdict(list)
     for options in jobs:
         for name, value in options.items():
@@ -67,12 +67,12 @@ def telling(jobs: Sequence[Mapping[str, str]]) -> list[str]:
 
 
 def among(options: Mapping[str, str], names: Mapping[str, object]) -> dict[str, str]:
-    """No more of them than a label can show."""
+    """Return the options that have these names, but no more than a label can show."""
     return dict([(name, value) for name, value in options.items() if name in names][:_MOST_OPTIONS])
 
 
 def harmless(options: Mapping[str, str]) -> dict[str, str]:
-    """What colleagues may see: small numbers. Anything else may be a secret."""
+    """Keep the small numbers, which colleagues may see. Anything else may be a secret."""
     return {name: value for name, value in options.items() if re.fullmatch(_SMALL_NUMBER, value)}
 
 

@@ -8,30 +8,30 @@ from dataclasses import dataclass, field
 from .errors import Refusal
 from .text import plain, size
 
-# Distances between two GPUs. Those through the PCI tree lie between these two, from 0 to 50.
+# These are distances between two GPUs. Those through the PCI tree lie between them, from 0 to 50.
 LINKED = -10
 FAR = 60
 
-BY_INDEX = "GPU-index-"  # stands for the UUID of a GPU that no driver has told us of
+BY_INDEX = "GPU-index-"  # With an index, this stands for a UUID that no driver has told us.
 ANY_OUTSIDER = 2**30  # A job that tolerates so many MiB of outside processes tolerates any.
 _MUCH_SMALLER = 0.8
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """What can be leased: a whole GPU, a MIG instance or one of AMD's partitions."""
+    """Whatever can be leased counts as a GPU: a whole one, a MIG instance or one of AMD's partitions."""
 
-    index: int  # as nvidia-smi or rocm-smi shows it; -1 where only the UUID is known
+    index: int  # It is nvidia-smi's or rocm-smi's, or -1 where only the UUID is known.
     uuid: str
     name: str
     memory_mib: int | None = None
-    mig: int | None = None  # which MIG instance of GPU `index` this is
-    one_context: bool = False  # exclusive compute mode: a second process would fail
-    links: Mapping[str, int] = field(default_factory=dict, compare=False)  # UUID -> distance
+    mig: int | None = None  # A MIG instance has this number within the GPU at `index`.
+    one_context: bool = False  # In exclusive compute mode, a second process would fail.
+    links: Mapping[str, int] = field(default_factory=dict, compare=False)  # These are distances, by UUID.
     maker: str = "nvidia"
-    parent: str | None = None  # the UUID of the GPU that it is a part of
-    siblings: tuple[str, ...] = ()  # that have the same memory, as MIG's compute instances do
-    built_in: bool = False  # a processor's small one
+    parent: str | None = None  # It is a part of the GPU that has this UUID.
+    siblings: tuple[str, ...] = ()  # These share its memory, as MIG's compute instances do.
+    built_in: bool = False  # It is the small GPU inside a processor.
 
     @property
     def label(self) -> str:
@@ -44,7 +44,7 @@ class Gpu:
         return f"{self.name}, {size(self.memory_mib)}" if self.memory_mib else self.name
 
     def is_a(self, model: str) -> bool:
-        """By whole words, so that an A10 is not an A100. They may be run together, as in `rtx3090`."""
+        """Match whole words, so that an A10 is not an A100. They may be run together, as in `rtx3090`."""
         sold_as = f"{round(self.memory_mib / 1024)}gb" if self.memory_mib else ""
         name = _words(f"{self.maker} {self.name} {sold_as}")
         pattern = re.compile("".join(f"(?:{re.sub(r'(?<=[0-9])gb$', 'gb?', word)})?" for word in name))
@@ -56,7 +56,7 @@ class Gpu:
 
 
 def size_ranks(gpus: Iterable[Gpu]) -> dict[int | None, int]:
-    """For each size among these GPUs, how many steps it is below the largest. A step is much smaller."""
+    """Rank the GPUs' sizes from the largest down. Sizes that differ little have one rank."""
     ranks: dict[int | None, int] = {None: 0}
     rank = -1
     top = math.inf
@@ -77,7 +77,7 @@ def in_words(gpus: Sequence[Gpu]) -> str:
 
 
 def named(text: str, gpus: Sequence[Gpu]) -> list[Gpu]:
-    """The GPUs in a list that a user typed, in its order."""
+    """Return the GPUs in a list that a user typed, in its order."""
     chosen: list[Gpu] = []
     for entry in entries(text):
         found = find(entry, gpus)
@@ -98,7 +98,7 @@ def entries(text: str) -> list[str]:
 
 def find(entry: str, gpus: Sequence[Gpu]) -> list[Gpu]:
     """An index or a parent's UUID stands for all of its parts. The start of a UUID must be unique."""
-    if "-" not in entry[1:]:  # a Jetson's UUID has no GPU- in front
+    if "-" not in entry[1:]:  # A Jetson's UUID has no GPU- in front.
         return [gpu for gpu in gpus if entry in (gpu.label, str(gpu.index))]
     uuids = {
         uuid

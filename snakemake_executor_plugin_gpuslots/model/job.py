@@ -16,41 +16,41 @@ from .text import job_label
 
 
 class Outcome(Struct, rename={"gpus": "cards"}):
-    """What became of one attempt."""
+    """The history stores this for each attempt. Times are in seconds, but `runtime` is in minutes."""
 
     rule: str
     wildcards: dict[str, str]
     started: Real
-    gpus: list[str] = []  # labels
-    waits: dict[str, Real] = {}  # seconds by cause
-    runtime: Real | None = None  # as declared, in minutes
-    booked_mib: Whole | None = None  # its share of a shared GPU
-    seconds: Real | None = None  # None while it runs
+    gpus: list[str] = []  # These are their labels.
+    waits: dict[str, Real] = {}  # It waited so long for each cause.
+    runtime: Real | None = None
+    booked_mib: Whole | None = None  # It had this share of a shared GPU.
+    seconds: Real | None = None  # This is None while it runs.
     exit_code: Whole | None = None
-    peak_mib: Whole | None = None  # on its fullest GPU
-    utilisation: Real | None = None  # percent
-    shared: bool = False  # it had a neighbour at some time
+    peak_mib: Whole | None = None  # It took this much on its fullest GPU.
+    utilisation: Real | None = None  # This is in percent.
+    shared: bool = False  # It had a neighbour at some time.
     out_of_memory: bool = False
-    waited_for: dict[str, Real] = {}  # the seconds of `waits` that other runs caused, by who exactly
-    guessed: bool = False  # `auto` chose its share
-    cause: str | None = None  # a `Failure`; the first release wrote none
-    note: str | None = None  # what we know of the failure, beyond the cause
+    waited_for: dict[str, Real] = {}  # This is the part of `waits` that each other user or job caused.
+    guessed: bool = False  # `auto` chose its share.
+    cause: str | None = None  # This is a `Failure`. The histories of version 0.1 have none.
+    note: str | None = None  # It says what we know beyond the cause.
     last_lines: str = ""
     log: str | None = None
-    hardware_error: str | None = None  # what it printed of one
-    squeezed_by: list[str] = []  # neighbours that were beyond their share when it ran out of memory
+    hardware_error: str | None = None  # It printed this, which points to a broken GPU.
+    squeezed_by: list[str] = []  # These were beyond their share when it ran out of memory.
     input_bytes: Bytes | None = None
-    neighbours: Real | None = None  # the run's other jobs on its GPU, on average over its time
-    command: str | None = None  # of a batch's job or a submitted one, whose history is private
-    time_limit: Real | None = None  # seconds
-    asked: dict[str, str] = {}  # a rule's resources that speak of GPUs, as it wrote them
-    undeclared: bool | None = None  # whether it showed that its rule uses one GPU, though it declares none
-    job_id: Whole | None = None  # of a submitted job
+    neighbours: Real | None = None  # So many of the run's other jobs were on its GPU, on average.
+    command: str | None = None  # Only a batch's job or a submitted one has it.
+    time_limit: Real | None = None
+    asked: dict[str, str] = {}  # These are its rule's resources that speak of GPUs, as written.
+    undeclared: bool | None = None  # It showed whether its rule, which declares no GPU, uses one.
+    job_id: Whole | None = None
     peak_ram_mib: Whole | None = None
     booked_ram_mib: Whole | None = None
     declared_ram_mib: Whole | None = None
-    threads: Whole | None = None  # of a rule
-    other_resources: dict[str, str] = {}  # those that the rule sets itself, as Python
+    threads: Whole | None = None
+    other_resources: dict[str, str] = {}  # The rule sets these too. The values are Python code.
 
     def add_note(self, text: str) -> None:
         if text not in (self.note or ""):
@@ -78,7 +78,7 @@ class Notice(Struct, frozen=True):
 
     time: Real
     text: str
-    job_id: Whole | None = None  # the submitted job that it is about
+    job_id: Whole | None = None  # It is about this submitted job.
 
 
 class GpuInfo(Struct, frozen=True):
@@ -88,18 +88,20 @@ class GpuInfo(Struct, frozen=True):
 
 
 class RunStart(Struct, frozen=True, rename={"gpus": "cards", "max_gpus": "max_cards"}):
+    """The history stores this at the start of a run."""
+
     started: Real
     pid: Whole
     pid_started: Real | None = None
     gpus: tuple[GpuInfo, ...] = ()
     max_gpus: Whole | None = None
     pretend: bool = False
-    lock_dir: str | None = None  # where a live run tells of its progress
-    host: str | None = None  # on which `pid` means something
+    lock_dir: str | None = None  # While it lives, it tells of its progress in this ledger.
+    host: str | None = None
     terms: Terms = Terms.RULE
-    rules: tuple[str, ...] = ()  # all of its Snakefile's that run something
-    ram_mib: Whole | None = None  # that its jobs could book together
-    end_files: str | None = None  # the folder in which its jobs leave word of their ends
+    rules: tuple[str, ...] = ()  # These are all of its Snakefile's rules that run something.
+    ram_mib: Whole | None = None  # Its jobs could book this much together.
+    end_files: str | None = None  # Its jobs have their end files in this folder.
 
 
 GpuVariables = tuple[tuple[str, str | None], ...]
@@ -107,36 +109,36 @@ GpuVariables = tuple[tuple[str, str | None], ...]
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    """What a job asks for, and what its front end knows of it."""
+    """What a job asks for, and what its front end knows of it. Only `runtime` is in minutes, not seconds."""
 
-    request: Request | None = None  # None for a CPU job
-    hidden: bool = False  # a CPU job that must see no GPU
-    auto: bool = False  # we may guess a share for it
-    runtime: float | None = None  # as declared, in minutes
-    time_limit: float | None = None  # seconds
-    idle_limit: float | None = None  # seconds
-    timeout: float | None = None  # seconds of waiting, if it has its own
-    grace: float | None = None  # seconds from TERM to KILL, if its user has said
+    request: Request | None = None  # A CPU job has none.
+    hidden: bool = False  # It is a CPU job that must see no GPU.
+    auto: bool = False  # We may guess a share for it.
+    runtime: float | None = None
+    time_limit: float | None = None
+    idle_limit: float | None = None
+    timeout: float | None = None  # It may wait this long, whatever the run's own timeout is.
+    grace: float | None = None  # Its user has given it this long from TERM to KILL.
     preemptible: bool = False
-    ram_mib: int | None = None  # as declared
-    total_ram_mib: float | None = None  # its own `ram` setting, if it has one
+    ram_mib: int | None = None  # It declares this much.
+    total_ram_mib: float | None = None  # A submitted job may have a `ram` setting of its own.
     threads: int | None = None  # For a command, None means its GPU's share of the cores.
-    retries: int = 0  # for a plain command. Snakemake counts a rule's.
-    asked: tuple[tuple[str, str], ...] = ()  # as in `Outcome`
+    retries: int = 0  # Snakemake itself counts a rule's retries.
+    asked: tuple[tuple[str, str], ...] = ()
     other_resources: tuple[tuple[str, str], ...] = ()
-    output_key: str | None = None  # a digest of the files that it writes
-    command: str = ""  # enough of it to tell what kind of container it starts
-    input_bytes: int | None = None  # known once it is ready
-    in_order: bool = False  # its user expects jobs to start as they are listed
-    first_come: bool = False  # and no estimate may change that order
-    runs_nothing: bool = False  # as `rule all`
-    adds_jobs: bool = False  # as a checkpoint does
-    is_service: bool = False  # it runs until it is told to stop
-    has_no_process: bool = False  # it runs inside the front end, so it cannot be stopped
+    output_key: str | None = None  # This is a digest of the paths that it writes.
+    command: str = ""  # This is enough of it to tell what kind of container it starts.
+    input_bytes: int | None = None  # This is known once it is ready.
+    in_order: bool = False  # Its user expects jobs to start as they are listed.
+    first_come: bool = False  # It is a submitted job, so no estimate may change that order.
+    runs_nothing: bool = False  # It has no work of its own, like `rule all`.
+    adds_jobs: bool = False  # It is a checkpoint.
+    is_service: bool = False  # It runs until it is told to stop.
+    has_no_process: bool = False  # It runs inside the front end, so it cannot be stopped.
     is_learnt: bool = False  # It declares no GPU, and asks for what jobs like it were seen to take.
     variables: GpuVariables | None = None  # These replace the ones that would confine it to its GPUs.
     is_interactive: bool = False  # It is a `gpuslots run` on a terminal.
-    starts_once: bool = False  # as a `gpuslots run`, which has used up its input by then
+    starts_once: bool = False  # It is a `gpuslots run`, whose first start uses up its input.
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,8 +147,8 @@ class Grant:
 
     lease: Lease
     gpus: tuple[Gpu, ...]
-    share_mib: int | None = None  # on a shared GPU
-    weight: float = 0  # how many GPUs it stands for: a half for half of one
+    share_mib: int | None = None  # It has this much of a shared GPU.
+    weight: float = 0  # It counts as so many GPUs: half of one is 0.5.
 
     def covers(self, gpu: Gpu) -> bool:
         return any(gpu.uuid in (own.uuid, *own.siblings) for own in self.gpus)
@@ -155,13 +157,13 @@ class Grant:
 class Setbacks(NamedTuple):
     """What a job's earlier attempts mean for the next. Each kind of bad luck gets one free rerun."""
 
-    reruns_for_free: bool = False  # after the attempt that has just ended
-    must_run_alone: bool = False  # since a share that `auto` guessed was too small
-    was_squeezed: bool = False  # by a neighbour that took more than its share
-    was_moved: bool = False  # off a broken GPU
+    reruns_for_free: bool = False  # The attempt that has just ended costs no retry.
+    must_run_alone: bool = False  # It has run out of memory in a share that we guessed.
+    was_squeezed: bool = False  # It has had its rerun for memory that a neighbour took.
+    was_moved: bool = False  # It has had its rerun for a broken GPU.
     least_ram_mib: int = 0  # It books this much, since the kernel has killed it for RAM.
     stops_for_straying: int = 0
-    gpu_variables: GpuVariables = ()  # those that it had when it chose other GPUs
+    gpu_variables: GpuVariables = ()  # It had these when it chose other GPUs.
     runs_as_declared: bool = False  # What its rule's other jobs use does not suit it.
 
     def with_more_ram(self, killed: Outcome) -> "Setbacks":
@@ -181,20 +183,20 @@ class Job:
     rule: str
     wildcards: dict[str, str] = field(default_factory=dict)
     spec: Spec = _ASKS_NOTHING
-    handle: Any = None  # what the front end calls it
-    partners: tuple["Job", ...] = field(default=(), repr=False)  # that pipes join to it
-    command: str | None = None  # as its user would type it, if it is a plain command
-    public_label: str = ""  # what colleagues see. Default: `label`.
-    title: str = ""  # what messages and `gpuslots queue` call it. Default: `label`.
-    id: int | None = None  # of a submitted job
-    aliases: tuple[str, ...] = ()  # further words by which its user may name it
+    handle: Any = None  # The front end knows the job by this.
+    partners: tuple["Job", ...] = field(default=(), repr=False)  # Pipes join these to it.
+    command: str | None = None  # A plain command has this, as its user would type it.
+    public_label: str = ""  # Colleagues see this. It defaults to `label`.
+    title: str = ""  # Our messages use this. It defaults to `label`.
+    id: int | None = None
+    aliases: tuple[str, ...] = ()  # Its user may name it by these words too.
     label: str = field(init=False)
     state: State = State.EXPECTED
-    grant: Grant | None = None  # from its start until the front end's word
+    grant: Grant | None = None  # It has one from its start until the front end's word on its end.
     starts: int = 0
     retries_spent: int = 0
-    boost: int = 0  # the priority that `gpuslots prioritize` gave it
-    ram_mib: int = 0  # what it books when it starts
+    boost: int = 0  # `gpuslots prioritize` gave it this priority.
+    ram_mib: int = 0  # It books this much when it starts.
     setbacks: Setbacks = _NO_SETBACKS
 
     def __post_init__(self) -> None:
@@ -211,7 +213,7 @@ class Job:
         return self.spec.input_bytes
 
     def outcome(self, now: float, grant: Grant | None = None) -> Outcome:
-        """As it stands at an attempt's start."""
+        """Return the outcome as it stands at an attempt's start."""
         outcome = Outcome(self.rule, self.wildcards, now, runtime=self.runtime, input_bytes=self.input_bytes)
         outcome.command = self.command
         outcome.job_id = self.id

@@ -13,7 +13,7 @@ from .stored import Real, Whole
 MAX_LABEL = 200
 HANG_SECONDS = 600  # A job that has been quiet for this long may hang.
 LEAST_RAM_MIB = 244  # This is 256 MB. A job that takes less, and declares nothing, books no RAM.
-MOST_GRACE = 300  # seconds, for a job that gives way
+MOST_GRACE = 300  # A job that gives way has at most so many seconds to save its work.
 
 
 class Part(Struct, frozen=True):
@@ -22,8 +22,8 @@ class Part(Struct, frozen=True):
     uuid: str
     slot: Whole = 0
     share: Fraction = WHOLE
-    memory_mib: Whole | None = None  # None: in proportion to `share`
-    index: Whole | None = None  # for runs that know their GPUs by index alone
+    memory_mib: Whole | None = None  # With None, its memory is in proportion to `share`.
+    index: Whole | None = None  # Runs that have no driver know a GPU only by this.
 
 
 class Lease(Struct, rename={"parts": "cards"}):
@@ -32,47 +32,47 @@ class Lease(Struct, rename={"parts": "cards"}):
     parts: tuple[Part, ...]
     run: str
     label: str
-    pid: Whole  # the owner's; 0 for a holder of whom we know too little
+    pid: Whole  # This is its run's PID, or 0 if we know too little of the holder.
     since: Real
-    parents: tuple[str, ...] = ()  # the leases that it is nested in, outermost first
+    parents: tuple[str, ...] = ()  # It is nested in these leases. The outermost is first.
     port: Whole | None = None
-    output_key: str | None = None  # a digest of the files that the job writes
+    output_key: str | None = None  # This is a digest of the paths that its job writes.
     guessed: bool = False
-    declared: str | None = None  # the memory, as its user wrote it
-    company: str | None = None  # it shares only with leases that have the same
-    asked: Real = 0  # since when jobs of its kind had been waiting for a turn
+    declared: str | None = None  # This is its memory, as its user wrote it.
+    company: str | None = None  # It shares a GPU only with leases that have the same.
+    asked: Real = 0  # Since then, jobs of its kind had been waiting for a turn.
     is_undeclared: bool = False  # Its rule declares no GPU.
     is_grown: bool = False  # It covers a GPU that a running job has taken by itself.
-    ram_mib: Whole = 0  # the RAM that it books
+    ram_mib: Whole = 0  # It books this much.
     declared_ram_mib: Whole | None = None  # This bounds the runs inside its job.
     is_oversize: bool = False  # Its job has declared more RAM than there is.
     ram_pool: str | None = None  # It books from the RAM of the enclosing lease that has this id.
     ram_bound: str | None = None  # This is the name of its run's `RamBound`.
-    job_id: Whole | None = None  # of a submitted job
+    job_id: Whole | None = None
     preemptible: bool = False
-    group: str | None = None  # the same for a run's leases whose jobs a pipe joins, which stop together
+    group: str | None = None  # Leases whose jobs a pipe joins have one group, and stop together.
     # These are rewritten in place. They come last so that a torn read cannot change the above.
     claimed: Real = 0
     confirmed: bool = True
     job_pid: Whole | None = None
     supervisor_pid: Whole | None = None
     left_pid: Whole | None = None  # The job is over, and has left this process and perhaps others running.
-    ends: Real | None = None  # an estimate
-    sampled: Real | None = None  # when its owner last looked at what it does
-    idle_since: dict[str, Real] = {}  # by UUID, for the GPUs on which it does nothing
+    ends: Real | None = None  # This is an estimate.
+    sampled: Real | None = None  # Its run last looked at the job then.
+    idle_since: dict[str, Real] = {}  # It has done nothing on each of these GPUs since then.
     idle_gpu_seconds: Real = 0
     used_ram_mib: Whole | None = None
     quiet_since: Real | None = None  # Since then its GPUs have been idle and it has printed nothing.
-    stopping: Real | None = None  # its job has been told to stop, and is killed by then
+    stopping: Real | None = None  # Its job has been told to stop, and is killed by then.
     # These are not stored.
     id: str = ""
     uid: int = -1
-    user: str = ""  # the file's owner, since a record could name anyone
-    stuck: bool = False  # nothing suggests that it will end, so nobody reserves GPUs behind it
-    is_orphan: bool = False  # it is preemptible, but its run is gone
+    user: str = ""  # This is the file's owner, since a record could name anyone.
+    stuck: bool = False  # Nothing suggests that it will end, so nobody reserves GPUs behind it.
+    is_orphan: bool = False  # It is preemptible, but its run is gone.
 
     def idle_seconds(self, now: float) -> float:
-        """For how long its GPUs have been idle in all, on average."""
+        """Return for how long each of its GPUs has been idle, on average."""
         unsaved = len(self.idle_since) * max(0, now - (self.sampled or now))
         return (self.idle_gpu_seconds + unsaved) / (len(self.parts) or 1)
 
@@ -146,7 +146,7 @@ class Waiting(Struct, frozen=True):
 
     label: str
     reason: str
-    jobs: Whole  # how many like it
+    jobs: Whole  # So many jobs wait alike.
     since: Real
     cause: str = "others"
 

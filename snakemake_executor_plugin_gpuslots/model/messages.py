@@ -15,13 +15,13 @@ class Messages:
         self.write("info", f"gpuslots: {text}")
 
     def warn(self, text: str) -> None:
-        """Each warning once."""
+        """Say each warning only once."""
         if text not in self._warned:
             self._warned.add(text)
             self.write("warning", f"gpuslots: warning: {text}")
 
     def warn_of_gpu(self, text: str) -> None:
-        """Of its health."""
+        """Warn of a GPU's health. `gpuslots doctor` drops these, since it checks each GPU itself."""
         self.warn(text)
 
     def error(self, text: str) -> None:

@@ -17,18 +17,18 @@ _BEYOND_ANY_GPU_MIB = 2**30
 
 
 class Request(Struct, frozen=True, omit_defaults=True, rename={"gpus": "cards"}):
-    """`count` of `gpus`, and so much of each."""
+    """A job asks for `count` of the `gpus`, and for a share or some memory of each."""
 
     count: Whole
-    gpus: tuple[str, ...] = ()  # UUIDs, in order of preference
-    share: Fraction = WHOLE  # of a GPU's slots; the whole admits no neighbour
-    memory_mib: Whole | None = None  # None: in proportion to `share`
-    guessed: bool = False  # by `auto`
-    declared: str | None = None  # the memory, as the user wrote it
-    company: str | None = None  # it shares only with those that have the same
+    gpus: tuple[str, ...] = ()  # These are UUIDs, in order of preference.
+    share: Fraction = WHOLE  # A whole share admits no neighbour.
+    memory_mib: Whole | None = None  # With None, its memory is in proportion to `share`.
+    guessed: bool = False  # We chose the share, and not its user.
+    declared: str | None = None  # This is its memory, as its user wrote it.
+    company: str | None = None  # It shares a GPU only with leases that have the same.
     busy_mib: Whole = 0  # It may start beside outside processes that hold up to this much.
-    largest_first: bool = False  # since its need is unknown, and the user gave the GPUs no order
-    # As the user wrote them. `resolve` turns these into `gpus`.
+    largest_first: bool = False  # Its need is unknown, and its user gave the GPUs no order.
+    # These are as the user wrote them. `resolve` turns them into `gpus`.
     models: tuple[str, ...] = ()
     devices: str | None = None
     least_gpu_mib: Whole | None = None

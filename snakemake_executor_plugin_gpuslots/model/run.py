@@ -11,25 +11,25 @@ SHORT_ID = 6
 
 
 class Kind(StrEnum):
-    WORKFLOW = "workflow"  # or a batch
+    WORKFLOW = "workflow"  # A batch counts as one.
     QUEUE = "queue"
-    COMMAND = "command"  # a `gpuslots run`
+    COMMAND = "command"  # This is a `gpuslots run`.
 
 
 class Run(Struct):
     pid: Whole
-    name: str  # the last part of its directory
+    name: str  # For a workflow, this is the last part of its directory.
     kind: Kind = Kind.WORKFLOW
-    suspects: dict[str, str] = {}  # why it avoids each GPU, by UUID
+    suspects: dict[str, str] = {}  # It avoids the GPUs with these UUIDs, each for a reason.
     jobs_done: Whole = 0
     jobs_running: Whole = 0
     jobs_total: Whole = 0
-    ends: Real | None = None  # an estimate, on the monotonic clock
-    untimed: list[str] = []  # the rules that `ends` leaves out, or for which it is unknown
-    limit: Whole | None = None  # on the GPUs that it holds
-    directories: list[str] = []  # digests of the one that it works in and the one where it was started
-    program: str = ""  # of a `gpuslots run`
-    job_id: Whole | None = None  # the submitted job that it runs in
+    ends: Real | None = None  # This is an estimate, on the monotonic clock.
+    untimed: list[str] = []  # The time of these rules is unknown, so `ends` leaves them out.
+    limit: Whole | None = None  # It may hold so many GPUs.
+    directories: list[str] = []  # These are digests of where it works and where it was started.
+    program: str = ""  # Only a `gpuslots run` has one.
+    job_id: Whole | None = None  # It runs inside this submitted job.
     # These are not stored.
     id: str = ""
     user: str = ""

@@ -4,16 +4,14 @@ from enum import StrEnum
 
 
 class State(StrEnum):
-    """Where a job is in its life."""
-
-    EXPECTED = "expected"  # its inputs are not ready
+    EXPECTED = "expected"  # Its inputs are not ready.
     WAITING = "waiting"
     RUNNING = "running"
-    ENDED = "ended"  # its processes are gone, and the front end has yet to give its word
+    ENDED = "ended"  # Its processes are gone, and the front end has yet to give its word.
     DONE = "done"
     FAILED = "failed"
-    CANCELLED = "cancelled"  # by the user, or since it needs a job that gave no results
-    INTERRUPTED = "interrupted"  # the run stopped first
+    CANCELLED = "cancelled"  # The user cancelled it, or it needs a job that gave no results.
+    INTERRUPTED = "interrupted"  # The run stopped first.
 
     @property
     def is_final(self) -> bool:

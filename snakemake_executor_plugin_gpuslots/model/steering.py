@@ -10,13 +10,13 @@ from .arguments import abbreviated
 from .job import Job, Outcome
 from .stored import Real, Whole
 
-MAX_LISTED = 100  # running jobs in an answer, and as many waiting ones
+MAX_LISTED = 100  # An answer lists at most so many running jobs, and as many waiting ones.
 
 Named = TypeVar("Named", Job, Outcome)
 
 
 class Order(Struct):
-    command: str  # queue, cancel, requeue, prioritize, limit or clean
+    command: str  # This is queue, cancel, requeue, prioritize, limit or clean.
     words: list[str] = []  # They name the jobs. With none, all jobs are meant.
     failed: bool = False  # Only jobs that have failed or were interrupted are meant.
     directory: str | None = None  # Only the jobs of this directory and below are meant.
@@ -34,19 +34,19 @@ class Listed(Struct):
     label: str
     rule: str
     wildcards: dict[str, str]
-    gpus: list[str]  # that it runs on
-    seconds: Real | None  # for which it has run or waited
-    seconds_left: Real | None  # an estimate: for a waiting job, its whole time
-    reason: str | None  # why it waits
+    gpus: list[str]
+    seconds: Real | None  # It has run or waited for this long.
+    seconds_left: Real | None  # This is an estimate. A waiting job has all its time left.
+    reason: str | None  # It says why the job waits, or what is unusual about one that runs.
     command: str | None = None
 
 
 class Answer(Struct):
-    done: list[str] = []  # sentences
+    done: list[str] = []  # These sentences say what was done.
     error: str | None = None
     hint: str = ""  # It helps to name a job, if none has matched.
-    elsewhere: str = ""  # the jobs that match, but are in another directory
-    requeued: list[Whole] = []  # the ids of submitted jobs
+    elsewhere: str = ""  # It names the jobs that match, but are in another directory.
+    requeued: list[Whole] = []  # These are the ids of submitted jobs.
     running: list[Listed] = []
     waiting: list[Listed] = []
     more_running: Whole = 0
@@ -54,7 +54,7 @@ class Answer(Struct):
 
 
 class Selection(NamedTuple):
-    """`train seed=3`, `seed=3`, or a label as printed, perhaps without some of its wildcards.
+    """Words name jobs as in `train seed=3` or `seed=3`, or by a label that may lack some wildcards.
 
     No words at all match every job.
     """

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-VERSION = 1  # of all that users keep. The ledger has a version of its own.
+VERSION = 1  # All that users keep has this version. The ledger has one of its own.
 
 Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def to_json(fields: dict[str, Any], version: int = VERSION) -> bytes:
-    # Python's json, because msgspec's refuses the surrogates of a file name that is not UTF-8.
+    # We use Python's json, since msgspec's refuses the surrogates of a file name that is not UTF-8.
     return json.dumps({"version": version, **fields}, separators=(",", ":")).encode() + b"\n"
 
 
@@ -28,7 +28,7 @@ def fields_of(value: msgspec.Struct) -> dict[str, Any]:
 
 
 def from_json(data: bytes, kind: type[T], version: int | None = VERSION) -> T | None:
-    """None unless the data has this shape and this version. Unknown keys are ignored."""
+    """Return None unless the data has this shape and this version. Unknown keys are ignored."""
     try:
         fields = json.loads(data)
         if isinstance(fields, dict) and version in (None, fields.get("version")):
@@ -43,7 +43,7 @@ def converted(value: object, kind: type[T]) -> T:
     return msgspec.convert(value, kind, dec_hook=lambda _, text: _share(text))
 
 
-@lru_cache  # records repeat a few shares, and Fraction parses slowly
+@lru_cache  # Records repeat a few shares, and Fraction parses slowly.
 def _share(text: str) -> Fraction:
     if not re.fullmatch(r"[0-9]{1,9}(/[1-9][0-9]{0,9})?", text) or (share := Fraction(text)) > 1:
         raise ValueError("not a share")

@@ -31,12 +31,12 @@ def megabytes(mib: float, rounding: Callable[[float], int] = round) -> int:
 
 
 def size(mib: float) -> str:
-    """In the binary units that GPUs are sold and measured in."""
+    """Write a size in the binary units that GPUs are sold and measured in."""
     return f"{mib:.0f} MiB" if mib < 1024 else f"{mib / 1024:.1f} GiB"
 
 
 def roughly(seconds: float) -> str:
-    """For an estimate."""
+    """Write an estimated time, with no false precision."""
     if seconds < 90:
         return f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)

@@ -47,7 +47,7 @@ class Hold(StrEnum):
     """How somebody has a GPU that we want."""
 
     LEASED = "held by"
-    PROMISED = "promised to"  # it is their turn, and they have yet to take it
+    PROMISED = "promised to"  # It is their turn, and they have yet to take it.
     RESERVED = "kept for"
 
 
@@ -55,7 +55,7 @@ class Blocker(NamedTuple):
     """One of the things that are in a job's way."""
 
     cause: WaitCause
-    hold: Hold | None  # None for an obstacle, such as an outside process
+    hold: Hold | None  # An obstacle, such as an outside process, has none.
     who: str
 
     @property
@@ -66,9 +66,9 @@ class Blocker(NamedTuple):
 class Wait(NamedTuple):
     cause: WaitCause
     text: str
-    blame: tuple[tuple[Blocker, float], ...] = ()  # each with its part of the whole, for the report
-    text_for_others: str | None = None  # where `text` speaks of "this run"
-    give_up_after: float | None = None  # seconds, after which the job fails whatever its timeout
+    blame: tuple[tuple[Blocker, float], ...] = ()  # The report splits the wait among these, each by its part.
+    text_for_others: str | None = None  # Other runs read this where `text` speaks of "this run".
+    give_up_after: float | None = None  # After so many seconds the job fails, whatever its timeout.
     is_own: bool = False  # The ends of the run's own jobs would settle this wait for RAM.
 
     @classmethod
@@ -87,12 +87,12 @@ class Wait(NamedTuple):
 
     @property
     def gist(self) -> Hashable:
-        """Stays the same while only counts and times change."""
+        """This stays the same while only counts and times change."""
         return frozenset(blocker for blocker, _ in self.blame) or self.text
 
     @property
     def kind(self) -> Hashable:
-        """The gist without who holds or reserves what, which among several users changes with every job."""
+        """This leaves out who holds what, which among several users changes with every job."""
         if not self.blame:
             return self.text
         obstacles = frozenset(blocker for blocker, _ in self.blame if blocker.hold is None)

@@ -1,1 +1,1 @@
-"""Running a job: its processes, its environment, and why it failed."""
+"""Runs a job's processes under a supervisor, gives them their environment, and tells why they failed."""

@@ -11,7 +11,7 @@ from ..model.text import duration
 from .output import tail_of
 from .protocol import Ending
 
-# What the history keeps of a failed job's output.
+# The history keeps this much of a failed job's output.
 MAX_LINES = 60
 MAX_CHARACTERS = 4000
 _MAX_SOURCES = 4
@@ -65,7 +65,7 @@ def explain(outcome: Outcome, tails: Sequence[bytes], logs: Sequence[str], known
 
 
 def _last_lines(data: bytes, part: float) -> str:
-    text = re.sub(r"\x1b\[[0-9;]*m", "", data.decode(errors="replace"))  # colours
-    # Of a progress bar, only its last state.
+    text = re.sub(r"\x1b\[[0-9;]*m", "", data.decode(errors="replace"))  # These codes set colours.
+    # We keep only the last state of a progress bar.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")]
     return "\n".join(lines[-int(MAX_LINES * part) :])[-int(MAX_CHARACTERS * part) + 1 :]

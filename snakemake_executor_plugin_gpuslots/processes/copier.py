@@ -25,13 +25,13 @@ class Copier:
         self._target = target
         self._shared_file = shared_file
         self._open_line = b""
-        self.error: str | None = None  # why some output has not been written, so far
+        self.error: str | None = None  # It says why some output has not been written so far.
         self._has_lost_output = False
         self._tail = b""
         self._source, self.inlet = _pipe_like(target)
         self._is_terminal = os.isatty(self._source)
         os.set_blocking(self._source, False)
-        self._unwritten = deque[tuple[int, bytes]]()  # each with the descriptor that it is for
+        self._unwritten = deque[tuple[int, bytes]]()  # Each piece has the descriptor that it is for.
         self._unwritten_bytes = 0
         self._is_at_end = False
         self._lock = threading.Lock()

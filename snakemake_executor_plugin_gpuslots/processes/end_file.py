@@ -28,14 +28,14 @@ class Opening(Struct):
 
     run: str
     outcome: Outcome
-    directory: str  # from which the paths of its logs are meant
-    own_logs: list[str]  # the logs that the job writes itself
+    directory: str  # The paths of its logs are relative to this.
+    own_logs: list[str]  # The job writes these logs itself.
 
 
 class EndFile:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.fd: int | None = None  # the lock, while the attempt is ours
+        self.fd: int | None = None  # This has the lock, while the attempt is ours.
 
     def create(self) -> None:
         """Raise FileExistsError if another attempt has one."""

@@ -16,7 +16,7 @@ from .nesting import ATTEMPT, JAX_PREALLOCATION, TENSORFLOW_GROWTH, TORCHRUN_GRA
 
 _TORCHRUN_SECONDS = 30
 _JAX = (JAX_PREALLOCATION, "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
-# Below the kernel's ephemeral range, where any outgoing connection could take the port first.
+# These lie below the kernel's ephemeral range, where any outgoing connection could take a port first.
 _PORTS = range(20000, 29400)
 
 
@@ -39,7 +39,7 @@ def environment_of(
 
 
 def _for_torchrun(grace: float | None) -> dict[str, str]:
-    """It would kill its ranks 30 s after their TERM."""
+    """By default, torchrun kills its ranks 30 s after their TERM."""
     return {TORCHRUN_GRACE: str(math.ceil(grace))} if grace and grace > _TORCHRUN_SECONDS else {}
 
 
@@ -58,7 +58,7 @@ def _variables_of(
         ATTEMPT: str(job.starts or 1),
         "MASTER_PORT": str(lease.port),
         "PET_MASTER_PORT": str(lease.port),
-        LOCK_DIR_VARIABLE: options.lock_dir,  # so that a nested run finds this lease
+        LOCK_DIR_VARIABLE: options.lock_dir,  # With this, a nested run finds the lease.
     }
     if grant.share_mib:
         total_mib = max(machine.real_size(gpu) or grant.share_mib for gpu in grant.gpus)
@@ -69,7 +69,7 @@ def _variables_of(
 
 
 def _of_share(mib: int, total_mib: int) -> dict[str, str]:
-    """Rounded down, so that a nested job which asks for this much fits."""
+    """The figures are rounded down, so that a nested job which asks for this much fits."""
     thousandths = max(1, min(1000, 1000 * mib // total_mib))
     return {"GPUSLOTS_MEM_MB": str(mib * MIB // 10**6), "GPUSLOTS_MEM_FRACTION": f"{thousandths / 1000:g}"}
 
@@ -95,9 +95,9 @@ def merged(*layers: Variables) -> dict[str, str]:
 
 
 def free_port(taken: Collection[int | None] = ()) -> int:
-    """For the ranks of a job to meet on."""
+    """Find a port for a job's ranks to meet on."""
     for _ in range(50):
-        # Not the shared generator: a Snakefile may have seeded that, and expects its own sequence.
+        # We leave the shared generator alone, since a Snakefile may have seeded it.
         port = random.SystemRandom().choice(_PORTS)
         with socket.socket() as probe:
             try:

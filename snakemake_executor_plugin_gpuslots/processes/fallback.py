@@ -1,4 +1,4 @@
-"""Ending a job whose supervisor has been killed."""
+"""Ends a job whose supervisor has been killed."""
 
 import os
 import time

@@ -20,7 +20,7 @@ def tell_of_failure(
     directory: str | None,
     messages: Messages,
 ) -> None:
-    """Returns at once. The command has none of our streams, so that not even their readers wait for it."""
+    """This does not wait. The command has none of our streams, so not even their readers wait for it."""
     told = {
         "GPUSLOTS_LABEL": label,
         "GPUSLOTS_EXIT_CODE": "" if exit_code is None else str(exit_code),

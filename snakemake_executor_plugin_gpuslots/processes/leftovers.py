@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from . import procfs
 
-LOOK_SECONDS = 0.25  # between two calls of `look`
+LOOK_SECONDS = 0.25  # `look` is called this often.
 _IDLE_SECONDS = 5  # Processes that have not worked for this long are left alone.
 _WINDOW_SECONDS = 1  # We measure the use of the processor over this time.
 _BUSY_CORES = 0.1
@@ -58,13 +58,13 @@ class Leftovers:
     """They are working while one of them is on a GPU, waits for a disk or keeps a tenth of a core busy."""
 
     def __init__(self, pids_on_gpus: GpuPids, kills_for_ram: int) -> None:
-        self.failure: int | None = None  # the return code of the first that worked and failed
+        self.failure: int | None = None  # The first that worked and failed had this return code.
         self._pids_on_gpus = pids_on_gpus
         self._kills_for_ram = kills_for_ram
         self._began = _now()
         self._last_work = self._began
         self._windows: dict[int, _Window] = {}
-        self._workers: set[int] = set()  # adopted processes, in or below which we have seen work
+        self._workers: set[int] = set()  # We have seen work in or below these adopted processes.
 
     @property
     def have_gone_idle(self) -> bool:

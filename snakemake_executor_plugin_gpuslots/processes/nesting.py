@@ -17,7 +17,7 @@ TORCHRUN_GRACE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 # These are private.
 END_FILE = "_GPUSLOTS_JOB"  # That path tells the queue, the id and the attempt of a submitted job.
 _GRACE = "_GPUSLOTS_GRACE"
-_REPLACED = "_GPUSLOTS_REPLACED"  # the user's own values of the variables that a lease sets
+_REPLACED = "_GPUSLOTS_REPLACED"  # It has the user's own values of the variables that a lease sets.
 
 _OURS = ("COUNT", "UUIDS", "SLOT", "LEASE", "MEM_MB", "MEM_FRACTION", "ATTEMPT")
 _OTHERS = (
@@ -54,7 +54,7 @@ def for_nested_commands(inherited: Mapping[str, str], grace: float | None) -> di
 
 
 def inherited_grace(environ: Mapping[str, str]) -> float | None:
-    """Else a `gpuslots launch` inside a job would kill its ranks before the job's grace is over."""
+    """Without the job's grace, a `gpuslots launch` inside it would kill its ranks too soon."""
     with suppress(KeyError, ValueError):
         return float(environ[_GRACE])
     return None

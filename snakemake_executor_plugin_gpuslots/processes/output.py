@@ -28,7 +28,7 @@ def prepare_log_dir(path: str, flag: str, mode: int = 0o777) -> None:
 
 
 def log_name(rule: str, wildcards: Mapping[str, str]) -> str:
-    """One plain file name for each job, whatever its wildcards hold."""
+    """Return one plain file name for each job, whatever its wildcards hold."""
     values = ",".join(
         f"{name}={quote(os.fsencode(str(value)), safe='')}" for name, value in wildcards.items()
     )
@@ -67,12 +67,12 @@ class Log:
         os.close(self.fd)
 
     def _note(self, **fields: str) -> None:
-        with suppress(OSError):  # the job is worth more than its log
+        with suppress(OSError):  # The job is worth more than its log.
             os.write(self.fd, "".join(f"# {name}: {plain(text)}\n" for name, text in fields.items()).encode())
 
 
 def output_key(files: Iterable[str]) -> str:
-    """By which a run knows an earlier start of a job, without showing colleagues its paths."""
+    """A run knows an earlier start of a job by this key, which shows colleagues none of its paths."""
     return hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *sorted(files)]))).hexdigest()[:32]
 
 

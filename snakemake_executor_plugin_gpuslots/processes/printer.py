@@ -1,4 +1,4 @@
-"""Printing that a paused reader cannot hold up, as with `| less` or Ctrl-S."""
+"""Prints so that a paused reader, as with `| less` or Ctrl-S, holds nothing up."""
 
 import os
 import signal

@@ -18,9 +18,9 @@ SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "ksh93", "mksh", "ash", "csh", "tc
 
 
 class Stat(NamedTuple):
-    state: str  # such as "D" for a process that waits for a disk
-    cpu_seconds: float  # with those of the children that it has waited for
-    started: float  # in seconds since the boot
+    state: str  # This is "T" if it is paused, "Z" for a zombie, and "D" while it waits for a disk.
+    cpu_seconds: float  # They include those of the children that it has waited for.
+    started: float  # This is in seconds since the boot.
     parent: int
     is_fork: bool  # It still runs the program of the process that it was forked from.
 

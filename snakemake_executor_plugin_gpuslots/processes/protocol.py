@@ -32,7 +32,7 @@ class LeaseLocks(NamedTuple):
     path: str
     fds: Sequence[int]
     usage_dir: str | None
-    weight: float  # how many GPUs the lease stands for
+    weight: float  # The lease counts as so many GPUs.
 
 
 class Launch(NamedTuple):
@@ -42,19 +42,19 @@ class Launch(NamedTuple):
     command: Sequence[str]
     environment: Mapping[str, str]
     directory: int
-    streams: Mapping[int, int]  # our descriptors, by the number that each has for the command
-    open_files: tuple[int, int]  # the user's own limit
-    group: int  # the process group to join, or 0 to stay in the supervisor's
-    patience: float = 3  # seconds for which the command may answer Ctrl-C, unless it has a `grace`
+    streams: Mapping[int, int]  # These are the owner's descriptors, by their numbers in the command.
+    open_files: tuple[int, int]  # The user had set this limit.
+    group: int  # The command joins this process group. With 0, it stays in the supervisor's.
+    patience: float = 3  # Unless it has a `grace`, the command has so many seconds to answer Ctrl-C.
     grace: float | None = None
     deadline: float | None = None
-    copied: Sequence[int] = ()  # the streams that pass through the supervisor
-    log: int | None = None  # where those streams go instead
-    also_to: Mapping[int, int] = {}  # a file that gets a copy too, by the stream's number
+    copied: Sequence[int] = ()  # These streams pass through the supervisor.
+    log: int | None = None  # With a log, those streams go there instead.
+    also_to: Mapping[int, int] = {}  # These files get a copy too, by each stream's number.
     end_file: int | None = None
     lease: LeaseLocks | None = None
     umask: int | None = None
-    limits: Limits | None = None  # those of whoever submitted it
+    limits: Limits | None = None  # A submitted job has its submitter's.
     blocked_signals: Sequence[int] = ()
     own_session: bool = False
     ignores_hangup: bool = False
@@ -93,15 +93,15 @@ class Signal(Enum):
 class Ending(NamedTuple):
     """How a job ended. Nothing is left of one that failed or was stopped."""
 
-    returncode: int  # as `subprocess` gives it
-    time: float  # of day
-    stopped_for: str | None = None  # a `Failure`
+    returncode: int  # It is negative for a signal, as in `subprocess`.
+    time: float  # This is in seconds since 1970.
+    stopped_for: str | None = None  # This is a `Failure`.
     grace_ran_out: bool = False
     ram_ran_out: bool = False  # The kernel has killed some process for RAM while it ran.
     leftover_failed: bool = False  # The command succeeded, and `returncode` is of a process that it left.
-    output_error: str | None = None  # why some of its output could not be written
+    output_error: str | None = None  # It says why some of its output could not be written.
     is_lost: bool = False  # The supervisor was killed, so we know nothing of the command's own end.
-    leftover_pid: int | None = None  # a process that lives on
+    leftover_pid: int | None = None  # This process of the job lives on.
     tails: Sequence[bytes] = ()
 
     @property

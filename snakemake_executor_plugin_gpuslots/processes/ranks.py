@@ -30,7 +30,7 @@ def with_threads(inherited: Mapping[str, str], chosen: int | None, default: int 
 
 
 def threads_for_each(ranks: int) -> dict[str, str]:
-    """The job's threads, split. A variable that the user has set by hand is left as it is."""
+    """Split the job's threads among its ranks. A variable that the user has set by hand stays as it is."""
     if OUR_THREADS in os.environ:  # They are one GPU's share of the cores already.
         return {}
     values = {name: os.environ.get(name, "") for name in THREAD_VARIABLES}
@@ -42,7 +42,7 @@ def threads_for_each(ranks: int) -> dict[str, str]:
 
 
 def splitting_threads(ranks: int) -> str:
-    """The same as a shell line, for a job's start: -j may have cut its threads down."""
+    """Return a shell line that splits the threads at the job's start, since -j may have cut them down."""
     share = f"$((OMP_NUM_THREADS < {ranks} ? 1 : OMP_NUM_THREADS / {ranks}))"
     return f"export {' '.join(f'{name}={share}' for name in THREAD_VARIABLES)}\n"
 

@@ -16,7 +16,7 @@ from ..model.failure import Failure
 from . import procfs
 from .protocol import STOP_SIGNALS
 
-STEP_SECONDS = 0.05  # between two calls of `step`
+STEP_SECONDS = 0.05  # `step` is called this often.
 DYING_SECONDS = 10.0  # After KILL, a process in the driver may take this long to die, or never die.
 _LAST_LINES_SECONDS = 0.5  # A reader such as `tee` has this long to end by itself once its writer has.
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "ksh93", "mksh", "ash", "csh", "tcsh", "fish")
@@ -31,7 +31,7 @@ class Stopper:
         self.has_killed = False
         self._pids_on_gpus = pids_on_gpus
         self._told: set[int] = set()
-        self._readers: dict[int, float] = {}  # those that we spare for now, and when we last saw their writer
+        self._readers: dict[int, float] = {}  # We spare these for now. Each last had a writer then.
 
     @property
     def has_given_up(self) -> bool:

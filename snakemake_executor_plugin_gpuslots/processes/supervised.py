@@ -27,7 +27,7 @@ _FILES_FOR_A_JOB = 10  # Three of those are for the event loop of Snakemake's wo
 # People clean up with `pkill -f snakemake`, so our paths go to the fork server in its environment.
 _BOOT = "import os,sys;m,*p=os.environ['_SERVE'].split(':');sys.path+=p;__import__(m,fromlist='_').serve()"
 
-Stream = int | IO[Any] | None  # as `subprocess.Popen` takes one
+Stream = int | IO[Any] | None  # `subprocess.Popen` takes such a stream.
 
 
 def room_for_jobs(wanted: int) -> int:
@@ -112,7 +112,7 @@ class Supervised:
             command = [executable or "/bin/sh", "-c", command] if shell else [command]
         self.returncode: int | None = None
         self.ending: Ending | None = None
-        self._killed_by = math.inf  # the latest time of its KILL, once it has been told to stop
+        self._killed_by = math.inf  # Once it has been told to stop, it is killed by this time.
         self._pipes: dict[int, IO[Any]] = {}
         with _starting, ExitStack() as opened:
             self._launch = Launch(

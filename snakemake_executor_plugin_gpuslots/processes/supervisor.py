@@ -70,7 +70,7 @@ class Supervisor:
         self._grace = GRACE_SECONDS if launch.grace is None else launch.grace
         self._patience = launch.patience if launch.grace is None else launch.grace
         self._deadline = launch.deadline or math.inf
-        self._stop_at = math.inf  # when our patience with an interrupted command ends
+        self._stop_at = math.inf  # Our patience with an interrupted command ends then.
         self._stopper: Stopper | None = None
         self._leftovers: Leftovers | None = None
         self._pids_on_gpus = GpuPids()
@@ -86,7 +86,7 @@ class Supervisor:
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._listen_for([signal.SIGCHLD])
         self._pid = self._spawn()
-        # Only now, since the command would not inherit an ignored HUP from a process that handles it.
+        # These come only now, since the command would not inherit an ignored HUP if we handled it.
         self._listen_for([*_CAUSES, *_SHUTDOWN_SIGNALS])
 
     def run(self) -> None:
@@ -191,6 +191,7 @@ class Supervisor:
     # After the command's end
 
     def _conclude(self) -> Ending:
+        """Wait for what the command has left, or end that, and tell how the job has ended."""
         if not self._launch.awaits_leftovers:
             self._deadline = math.inf
         self._wait_until(self._is_alone, _LAST_WORDS_SECONDS)

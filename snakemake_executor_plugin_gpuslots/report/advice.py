@@ -17,11 +17,11 @@ from ..model.text import megabytes, plain, size
 
 ENOUGH_JOBS = 3
 _RAM_HEADROOM = 1.2
-_MAX_VALUES = 12  # in a lambda
+_MAX_VALUES = 12  # A lambda lists at most so many values.
 
 
 class _Sharing(NamedTuple):
-    resources: dict[str, str | int] | None  # None to leave the rule as it is
+    resources: dict[str, str | int] | None  # With None, the rule should stay as it is.
     reason: str
 
 
@@ -30,10 +30,10 @@ class _Code(str):
 
 
 def advise(jobs: list[Outcome], run: RunStart, sharing: Sharing) -> tuple[str | None, str]:
-    """A line to paste, if there is one, and the reason."""
+    """Return a line to paste, if there is one, and the reason."""
     good = [job for job in jobs if job.succeeded]
     done = {job.label for job in good}
-    # Its peak is only how far such a job got.
+    # The peak of a job that ran out of memory is only how far it got.
     if starved := [job for job in jobs if job.out_of_memory and job.label not in done]:
         return None, _of_starved(starved[-1], run.terms)
     resources = None
@@ -46,7 +46,7 @@ def advise(jobs: list[Outcome], run: RunStart, sharing: Sharing) -> tuple[str | 
 
 
 def longest_seconds(jobs: Iterable[Outcome]) -> float:
-    """Of the jobs that are done. One that was stopped may have gone on where it left off."""
+    """Return the longest time of a job that is done. One that was stopped may have resumed its work."""
     before: Counter[str] = Counter()
     longest = 0.0
     for job in jobs:
@@ -97,7 +97,7 @@ def _of_greed(jobs: list[Outcome], terms: Terms) -> str:
 
 
 def sharing_in_words(jobs: list[Outcome], sharing: Sharing) -> str | None:
-    """What the rule's jobs have shown, in this run and before it."""
+    """Say what the rule's jobs have shown of sharing, in this run and before it."""
     if not sharing.is_measured:
         return None
     examples = {job.label: job for job in jobs[-200:]}
@@ -158,9 +158,9 @@ def _by_ram(jobs: list[Outcome], run: RunStart) -> int | None:
 
 
 def _needs(peaks: Peaks, terms: Terms) -> tuple[str, dict[str, int]]:
-    """The wildcard that explains the memory, and the MiB for each of its values. Both are "" if none does."""
+    """Return the wildcard that explains the memory, and the MiB for each value. With none, both are ""."""
     name, by_value = peaks.by_wildcard() or ("", {})
-    if terms is Terms.COMMAND or not 0 < len(by_value) <= _MAX_VALUES:  # a flag takes one size
+    if terms is Terms.COMMAND or not 0 < len(by_value) <= _MAX_VALUES:  # A flag takes one size.
         return "", {"": with_headroom(peaks.largest)}
     return name, {value: with_headroom(mib) for value, mib in sorted(by_value.items())}
 
@@ -206,7 +206,7 @@ def _shares(name: str, least: str, sizes: dict[str, str], by_memory: int, by_com
 
 
 def _by_compute(job: Outcome, sharing: Sharing) -> int | None:
-    """How many such jobs one GPU can compute for: by results if there are any, else by utilisation."""
+    """Tell how many such jobs one GPU can compute for, by their results or else by their utilisation."""
     percent = sharing.utilisation(job)
     most = None if percent is None else min(STEPS[-1], int(100 / max(round(percent), 1)))
     if not sharing.is_measured:

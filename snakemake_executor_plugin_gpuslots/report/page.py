@@ -16,7 +16,7 @@ from . import words
 from .summary import Summary, result, span
 from .table import job_rows
 
-_STEPS = 1000  # of the waiting curve
+_STEPS = 1000  # The curve of waiting jobs has so many steps.
 _TICK_SECONDS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)
 
 
@@ -24,7 +24,7 @@ _TICK_SECONDS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 
 class Bar:
     job: Outcome
     row: int
-    left: float  # percent of the run
+    left: float  # This and the next two are in percent of the run.
     width: float
     waited: float
     mark: str
@@ -74,7 +74,7 @@ def _bars(jobs: list[Outcome], run: PastRun, seconds: float) -> Iterator[Bar]:
     free: list[int] = []
     for job in jobs:
         start, end = span(job, run.until)
-        while busy and busy[0][0] <= start + 0.002:  # times are rounded to milliseconds
+        while busy and busy[0][0] <= start + 0.002:  # Times are rounded to milliseconds.
             heapq.heappush(free, heapq.heappop(busy)[1])
         row = heapq.heappop(free) if free else len(busy)
         heapq.heappush(busy, (end, row))
@@ -99,7 +99,7 @@ def _details(job: Outcome, seconds: float) -> str:
 
 
 def _waiting(run: PastRun, seconds: float) -> list[int]:
-    """How many GPU jobs wait, at even steps through the run."""
+    """Count the GPU jobs that wait, at even steps through the run."""
     changes = [0] * (_STEPS + 1)
     for job in [*(job for job in run.jobs if job.gpus), *run.unstarted]:
         for moment, change in ((job.started - sum(job.waits.values()), 1), (job.started, -1)):

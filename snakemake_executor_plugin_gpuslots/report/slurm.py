@@ -12,12 +12,12 @@ from ..model.job import Outcome
 from ..model.text import duration, megabytes, plain, some_of
 from .advice import longest_seconds, ram_to_declare
 
-_HEADROOM = 1.5  # a cluster's GPUs and disks may be slower, and Slurm ends a job at its `runtime`
+_HEADROOM = 1.5  # A cluster's GPUs and disks may be slower, and Slurm ends a job at its `runtime`.
 _SPARE_MINUTES = 10
 _UNKNOWN_MINUTES = 60
 _LEAST_RAM_MB = 1000
 
-# As the Slurm executor reads them.
+# These patterns follow the Slurm executor's.
 _MODEL = re.compile(r"[A-Za-z0-9_.]+")
 _GRES_OF_GPUS = re.compile(r"gpu(:[A-Za-z0-9_.]+)?(:[0-9]+)?")
 _GRES_TO_DROP = re.compile(r"(gres/)?(gpu|shard|mps|gpu_?mem)\b", re.IGNORECASE)
@@ -45,7 +45,7 @@ default-resources:
 
 
 def profile(runs: Sequence[PastRun]) -> str:
-    """Of a workflow's runs, the oldest first."""
+    """Return the profile for a workflow's runs, which come oldest first."""
     ever: defaultdict[str, list[Outcome]] = defaultdict(list)
     latest: dict[str, tuple[PastRun, list[Outcome]]] = {}
     for run in runs:
@@ -104,7 +104,7 @@ def _host_resources(jobs: list[Outcome], ever: list[Outcome]) -> dict[str, int |
 
 
 def _gpu_counts(jobs: list[Outcome], ever: list[Outcome]) -> list[int]:
-    if any(job.asked != jobs[0].asked for job in ever if job.asked):  # a callable, or an earlier request
+    if any(job.asked != jobs[0].asked for job in ever if job.asked):  # It has a callable, or has changed.
         last_of_each = {job.label: job for job in ever}
         jobs = [*jobs, *last_of_each.values()]
     return sorted({len(job.gpus) for job in jobs})
@@ -132,7 +132,7 @@ def _gpus(count: int, asked: Mapping[str, str]) -> tuple[dict[str, int | str], l
     notes = list(_left_out(asked))
     gres = asked.get("gres", "")
     if _GRES_OF_GPUS.fullmatch(gres) and "gpu" not in asked:
-        del resources["gpu"]  # it says so itself
+        del resources["gpu"]  # Its gres asks for the GPUs.
     elif gres:
         others = [entry for entry in gres.split(",") if not _GRES_TO_DROP.match(entry.strip())]
         resources["gres"] = others[0].strip() if others else ""

@@ -22,8 +22,8 @@ class RuleSummary:
 
     name: str
     gpus: int
-    jobs: int  # attempts
-    failures: int  # attempts, interrupted ones too
+    jobs: int  # This counts attempts.
+    failures: int  # This counts attempts, and interrupted ones too.
     unfinished: int
     jobs_done: int
     jobs_failed: int
@@ -33,17 +33,17 @@ class RuleSummary:
     peak_memory_mb: int | None
     utilisation: float | None
     peak_ram_mb: int | None
-    resources: str | None = None  # a line to paste
-    advice: str | None = None  # why that line, or why none
-    sharing: str | None = None  # what came of sharing GPUs
+    resources: str | None = None  # This is a line to paste.
+    advice: str | None = None  # It says why there is that line, or none.
+    sharing: str | None = None  # It says what came of sharing GPUs.
 
 
 @dataclass(frozen=True)
 class Summary:
     seconds: float
     gpu_seconds_used: float
-    gpu_seconds_idle: float  # as far as this run goes: others may have used them
-    waits: dict[str, float]  # of the GPU jobs that started
+    gpu_seconds_idle: float  # This run did not use them, though others may have.
+    waits: dict[str, float]  # These are of the jobs that started and could wait for other runs.
     rules: list[RuleSummary]
     terms: Terms
 
@@ -66,17 +66,17 @@ def has_waited_for_others(job: Outcome) -> bool:
 
 
 def waits_of(jobs: Iterable[Outcome]) -> dict[str, float]:
-    """Seconds by cause."""
+    """Return the seconds that these jobs waited, by cause."""
     return _summed(job.waits for job in jobs)
 
 
 def waited_for(jobs: Iterable[Outcome]) -> dict[str, float]:
-    """Seconds by the user who held the GPUs, or the job that they were kept for."""
+    """Return the seconds by the user who held the GPUs, or by the job that they were kept for."""
     return _summed(job.waited_for for job in jobs)
 
 
 def _summed(tables: Iterable[dict[str, float]]) -> dict[str, float]:
-    """The greatest first."""
+    """Sum the seconds for each name, and put the greatest first."""
     totals: defaultdict[str, float] = defaultdict(float)
     for table in tables:
         for name, seconds in table.items():
@@ -85,7 +85,7 @@ def _summed(tables: Iterable[dict[str, float]]) -> dict[str, float]:
 
 
 def gpu_time(run: PastRun) -> tuple[float, float, float]:
-    """The run's seconds, and the GPU-seconds that it used and left idle."""
+    """Return the run's seconds, and the GPU-seconds that it used and left idle."""
     by_gpu: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
     for job in run.jobs:
         for gpu in job.gpus:
@@ -100,7 +100,7 @@ def summarise(run: PastRun, earlier: Sequence[PastRun] = ()) -> Summary:
     estimates = Estimates()
     rules = []
     for past in [*earlier, run]:
-        if past.folder == run.folder:  # each batch has its own
+        if past.folder == run.folder:  # Each batch has its own history.
             estimates.learn_run(past.jobs, past.begin)
     estimates.update(to_come=run.jobs)
     for figures, jobs in by_value(run).values():
@@ -116,7 +116,7 @@ def summarise(run: PastRun, earlier: Sequence[PastRun] = ()) -> Summary:
 def by_value(
     run: PastRun, wildcard: str | None = None
 ) -> dict[tuple[str, str | None], tuple[RuleSummary, list[Outcome]]]:
-    """The figures and the attempts of each rule, apart for each value of the wildcard."""
+    """Return the figures and the attempts of each rule, apart for each value of the wildcard."""
     groups: defaultdict[tuple[str, str | None], list[Outcome]] = defaultdict(list)
     results: defaultdict[tuple[str, str | None], Counter[str]] = defaultdict(Counter)
     for job in run.jobs:

@@ -24,7 +24,7 @@ def job_rows(run: PastRun) -> list[dict[str, Any]]:
             "cause": job.failure,
             "exit_code": job.exit_code,
             "attempts": attempts[job.label],
-            "gpus": " ".join(job.gpus),  # a spreadsheet would read 0,1 as a number
+            "gpus": " ".join(job.gpus),  # A spreadsheet would read 0,1 as a number.
             "started": moment(job.started) if attempts[job.label] else None,
             "wait_seconds": round(sum(job.waits.values()), 3),
             "seconds": job.seconds,

@@ -79,7 +79,7 @@ def progress(run: Run) -> str:
 
 
 def tally(run: PastRun) -> str:
-    """Of jobs, not attempts."""
+    """Count the jobs by their results. A job's attempts count as one."""
     counts = Counter(map(result, run.last_attempts))
     tries = Counter(job.label for job in run.jobs if job.failure != Failure.REQUEUED)
     order = ("done", "failed", "cancelled", "interrupted", "requeued", "unfinished", "never started")
@@ -90,7 +90,7 @@ def tally(run: PastRun) -> str:
 
 
 def what_happened(job: Outcome, where: str = "") -> str:
-    """Such as "failed with exit code 139 on GPU 0: killed by SIGSEGV"."""
+    """Return a text such as "failed with exit code 139 on GPU 0: killed by SIGSEGV"."""
     name = result(job)
     details = [_FAILURES.get(job.failure), job.note and plain(job.note)]
     if name != "failed":
@@ -98,7 +98,7 @@ def what_happened(job: Outcome, where: str = "") -> str:
     if job.exit_code == 128 + signal.SIGPIPE and not job.note:
         details[0] = _BROKEN_PIPE
     elif job.failure == Failure.SIGNAL and not job.note:
-        with suppress(ValueError):  # real-time signals have no name
+        with suppress(ValueError):  # Real-time signals have no name.
             number = signal.Signals((job.exit_code or 0) - 128)
             hint = ", perhaps because the machine ran out of memory (its RAM, not the GPU's)"
             details[0] = f"killed by {number.name}{hint if number == signal.SIGKILL else ''}"
@@ -108,7 +108,7 @@ def what_happened(job: Outcome, where: str = "") -> str:
 
 
 def failures(run: PastRun) -> tuple[list[Outcome], list[Outcome]]:
-    """The jobs that ended badly, interrupted ones last, and the failed attempts that others followed."""
+    """Return the jobs that ended badly, and the failed attempts that others followed."""
     final = [job for job in run.last_attempts if job.failure not in (None, Failure.REQUEUED)]
     final.sort(key=lambda job: (job.failure == Failure.INTERRUPTED, job.started))
     last = set(map(id, final))
@@ -120,7 +120,7 @@ def where(job: Outcome) -> str:
 
 
 def facts(job: Outcome) -> list[str]:
-    """When, where, and where to read more."""
+    """Say when and where an attempt ran, and where to read more."""
     if job.seconds is None:
         return [f"It left the queue at {moment(job.started)}, after {duration(sum(job.waits.values()))}."]
     ran = f"It started at {moment(job.started)}{where(job)}, and ran for {duration(job.seconds)}."
@@ -166,7 +166,7 @@ def reason(cause: str) -> str:
 
 
 def advice(summary: Summary) -> str:
-    """As it would stand in a Snakefile, or for a batch on the command line."""
+    """Write the advice as it would stand in a Snakefile, or for a batch on the command line."""
     lines = []
     for rule in (rule for rule in summary.rules if rule.advice):
         if summary.terms is Terms.RULE:

@@ -15,7 +15,7 @@ VARIABLE = "GPUSLOTS_CONFIG"
 DEFAULT_PATH = "/etc/gpuslots.toml"
 MAX_BYTES = 64 * 1024
 NAMES = [name for name, setting in SETTINGS.items() if setting.in_file is not InFile.NO]
-_BLANK_SECONDS = 1  # an editor may empty or remove the file for a moment as it saves
+_BLANK_SECONDS = 1  # An editor may empty or remove the file for a moment as it saves.
 
 
 def path() -> str:
@@ -32,7 +32,7 @@ def with_machine_settings(options: Options, warn: Callable[[str], None], strict:
         warn(f"{VARIABLE} names {plain(file)}, which does not exist, so the machine has no settings.")
     elif data:
         values = _parse(file, data, errors)
-    if errors and strict and "GPUSLOTS_LEASE" not in os.environ:  # a job belongs to a live run
+    if errors and strict and "GPUSLOTS_LEASE" not in os.environ:  # A broken file must not fail a live job.
         raise Refusal(errors[0])
     for error in errors[:1]:
         warn(f"{error} Until then no new run starts.")
@@ -98,7 +98,7 @@ def _read(file: str, errors: list[str]) -> bytes | None:
 
 
 def _parse(file: str, data: bytes, errors: list[str]) -> dict[str, Any]:
-    import tomllib  # here, since most machines have no such file
+    import tomllib  # Most machines have no such file, and need not pay for this.
 
     try:
         table = tomllib.loads(data.decode("utf-8-sig"))

@@ -1,4 +1,4 @@
-"""From the text of a setting to its value. Each refusal says how to write it."""
+"""Reads a setting's value from its text. Each refusal says how to write it."""
 
 import math
 import os
@@ -28,7 +28,7 @@ def parse_count(text: str, most: int, least: int = 1) -> int:
 
 def parse_mib(text: str, rounding: Callable[[float], int] = math.ceil) -> int:
     """A bare number is in MB, like Snakemake's `mem`."""
-    import humanfriendly  # here, to keep it out of the start of most commands
+    import humanfriendly  # It would slow the start of every command.
 
     if re.fullmatch(r"[0-9]{1,15}", text):
         if 0 < int(text) < 200:
@@ -62,7 +62,7 @@ def parse_seconds(text: str) -> float:
 
 
 def parse_limit(text: str) -> float | None:
-    """How long a job runs. A bare number could be Slurm's minutes or our seconds."""
+    """Read how long a job runs. We refuse a bare number, which could be Slurm's minutes or our seconds."""
     if re.fullmatch(r"[0-9.]*[1-9][0-9.]*", text):
         raise Refusal(f"it has no unit. Write it like {text}s, {text}m or {text}h.")
     return None if text.lower() == "none" else parse_seconds(text) or None

@@ -11,7 +11,7 @@ from ..model.terms import Terms
 from ..model.text import duration, size
 from . import parsing
 
-DEFAULT_LOCK_DIR = "/tmp/gpuslots"  # never $TMPDIR, which differs between users
+DEFAULT_LOCK_DIR = "/tmp/gpuslots"  # We never follow $TMPDIR, which differs between users.
 LOCK_DIR_VARIABLE = "SNAKEMAKE_GPUSLOTS_LOCK_DIR"
 
 _RUNS = ("snakemake", "run", "batch")  # The queue is one run for all submitted jobs.
@@ -32,14 +32,14 @@ class InFile(Enum):
 class Setting(NamedTuple):
     default: Any
     parse: Callable[[str], Any] = bool
-    metavar: str | None = None  # None for a switch
+    metavar: str | None = None  # A switch has none.
     help: str = ""
-    commands: tuple[str, ...] = ()  # that have it as a flag; "snakemake" stands for the executor
+    commands: tuple[str, ...] = ()  # These have it as a flag. "snakemake" stands for the executor.
     in_file: InFile = InFile.NO
     is_path: bool = False
-    variable: str | None = None  # that can set it too
+    variable: str | None = None  # This variable can set it too.
     show: Callable[[Any], str] = str
-    unset: str = "none"  # what we show for None
+    unset: str = "none"  # We show this for None.
 
 
 def _setting(default: Any, *arguments: Any, **more: Any) -> Any:
@@ -47,7 +47,7 @@ def _setting(default: Any, *arguments: Any, **more: Any) -> Any:
 
 
 class Options(Record):
-    """The settings in force."""
+    """The settings in force. Times are in seconds, and sizes in MiB."""
 
     terms: Terms = Terms.COMMAND
     devices: str | None = _setting(
@@ -66,7 +66,7 @@ class Options(Record):
         commands=_RUNS,
         in_file=InFile.LIVE,
     )
-    jobs_per_gpu: int | None = _setting(  # None: auto
+    jobs_per_gpu: int | None = _setting(  # None stands for auto.
         1,
         parsing.parse_jobs_per_gpu,
         "N|auto",
@@ -155,7 +155,7 @@ class Options(Record):
     hide_gpus: bool = _setting(
         False, help="Hide all GPUs from jobs that ask for none.", commands=("snakemake",)
     )
-    busy_mem: int = _setting(  # MiB
+    busy_mem: int = _setting(
         0,
         parsing.parse_mib,
         "SIZE",
@@ -170,7 +170,7 @@ class Options(Record):
         help="Also use GPUs on which other processes compute, as far as their free memory allows.",
         commands=_JOBS,
     )
-    ram: float | None = _setting(  # MiB
+    ram: float | None = _setting(
         None,
         parsing.parse_ram,
         "SIZE|none",
@@ -202,7 +202,7 @@ class Options(Record):
         in_file=InFile.AT_START,
         is_path=True,
     )
-    fallback_gpus: tuple[int, int] | None = _setting(  # how many, and their MiB
+    fallback_gpus: tuple[int, int] | None = _setting(
         None,
         parsing.parse_fallback,
         "NxSIZE",
@@ -213,14 +213,14 @@ class Options(Record):
         None, lambda text: parsing.parse_count(text, 1000), in_file=InFile.LIVE
     )
     usage_dir: str | None = _setting(None, os.path.normpath, in_file=InFile.AT_START, is_path=True)
-    # The reason, by a GPU's index or UUID. In the file it is a table, which machine_file.py parses.
+    # This has a reason for each GPU's index or UUID. machine_file.py reads it from a table of the file.
     out_of_service: Mapping[str, str] | None = _setting(
         None,
         in_file=InFile.LIVE,
         show=lambda reasons: ", ".join(f"{gpu}: {why}" for gpu, why in reasons.items()) or "none",
     )
-    config: str | None = None  # the machine's file, once it has been looked for
-    sources: dict[str, str]  # the flag, variable or file that set each
+    config: str | None = None  # This is the path of the machine's file, once we have looked for it.
+    sources: dict[str, str]  # This names the flag, variable or file that gave each setting.
 
     def __init__(self, **given: Any) -> None:
         defaults = {name: setting.default for name, setting in SETTINGS.items()}
@@ -239,7 +239,7 @@ class Options(Record):
         return self.terms.flag(name)
 
     def origin(self, name: str) -> str:
-        """For a message that tells the user what to change."""
+        """Name the flag or the file that gave a setting, so that the user knows what to change."""
         if self.sources.get(name, "") == self.config:
             return f"{name.replace('_', '-')} in {self.config}"
         return self.flag(name)
