@@ -1,1 +1,1 @@
-"""One round: read the machine and the ledger, plan, and claim."""
+"""Gets a run its GPUs and its RAM. Each round reads the machine and the ledger, plans, and claims."""

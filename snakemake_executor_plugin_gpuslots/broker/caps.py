@@ -14,7 +14,7 @@ class Caps:
         self._options = options
         self._me = me
         self._follower = Follower(options, messages.warn)
-        self.limit: int | None = None  # `gpuslots limit` has set this in the place of max-gpus.
+        self._limit: int | None = None  # `gpuslots limit` has set this in the place of max-gpus.
         self.apply()
         self._at_start = self._in_force()
 
@@ -39,6 +39,10 @@ class Caps:
                     f"Ask for fewer, or {fix}."
                 )
 
+    def set_limit(self, limit: int | None) -> None:
+        self._limit = limit
+        self.apply()
+
     def follow(self) -> None:
         """Take in what has changed in the machine's file."""
         self._follower.update()
@@ -47,7 +51,7 @@ class Caps:
     def apply(self) -> None:
         options = self._options
         me = self._me
-        me.max_gpus = options.max_gpus if self.limit is None else self.limit
+        me.max_gpus = options.max_gpus if self._limit is None else self._limit
         # The GPUs of an enclosing lease have been counted already.
         me.user_max_gpus = None if me.parents else options.max_gpus_per_user
 

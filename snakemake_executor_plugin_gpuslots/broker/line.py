@@ -21,6 +21,7 @@ from ..planning.queue import Task
 
 if TYPE_CHECKING:
     from .broker import Broker
+    from .rounds import Rounds
 
 _IN_LINE = "an earlier command with the same request goes first"
 
@@ -30,14 +31,15 @@ class Line:
 
     PAUSE_SECONDS = 1.5  # A command that is behind others shows this often that it is alive.
 
-    def __init__(self, broker: "Broker", task: Task, asked: float, wake: Callable[[], None]) -> None:
+    def __init__(self, rounds: "Rounds", task: Task, asked: float, wake: Callable[[], None]) -> None:
         """Another thread calls `wake` when the command before this one has left the line."""
-        self._broker = broker
+        self._rounds = rounds
+        self._broker = rounds.broker
         self._task = task
         self._wake = wake
         self._behind = ""  # The ticket with this id is just before ours.
-        broker.ledger.join_line(_key(task, broker), asked)
-        broker.standing.asked = asked
+        self._broker.ledger.join_line(_key(task, self._broker), asked)
+        rounds.standing.asked = asked
 
     @property
     def is_behind(self) -> bool:
@@ -53,7 +55,7 @@ class Line:
         if self._behind:  # Most likely it has just started.
             self._behind = ""
             broker.me.line_reason = None
-            broker.standing.served[broker.me.user] = time.monotonic()
+            self._rounds.standing.served[broker.me.user] = time.monotonic()
         return False
 
     def _follow(self, ahead: Ticket, position: int) -> None:
@@ -62,13 +64,13 @@ class Line:
         # Rivals leave us a GPU that we are about to be next for, but only the first of a line reserves any.
         wants = (replace(want, reservable=None, reservation=None, precedence=None) for want in ahead.wants)
         me.wants = tuple(wants) if position < LINE_FRONT else ()
-        me.since = self._broker.standing.asked or now
+        me.since = self._rounds.standing.asked or now
         me.served = ahead.served
         me.looked = now
         me.ram_pool = ahead.ram_pool
         me.user_max_gpus = ahead.user_max_gpus
         cause, me.line_reason = _why_the_first_waits(ahead)
-        self._broker.post({self._task.lane: Wait(cause, f"{me.line_reason}; {_IN_LINE}")}, now)
+        self._rounds.post({self._task.lane: Wait(cause, f"{me.line_reason}; {_IN_LINE}")}, now)
         if ahead.id != self._behind:
             self._behind = ahead.id
             threading.Thread(target=self._await, args=(f"{ahead.id}.ticket",), daemon=True).start()

@@ -2,18 +2,26 @@
 
 import math
 import os
+from collections.abc import Sequence
 from functools import cached_property
 
 from ..ledger.ledger import Snapshot
-from ..model.lease import Lease, Ticket
-from ..planning.ram import Ram
+from ..model.job import Job
+from ..model.lease import Booking, Lease, Ticket
+from ..model.messages import Messages
+from ..model.text import size
+from ..planning.ram import Ram, book
 from ..processes import procfs
 from . import host
 
 
 class RamPool:
-    def __init__(self, me: Ticket, setting: float | None) -> None:
+    """It belongs to the engine's thread."""
+
+    def __init__(self, me: Ticket, setting: float | None, messages: Messages) -> None:
         self._me = me
+        self._say = messages.say
+        self._oversize: set[str] = set()  # We have said of these rules that they declare too much.
         self._setting = setting
         self._parent: Lease | None = None
         me.ram_bound = host.own_bound()
@@ -39,6 +47,18 @@ class RamPool:
             return total
         declared = self._parent.declared_ram_mib or math.inf
         return min(declared, total) if self._parent.is_oversize else declared
+
+    def book(self, jobs: Sequence[Job], estimates: Sequence[int]) -> Booking | None:
+        total_mib = self.total_mib(jobs[0].spec.total_ram_mib)
+        booking = book(jobs, estimates, total_mib, self._me)
+        if booking and booking.is_oversize and jobs[0].rule not in self._oversize:
+            self._oversize.add(jobs[0].rule)
+            self._say(
+                f"{jobs[0].title} declares {size(sum(job.spec.ram_mib or 0 for job in jobs))} of RAM, but "
+                f"there are only {size(int(min(total_mib, self.most_mib)))}. Such jobs run one at a time, "
+                "with no other job of this run that books RAM."
+            )
+        return booking
 
     def follow(self, snapshot: Snapshot) -> None:
         """Find the innermost job that encloses us. Once that has ended, we book from the machine."""

@@ -3,14 +3,13 @@
 import math
 import os
 import time
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from ..ledger.ledger import Snapshot
-from ..model.job import Job
 from ..model.lease import MAX_LABEL, Waiting
 from ..model.messages import Messages
-from ..model.text import duration, size
+from ..model.text import duration
 from ..model.waiting import Wait, WaitCause
 from ..planning.queue import Lane, Queue, Task
 from ..planning.reasons import NO_CORES
@@ -47,7 +46,6 @@ class Waitlist:
         self.held_back: dict[Task, Wait] = {}
         self._said: dict[str, _Said] = {}  # The keys are rules.
         self._short_of_cores: set[str] = set()  # We have said so of these rules.
-        self._oversize: set[str] = set()
 
     def behind_earlier_starts(self, snapshot: Snapshot, run: str) -> Collection[Task]:
         """Return the tasks whose files an earlier start, orphaned by a kill, may still be writing."""
@@ -72,15 +70,6 @@ class Waitlist:
         listed = [_for_others(task, wait, 1) for task, wait in self.held_back.items()]
         listed += [_for_others(lane.first, wait, len(lane.tasks)) for lane, wait in waiting.items()]
         return tuple(listed[:MAX_LISTED])
-
-    def tell_of_oversize(self, jobs: Sequence[Job], most_mib: float) -> None:
-        if (rule := jobs[0].rule) not in self._oversize:
-            self._oversize.add(rule)
-            self._say(
-                f"{jobs[0].title} declares {size(sum(job.spec.ram_mib or 0 for job in jobs))} of RAM, but "
-                f"there are only {size(int(most_mib))}. Such jobs run one at a time, with no other job of "
-                "this run that books RAM."
-            )
 
     def reason(self, task: Task) -> str:
         wait = self.held_back.get(task) or task.lane.wait or (None if task.requests else NO_CORES)

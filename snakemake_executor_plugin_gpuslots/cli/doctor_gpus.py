@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..broker.broker import Broker
+from ..broker.rounds import Rounds
 from ..engine.attempt import Attempt
 from ..gpus import probe
 from ..gpus.backend import Reading, Unlisted
@@ -67,23 +68,16 @@ def _lease_all(broker: Broker) -> dict[str, Task]:
     """A task for each GPU that we may try, by UUID. Those that are free get their lease."""
     tasks = {}
     now = time.monotonic()
-    queue = Queue()
-    broker.serve(queue)
+    rounds = Rounds(broker, Queue())
     try:
         for gpu in broker.pool:
             if broker.machine.backend(gpu).probe(gpu):
-                tasks[gpu.uuid] = Task(
-                    [
-                        Job(
-                            "gpuslots doctor",
-                            spec=Spec(Request(1, (gpu.uuid,), busy_mib=broker.options.tolerated_mib)),
-                        )
-                    ]
-                )
-                queue.add(tasks[gpu.uuid], now)
-        broker.admit(free={})
+                request = Request(1, (gpu.uuid,), busy_mib=broker.options.tolerated_mib)
+                tasks[gpu.uuid] = Task([Job("gpuslots doctor", spec=Spec(request))])
+                rounds.queue.add(tasks[gpu.uuid], now)
+        rounds.admit(free={})
     finally:
-        broker.withdraw()
+        rounds.withdraw()
     return tasks
 
 

@@ -4,34 +4,27 @@ import math
 import os
 import sys
 import time
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from enum import Enum
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from ..broker.broker import Broker
-from ..gpus.backend import GpuProcess
-from ..gpus.owners import Outsider
+from ..broker.rounds import Rounds
 from ..model.errors import Refusal
 from ..model.failure import Failure
-from ..model.gpu import Gpu
-from ..model.job import Job, Outcome, Spec, State
-from ..model.lease import HANG_SECONDS, MOST_GRACE
+from ..model.job import Job, Outcome, State
 from ..model.steering import Selection
-from ..model.text import duration
-from ..planning.queue import Needs, Queue, Rank, Task
+from ..planning.queue import Needs, Queue, Task
 from ..processes.end_file import EndFile
 from ..processes.hook import tell_of_failure
-from .attempt import MAY_HANG, Attempt
+from .attempt import Attempt
+from .front_end import STARTS, FrontEnd, Offer, Sequel
 from .journal import Journal
 from .progress import Progress
 from .reruns import Reruns
 from .strays import Remark, Strays
-from .watch import Watch
 
-STARTS = "_job_count"  # This is Snakemake's name for the starts that its rate limit leaves.
 _JOBS = "jobs"  # The limit on open files bounds how many run at once.
 _CUT_SHORT = (None, Failure.INTERRUPTED, Failure.REQUEUED)  # With these causes, a job has not failed.
 
@@ -41,51 +34,6 @@ _NEXT_STATES = {
     State.RUNNING: {State.ENDED},
     State.ENDED: {State.DONE, State.EXPECTED, State.FAILED, State.CANCELLED, State.INTERRUPTED},
 }
-
-
-class FrontEnd(ABC):
-    """A front end knows which jobs exist, and how to start one. The engine's thread makes these calls."""
-
-    @property
-    @abstractmethod
-    def stopping(self) -> bool:
-        """Tell whether it will start no more jobs."""
-
-    @abstractmethod
-    def stop(self) -> None:
-        """Let running jobs finish, start no others, and end as a failure."""
-
-    @abstractmethod
-    def wake(self) -> None:
-        """Have `admit` called soon, since a waiting job could start."""
-
-    @abstractmethod
-    def settled(self, job: Job, outcome: Outcome | None) -> None:
-        """A job has reached its final state. It has no outcome if nothing is to be said of it."""
-
-    def may_add(self, selection: Selection) -> bool:
-        """Tell whether such jobs may yet turn up."""
-        return False
-
-    def why_not_to_requeue(self) -> str | None:
-        return None
-
-
-class Offer(NamedTuple):
-    """Jobs that are ready, and that must start together."""
-
-    specs: dict[Job, Spec]  # Each job has its final spec, now that its inputs are known.
-    needs: Needs
-    rank: Rank
-    handle: Any = None
-
-
-class Sequel(Enum):
-    """What follows an attempt."""
-
-    NOTHING = "the job has reached a final state"
-    RETRY = "it runs again, and spends one of its retries"
-    FREE_RERUN = "it runs again, since the failure was not its own"
 
 
 class Cancelled(NamedTuple):
@@ -112,16 +60,16 @@ class Engine:
         self.tasks: dict[Job, Task] = {}  # A job has one while it waits, runs or has ended.
         self.attempts: dict[Job, Attempt] = {}  # A job has one while it runs or has ended.
         self.counts: Counter[State] = Counter()  # Jobs that run nothing are not counted.
+        self.rounds = Rounds(broker, self.queue)
         self.reruns = Reruns(broker, self.queue)
         self.strays = Strays(broker)
-        self.progress = Progress(broker, self.queue, self.reruns, journal, self.attempts)
+        self.progress = Progress(self.rounds, self.reruns, journal, self.attempts)
         self._journal = journal
         self._most_jobs = most_jobs
         self._offers: dict[Task, Offer] = {}  # A task has one while it waits.
         self._starts_left = sys.maxsize
         self._awaits_admit = False
         self._standing_cancels: list[Selection] = []
-        broker.serve(self.queue)
 
     @property
     def stopping(self) -> bool:
@@ -130,7 +78,7 @@ class Engine:
     def why_waiting(self, job: Job) -> str:
         if self.stopping:
             return "the run is stopping"
-        reasons = self.broker.waitlist.reason(self.tasks[job]), self.strays.explain(job)
+        reasons = self.rounds.waitlist.reason(self.tasks[job]), self.strays.explain(job)
         return "; ".join(filter(None, reasons))
 
     # From the front end
@@ -145,7 +93,7 @@ class Engine:
         self.jobs |= {job: list(own) for job, own in followers.items()}
         self.progress.lay_out(self.jobs)
         lost = [job for job in followers if job.state.is_final or self._is_being_cancelled(job)]
-        self._skip_followers(lost)
+        self.skip(lost)
         for selection in self._standing_cancels:
             self.cancel(selection.among(job for job in new if job in self.jobs and not job.spec.runs_nothing))
 
@@ -200,11 +148,19 @@ class Engine:
         for job, outcome in outcomes.items():
             outcome.note = reasons[job]
         self._settle_unstarted(outcomes, State.FAILED)
-        self._skip_followers(reasons)
+        self.skip(reasons)
 
-    def skip(self, jobs: Iterable[Job]) -> None:
-        """Cancel jobs that need the results of one which has given none."""
-        self._skip_followers(jobs)
+    def skip(self, jobs: Iterable[Job]) -> list[Job]:
+        """These jobs will give no results. Cancel and return all that have not started or need those."""
+        gone = list(jobs)
+        for job in gone:
+            if job in self.jobs:
+                gone += [*self._remove(job), *job.partners]
+        skipped = [job for job in dict.fromkeys(gone) if job.state in (State.EXPECTED, State.WAITING)]
+        self.withdraw(skipped)
+        for job in skipped:
+            self._settle(job, State.CANCELLED, None)
+        return skipped
 
     def admit(self, starts_left: int = sys.maxsize) -> dict[Task, list[Attempt]]:
         """Return the tasks that start now. They have leases, so the front end must run them at once."""
@@ -215,8 +171,8 @@ class Engine:
         self._journal.begin()
         self.progress.prepare_round()
         try:
-            tasks = self.broker.admit(self._free())
-            late = self.broker.waitlist.timed_out()
+            tasks = self.rounds.admit(self._free())
+            late = self.rounds.waitlist.timed_out()
         except Refusal as refusal:
             tasks = []
             late = {task: str(refusal) for task in self.queue if task.gpu_jobs}
@@ -233,7 +189,7 @@ class Engine:
         if cause := attempt.stopped_for or (Failure.INTERRUPTED if self.interrupts else None):
             attempt.fail(cause)
         if remark := self.strays.judge(attempt):
-            self._remark(attempt, remark)
+            self.remark(attempt, remark)
         if attempt.outcome.cause:
             verdict = self.reruns.judge(attempt)
             job.setbacks = verdict.setbacks
@@ -241,7 +197,7 @@ class Engine:
         elif attempt.grant and attempt.was_opened:
             self.reruns.clear(attempt.grant)
         if job.partners:  # They may go on for hours.
-            self.broker.forget(job)
+            self.rounds.forget(job)
         return not (cause or job.setbacks.reruns_for_free)
 
     def dismiss(self, jobs: Iterable[Job], succeeded: bool = False) -> None:
@@ -265,7 +221,7 @@ class Engine:
         for attempt in attempts:
             self._close(attempt, state, why)
         if state in (State.FAILED, State.CANCELLED, State.INTERRUPTED):
-            self._skip_followers(jobs)
+            self.skip(jobs)
         return sequel
 
     # From the user
@@ -280,7 +236,7 @@ class Engine:
         for job in running:
             self.attempts[job].stop(Failure.CANCELLED)
         self._settle_unstarted(self._take_out(waiting, Failure.CANCELLED), State.CANCELLED)
-        skipped = [job for job in self._skip_followers(jobs) if not job.spec.runs_nothing]
+        skipped = [job for job in self.skip(jobs) if not job.spec.runs_nothing]
         self._journal.cancelled(running + waiting, skipped)
         return Cancelled(running, waiting, skipped)
 
@@ -301,55 +257,34 @@ class Engine:
         for attempt in self.attempts.copy().values():
             attempt.interrupt(self.interrupts)
 
-    # From the monitor
+    # For the oversight of running jobs too
 
-    def strayed(self, watch: Watch, seen: Mapping[Gpu, Sequence[GpuProcess]]) -> None:
-        attempt = self._attempt_of(watch)
-        if not attempt or attempt.stopped_for or self.interrupts:
-            return
-        with (
-            suppress(Refusal),
-            self._learning(watch.job.rule),
-        ):  # Without a ledger, we cannot tell whose it is.
-            if remark := self.strays.act(attempt, seen):
-                self._remark(attempt, remark)
+    def remark(self, attempt: Attempt, remark: Remark) -> None:
+        attempt.outcome.add_note(f"it {remark.text}")
+        self._journal.remark(attempt.job, remark.text, remark.fix)
 
-    def visited(self, watch: Watch, gpu: Gpu, visitor: Outsider) -> None:
-        with suppress(Refusal):
-            if (attempt := self._attempt_of(watch)) and (
-                remark := self.strays.name_visitor(attempt, gpu, visitor)
-            ):
-                self._remark(attempt, remark)
+    @contextmanager
+    def learning(self, rule: str) -> Iterator[None]:
+        """If we learn what a rule's jobs take, those that wait ask anew."""
+        before = self.strays.lesson(rule)
+        yield
+        if self.strays.lesson(rule) != before:
+            offers = [offer for offer in self._offers.values() if rule in (job.rule for job in offer.specs)]
+            self.withdraw([job for offer in offers for job in offer.specs])
+            self.offer(offers)
+            self.front_end.wake()
 
     # From the loop
 
-    def give_way(self) -> None:
-        """Requeue the preemptible jobs that a waiter has named, and show which jobs are stopping."""
-        named = [job for job in self.broker.asked_to_give_way() if not self.attempts[job].stopped_for]
-        for job in self.requeue(named, MOST_GRACE):
-            self.broker.messages.say(f"{job.label} gives way to another job, and will start again.")
-        for attempt in self.attempts.values():
-            attempt.tell_if_stopping()
-
-    def watch_for_hangs(self) -> None:
-        for job, attempt in self.attempts.items():
-            quiet = attempt.watch.quiet_seconds if attempt.watch and job.state is State.RUNNING else 0
-            if quiet >= (job.spec.idle_limit or math.inf) and not attempt.stopped_for:
-                attempt.outcome.add_note(f"its GPUs were idle and it printed nothing for {duration(quiet)}")
-                attempt.stop(Failure.IDLE_LIMIT)
-            if quiet >= HANG_SECONDS and not attempt.may_hang:
-                self._journal.remark(job, MAY_HANG, f"{self.broker.options.flag('idle_limit')} would end it")
-            attempt.may_hang = quiet >= HANG_SECONDS
-
     def review(self) -> None:
         """Keep our place among the other runs, and wake the front end when a waiting job could start."""
-        if self.stopping or not self.broker.has_waiters:
-            self.broker.withdraw()
+        if self.stopping or not self.rounds.has_waiters:
+            self.rounds.withdraw()
         # Until the front end answers, our ticket goes stale and so holds nobody up.
-        elif not self._awaits_admit and self.broker.is_due():
+        elif not self._awaits_admit and self.rounds.is_due():
             self.progress.follow_setbacks()
             try:
-                self._awaits_admit = self.broker.review(self._free())
+                self._awaits_admit = self.rounds.review(self._free())
             except Refusal:
                 self._awaits_admit = True  # `admit` meets it again, and fails the jobs.
             if self._awaits_admit:
@@ -357,7 +292,7 @@ class Engine:
 
     def stop_waiting(self) -> None:
         """End all jobs that have not started, since the run is ending."""
-        self.broker.withdraw()
+        self.rounds.withdraw()
         unstarted = [job for job in self.jobs if job not in self.attempts]
         wanted_gpus = [job for job in unstarted if job.state is State.WAITING and job.spec.request]
         self._settle_unstarted(self._take_out(wanted_gpus), State.INTERRUPTED)
@@ -386,27 +321,6 @@ class Engine:
         self._count(job, -1)
         job.state = state
         self._count(job, 1)
-
-    def _attempt_of(self, watch: Watch) -> Attempt | None:
-        attempt = self.attempts.get(watch.job)
-        return attempt if attempt and attempt.watch is watch and attempt.outcome.seconds is None else None
-
-    def _remark(self, attempt: Attempt, remark: Remark) -> None:
-        attempt.outcome.add_note(f"it {remark.text}")
-        self._journal.remark(attempt.job, remark.text, remark.fix)
-
-    @contextmanager
-    def _learning(self, rule: str) -> Iterator[None]:
-        """If we learn what a rule's jobs take, those that wait ask anew."""
-        before = self.strays.lesson(rule)
-        yield
-        if self.strays.lesson(rule) != before:
-            offers = [
-                offer for task, offer in self._offers.items() if any(job.rule == rule for job in task.jobs)
-            ]
-            self.withdraw([job for offer in offers for job in offer.specs])
-            self.offer(offers)
-            self.front_end.wake()
 
     def _drop_all_but(self, still_expected: Collection[Job]) -> None:
         for job in self.jobs:
@@ -469,7 +383,7 @@ class Engine:
             self._record(attempt)
         del self.attempts[job]
         del self.tasks[job]
-        self.broker.forget(job)
+        self.rounds.forget(job)
         job.grant = None
         job.setbacks = job.setbacks._replace(reruns_for_free=False)
         if state is State.EXPECTED:
@@ -482,7 +396,7 @@ class Engine:
     def _record(self, attempt: Attempt, verdict: str | None = None) -> None:
         if attempt.was_opened and not attempt.job.spec.runs_nothing:
             self.progress.learn(attempt.outcome)
-            with self._learning(attempt.job.rule):
+            with self.learning(attempt.job.rule):
                 self.strays.learn(attempt.outcome)
             self._journal.ended(attempt.job, attempt.outcome, verdict)
 
@@ -511,18 +425,6 @@ class Engine:
         """Take a job out of the graph, and return its followers."""
         self.progress.remove(job)
         return self.jobs.pop(job, [])
-
-    def _skip_followers(self, jobs: Iterable[Job]) -> list[Job]:
-        """These jobs will give no results. Return those that cannot run for that."""
-        gone = list(jobs)
-        for job in gone:
-            if job in self.jobs:
-                gone += [*self._remove(job), *job.partners]
-        skipped = [job for job in dict.fromkeys(gone) if job.state in (State.EXPECTED, State.WAITING)]
-        self.withdraw(skipped)
-        for job in skipped:
-            self._settle(job, State.CANCELLED, None)
-        return skipped
 
 
 def _with_partners(jobs: Iterable[Job]) -> list[Job]:

@@ -12,7 +12,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..broker.broker import POLL_SECONDS, Broker
+from ..broker.broker import Broker
+from ..broker.rounds import POLL_SECONDS
 from ..history.file import History
 from ..ledger.mailbox import Mailbox
 from ..ledger.runs import directory_key
@@ -25,10 +26,12 @@ from ..processes.end_file import EndFile
 from ..processes.supervised import room_for_jobs
 from .attempt import Attempt, Logs
 from .bulletin import Bulletin
-from .engine import Engine, FrontEnd
+from .engine import Engine
+from .front_end import FrontEnd
 from .inbox import Inbox
 from .journal import Journal
-from .monitor import Events, Monitor
+from .monitor import Monitor
+from .oversight import Oversight
 from .steering import Steering
 
 # We wait so many seconds for a GPU that hangs at a run's start, or it is left out for the whole run.
@@ -59,12 +62,8 @@ class Loop:
         self.engine = Engine(front_end, broker, self.journal, room_for_jobs(most_jobs))
         self.bulletin = Bulletin(self.engine, self.journal)
         self.steering = Steering(self.engine)
-        events = Events(
-            strayed=lambda watch, seen: self.inbox.post(self.engine.strayed, watch, seen),
-            visited=lambda watch, gpu, visitor: self.inbox.post(self.engine.visited, watch, gpu, visitor),
-            failed=lambda error: self.inbox.post(self._fail, error),
-        )
-        self._monitor = Monitor(broker, events)
+        self._oversight = Oversight(self.engine, self.journal)
+        self._monitor = Monitor(broker, self.inbox, self._oversight)
         self._mailbox = Mailbox(broker.ledger.directory, broker.me.run)
         self._thread = threading.Thread(target=self._serve, name="gpuslots engine", daemon=True)
         self._is_closed = False
@@ -130,11 +129,8 @@ class Loop:
         attempt.finish(failed=error is not None, error=error)
         if attempt.watch:
             self.inbox.post(self._monitor.remove, attempt.watch)
-        if (
-            attempt.outcome.exit_code in _DIED_OF_TERMINAL
-            and not attempt.stopped_for
-            and self.journal.history
-        ):
+        may_be_ctrl_c = attempt.outcome.exit_code in _DIED_OF_TERMINAL and not attempt.stopped_for
+        if may_be_ctrl_c and not attempt.job.spec.starts_once:  # A `gpuslots run` takes its own signals.
             _await(lambda: self.engine.interrupts, _SIGNAL_SECONDS)
         if not self.inbox.call(self.engine.ended, attempt):
             raise NotItsFault
@@ -169,10 +165,8 @@ class Loop:
 
     def _open(self, attempt: Attempt, logs: Logs, end_file: EndFile | None) -> None:
         attempt.open(logs, end_file)
-        if attempt.watch:
-            self.inbox.post(
-                self._monitor.add, attempt.watch
-            )  # Its thread is to have the signal mask of ours.
+        if attempt.watch:  # The monitor's thread must inherit the signal mask of the engine's.
+            self.inbox.post(self._monitor.add, attempt.watch)
         if attempt.grant:
             self._broker.messages.say(
                 f"{attempt.job.label} starts on {self._where(attempt.job, attempt.grant)}"
@@ -192,21 +186,20 @@ class Loop:
     def _serve(self) -> None:
         pause = 0.0
         while not self._is_closed:
-            for event in self.inbox.take(max(self._broker.pause, pause / 10)):
+            for event in self.inbox.take(max(self.engine.rounds.pause, pause / 10)):
                 self.guarded(event)
                 self._last_news = time.monotonic()
             pause = self._pause_between_chores()
             if not self._is_closed and time.monotonic() >= self._last_chores + pause:
                 self._last_chores = time.monotonic()
-                engine = self.engine
-                for chore in (
-                    self._own_chore,
-                    self._obey_orders,
-                    engine.give_way,
-                    engine.review,
-                    self._publish,
-                ):
-                    self.guarded(chore)
+                self._do_chores()
+
+    def _do_chores(self) -> None:
+        self.guarded(self._own_chore)
+        self.guarded(self._obey_orders)
+        self.guarded(self._oversight.give_way)
+        self.guarded(self.engine.review)
+        self.guarded(self._publish)
 
     def _pause_between_chores(self) -> float:
         if not self._own_stamp:
@@ -248,7 +241,7 @@ class Loop:
         if time.monotonic() < self._next_bulletin:
             return
         self._broker.caps.follow()
-        self.engine.watch_for_hangs()
+        self._oversight.watch_for_hangs()
         starting = (own for own in self.engine.attempts.values() if own.is_starting)
         if self._broker.pool_size and not any(attempt.seconds < _START_SECONDS for attempt in starting):
             self.engine.progress.catch_up()
@@ -268,7 +261,7 @@ class Loop:
         self.bulletin.close()
         self._monitor.close()
         self.journal.tell_of_leftovers()
-        self._broker.close()
+        self._broker.ledger.close()
         self.journal.end()
 
 

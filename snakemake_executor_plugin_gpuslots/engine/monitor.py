@@ -3,20 +3,21 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from statistics import fmean
-from typing import NamedTuple
 
 from ..broker.broker import Broker
-from ..gpus.backend import Depth, GpuProcess, Reading
+from ..gpus.backend import Depth, Reading
 from ..gpus.machine import Machine
-from ..gpus.owners import ANY_PID, Attribution, Outsider, Proof, stderr_file
+from ..gpus.owners import ANY_PID, Attribution, Proof, stderr_file
 from ..model.gpu import Gpu, labels
 from ..model.lease import Lease
 from ..model.messages import SILENT
 from ..model.text import size
+from .inbox import Inbox
+from .oversight import Oversight
 from .ram_gauge import RamGauge
 from .watch import Watch
 
@@ -29,23 +30,14 @@ _LINGER_SECONDS = 2  # For this long, a driver may still list what the last job 
 _GONE_SECONDS = 5  # A job gives back a GPU that it took by itself once it has been off it for this long.
 
 
-class Events(NamedTuple):
-    """The monitor's thread calls these."""
-
-    strayed: Callable[
-        [Watch, dict[Gpu, list[GpuProcess]]], object
-    ]  # It computes on GPUs that it does not hold.
-    visited: Callable[[Watch, Gpu, Outsider], object]  # A process of none of our jobs has come to its GPU.
-    failed: Callable[[Exception], object]
-
-
 class Monitor:
     """It samples in a thread of its own, which starts with the first job. The engine's thread calls it."""
 
-    def __init__(self, broker: Broker, events: Events) -> None:
+    def __init__(self, broker: Broker, inbox: Inbox, oversight: Oversight) -> None:
         self._broker = broker
         self._warn = broker.messages.warn
-        self._events = events
+        self._inbox = inbox
+        self._oversight = oversight
         self._watches: list[Watch] = []
         self._first_seen: dict[int, float] = {}  # We first saw each process on a GPU then.
         self._proof = Proof()
@@ -88,7 +80,7 @@ class Monitor:
             while not self._closed.wait(_TICK_SECONDS):
                 self._tick(time.monotonic())
         except Exception as error:
-            self._events.failed(error)
+            self._inbox.post(_raise, error)  # An error in the engine's thread stops the run.
 
     def _tick(self, now: float) -> None:
         watches = [watch for watch in self._watches if watch.lease.job_pid]
@@ -168,7 +160,7 @@ class Monitor:
             elif not computing and any((process.mib or 0) >= _REAL_MIB for process in own):
                 self._warn_of_drawing(watch, gpu)
         if strays:
-            self._events.strayed(watch, strays)
+            self._inbox.post(self._oversight.strayed, watch, strays)
         for gpu in watch.grown:
             if gpu in usages and now - watch.last_seen_on[gpu] > _GONE_SECONDS:
                 watch.shrink(gpu)
@@ -188,7 +180,7 @@ class Monitor:
         for outsider in usage.outsiders:
             if outsider.pid not in watch.company:
                 watch.company = watch.company | {outsider.pid: outsider.in_words}
-                self._events.visited(watch, gpu, outsider)
+                self._inbox.post(self._oversight.visited, watch, gpu, outsider)
 
     def _has_own_processes(self, watch: Watch, usage: Attribution) -> bool:
         """Where we only guess that they are its own, they must not have been there before it."""
@@ -221,6 +213,10 @@ class Monitor:
                 f"{labels(watch.grant.gpus)}, so its neighbours may run out of memory. "
                 f"Raise its {self._broker.options.terms.spell('gpu_mem')}."
             )
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _pause(age: float) -> float:

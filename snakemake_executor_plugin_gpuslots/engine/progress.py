@@ -4,13 +4,13 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..broker.broker import Broker
+from ..broker.rounds import Rounds
 from ..estimates.estimator import Estimates
 from ..estimates.forecast import Forecast
 from ..estimates.observations import Observation
 from ..model.failure import Failure
 from ..model.job import Job, Outcome
-from ..planning.queue import Queue, Task
+from ..planning.queue import Task
 from ..planning.ranking import appraise, ram_estimates
 from .allowance import Allowance
 from .attempt import Attempt
@@ -26,13 +26,14 @@ class Progress:
     """It belongs to the engine's thread."""
 
     def __init__(
-        self, broker: Broker, queue: Queue, reruns: Reruns, journal: Journal, attempts: Mapping[Job, Attempt]
+        self, rounds: Rounds, reruns: Reruns, journal: Journal, attempts: Mapping[Job, Attempt]
     ) -> None:
         self.forecast = Forecast(Estimates())
         self.ends: float | None = None
         self.untimed: list[str] = []  # The time of these rules is unknown, so `ends` leaves them out.
-        self._broker = broker
-        self._queue = queue
+        self._rounds = rounds
+        self._broker = rounds.broker
+        self._queue = rounds.queue
         self._reruns = reruns
         self._journal = journal
         self._attempts = attempts
@@ -109,7 +110,7 @@ class Progress:
         self._for_time_left.refill()
 
     def foretell(self) -> None:
-        left, self.untimed = self.forecast.time_left(self._broker.gpus_open_to_us)
+        left, self.untimed = self.forecast.time_left(self._rounds.gpus_open_to_us)
         unforeseeable = {job.rule for job in self.forecast.jobs if job.spec.adds_jobs}
         unforeseeable |= {job.rule for job, attempt in self._attempts.items() if attempt.may_hang}
         if unforeseeable:

@@ -200,6 +200,7 @@ class Reruns:
         )
 
     def _of_memory(self, job: Job, grant: Grant, outcome: Outcome, watch: Watch) -> Verdict:
+        assert job.spec.request
         setbacks = job.setbacks
         terms = self._broker.options.terms
         kept_to_its_share = (outcome.peak_mib or 0) <= (grant.share_mib or 0)
@@ -212,7 +213,7 @@ class Reruns:
         greedy = set(watch.greedy)
         company = set(watch.company.values())
         with suppress(Refusal):
-            neighbours = self._broker.neighbours(grant)
+            neighbours = self._broker.neighbours(grant, job.spec.request)
             company = company - {watch.company.get(pid) for pid in neighbours.names} | {
                 *neighbours.names.values()
             }

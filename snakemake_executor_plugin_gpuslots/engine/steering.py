@@ -128,7 +128,8 @@ class Steering:
 
     def _limit(self, limit: int | None) -> Answer:
         broker = self._broker
-        broker.set_limit(limit)
+        broker.caps.set_limit(limit)
+        self._engine.rounds.look_soon()
         done = self._of_lifting() if limit is None else self._of_limiting(limit)
         cap = broker.me.user_max_gpus
         if cap and cap < (broker.pool_size + 1 if limit is None else limit):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt
-from ..engine.engine import Offer
+from ..engine.front_end import Offer
 from ..model.errors import Refusal
 from ..model.job import Job, Outcome, Spec, State
 from ..model.text import job_label, plain

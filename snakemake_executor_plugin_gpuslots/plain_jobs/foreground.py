@@ -8,7 +8,7 @@ from typing import Any
 from ..broker.broker import Broker
 from ..broker.line import Line
 from ..engine.attempt import NO_LOGS, Attempt, Stopped
-from ..engine.engine import FrontEnd, Offer
+from ..engine.front_end import FrontEnd, Offer
 from ..engine.loop import Loop, NotItsFault
 from ..model.job import Job, Outcome
 from ..model.run import Kind
@@ -64,7 +64,7 @@ class Foreground(FrontEnd):
         engine = self._loop.engine
         engine.offer([Offer({self._job: self._job.spec}, (), Rank())])
         self._broker.me.parents = self._broker.snapshot().parents if self._job.spec.request else ()
-        self._broker.line = Line(self._broker, engine.tasks[self._job], self._asked, self.wake)
+        engine.rounds.line = Line(engine.rounds, engine.tasks[self._job], self._asked, self.wake)
         self._next_round()
 
     def _next_round(self) -> None:

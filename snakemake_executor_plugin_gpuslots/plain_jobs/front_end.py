@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt, Logs, Stopped
-from ..engine.engine import FrontEnd, Sequel
+from ..engine.front_end import FrontEnd, Sequel
 from ..engine.loop import Loop, NotItsFault
 from ..history.file import History
 from ..model.errors import Refusal

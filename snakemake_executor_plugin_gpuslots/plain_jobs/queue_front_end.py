@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt
-from ..engine.engine import Offer
+from ..engine.front_end import Offer
 from ..model.errors import Refusal
 from ..model.failure import Failure
 from ..model.job import Job, Outcome, State
@@ -64,7 +64,7 @@ class QueueFrontEnd(CommandFrontEnd):
         self._needs_round = False
         self._next_try = 0.0
         self._next_tidy = 0.0
-        broker.set_limit(store.limit)
+        broker.caps.set_limit(store.limit)
 
     @property
     def has_work(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt
-from ..engine.engine import STARTS, FrontEnd, Offer
+from ..engine.front_end import STARTS, FrontEnd, Offer
 from ..engine.loop import Loop
 from ..model.errors import Refusal
 from ..model.job import Job, Outcome, Spec, State

@@ -41,7 +41,7 @@ def prepare(options: Options, dag: Any, logger: Any) -> Callable[[], None]:
             rows = _rows(dag, Rules(broker, checks_gpus=False), broker)
             title = f"this machine has no GPU, so a real run would be refused here. Elsewhere, {title}"
         finally:
-            broker.close()
+            broker.ledger.close()
     return partial(messages.say, f"{title}:\n{_aligned([['rule', 'jobs', *_COLUMNS], *rows])}\n")
 
 

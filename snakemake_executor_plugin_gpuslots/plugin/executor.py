@@ -13,7 +13,7 @@ from typing import Any
 
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt, Logs
-from ..engine.engine import Sequel
+from ..engine.front_end import Sequel
 from ..engine.loop import PATIENCE_FOR_A_GPU, Loop, NotItsFault
 from ..history.file import FOLDER, History
 from ..ledger.directory import new_id

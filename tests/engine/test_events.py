@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from snakemake_executor_plugin_gpuslots.broker.broker import Broker
-from snakemake_executor_plugin_gpuslots.engine.engine import Offer
+from snakemake_executor_plugin_gpuslots.engine.front_end import Offer
 from snakemake_executor_plugin_gpuslots.history.file import History
 from snakemake_executor_plugin_gpuslots.model.job import Job, Spec, State
 from snakemake_executor_plugin_gpuslots.model.messages import Messages
