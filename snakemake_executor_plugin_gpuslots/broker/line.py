@@ -4,7 +4,6 @@ A user may start hundreds with the same request. They form a line: the first pla
 sleeps until the one before it has gone.
 """
 
-import hashlib
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from ..ledger.directory import LedgerError
 from ..ledger.ledger import LINE_FRONT
+from ..model.digests import digest
 from ..model.lease import Ticket
 from ..model.waiting import Wait, WaitCause
 from ..planning.queue import Task
@@ -86,7 +86,7 @@ def _key(task: Task, broker: "Broker") -> str:
     me = broker.me
     alike = [replace(request, declared=None) for request in task.requests], task.seconds, task.ram
     settings = options.lock_pattern, options.stagger, options.max_gpus, me.parents, me.ram_pool, me.ram_bound
-    return hashlib.sha256(ascii((alike, settings)).encode()).hexdigest()[:16]
+    return digest(ascii((alike, settings)), 16)
 
 
 def _why_the_first_waits(ahead: Ticket) -> tuple[WaitCause, str]:

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from ..gpus.backend import SILENCE_SECONDS, Reading
 from ..gpus.machine import Fault, Machine
-from ..gpus.owners import Attribution, Outsider, owner_among, state_of
+from ..gpus.owners import Attribution, Outsider, owner_among
 from ..ledger.ledger import Snapshot
 from ..ledger.other_locks import OtherLocks
 from ..model.gpu import ANY_OUTSIDER, Gpu
 from ..model.lease import Lease, Part
 from ..model.waiting import Wait, WaitCause
 from ..planning.occupancy import UNSEEN, GpuState
+from ..processes import procfs
 from ..settings.table import Options
 
 # Up to this much memory in use by no listed process is taken for the driver's own.
@@ -37,6 +38,7 @@ class Survey:
         self._other_locks = other_locks
         self._seen: dict[str, tuple[float, Lease]] = {}  # Each lease has the time when we last saw it.
         self._live: Sequence[Lease] = ()
+        self._tolerances: set[int] = set()
 
     def states(
         self, snapshot: Snapshot, readings: Mapping[str, Reading], tolerances: Collection[int] = ()
@@ -44,7 +46,7 @@ class Survey:
         """A GPU is closed if its outside processes exceed all `tolerances`, which are our waiting jobs'."""
         self._tolerances = {self._options.busy_mem, self._options.tolerated_mib, *tolerances}
         for lease in snapshot.leases:
-            lease.stuck |= lease.pid != os.getpid() and state_of(lease.pid) == "stopped"
+            lease.stuck |= lease.pid != os.getpid() and procfs.state_of(lease.pid) == "T"
         self._live = snapshot.everything
         ended = self._just_ended(snapshot)
         states = {
@@ -82,7 +84,7 @@ class Survey:
         """A job keeps its lease until its memory is back. As an outsider it would undo reservations."""
         measured = self._measured(state, reading)
         if measured.obstacle and (settling := state.plus(*ended)).leases != state.leases:
-            living = tuple(process for process in reading.processes if state_of(process.pid) != "zombie")
+            living = tuple(own for own in reading.processes if procfs.state_of(own.pid) != "Z")
             settling = self._measured(settling, replace(reading, processes=living))
             return measured if settling.obstacle else settling
         return measured

@@ -1,7 +1,6 @@
 """`gpuslots batch`: run the jobs of a file that are not done yet."""
 
 import gc
-import hashlib
 import os
 import re
 import shlex
@@ -18,6 +17,7 @@ from typing import NamedTuple
 from ..broker.broker import Broker
 from ..engine.loop import PATIENCE_FOR_A_GPU
 from ..history.file import of_batch
+from ..model.digests import digest
 from ..model.errors import Refusal, about
 from ..model.job import Spec
 from ..model.steering import Selection
@@ -259,7 +259,7 @@ def _outdir(arguments: Namespace, is_piped: bool) -> str:
         name = re.sub(r"[^\w.-]+", "_", os.path.basename(path))[:50]
         if arguments.command or name != path:
             identity = [path, arguments.command, *(["fill"] if arguments.fill else [])]
-            name += "-" + hashlib.sha256(ascii(identity).encode()).hexdigest()[:6]
+            name += "-" + digest(ascii(identity), 6)
         return os.path.join("batches", name)
 
     if is_piped:

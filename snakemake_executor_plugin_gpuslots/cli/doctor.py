@@ -14,7 +14,6 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -83,7 +82,7 @@ def main(arguments: Namespace, options: Options) -> int:
 def _checks(options: Options) -> list[Check]:
     warnings = _Warnings()
     options, settings = _settings(options, warnings)
-    broker = Broker(replace(options, usage_dir=None, max_gpus=None, timeout=0), warnings)
+    broker = Broker(options.replaced(usage_dir=None, max_gpus=None, timeout=0), warnings)
     with ThreadPoolExecutor(1) as pool:
         snakemake = pool.submit(_snakemake)  # it takes longest
         machine = [_ledger(broker), *_drivers_and_gpus(broker)]

@@ -121,8 +121,7 @@ def _make_heard(shell: int) -> None:
 
 def _keeps_the_id(reader: int, program: str) -> bool:
     """`| tail -1 > FILE` is a way to keep an id, while `>> FILE` collects results."""
-    flags = int(str(procfs.number_in(f"{reader}/fdinfo/1", "flags:") or 0), 8)
-    return program == "tail" and not flags & os.O_APPEND
+    return program == "tail" and not procfs.flags_of(reader, 1) & os.O_APPEND
 
 
 def _has_set_aside(shell: int, access: int) -> bool:
@@ -182,5 +181,4 @@ def _beside_us(shell: int) -> list[int]:
 
 
 def _is_busy_shell(pid: int) -> bool:
-    process = procfs.stat_of(pid)
-    return process is not None and process.state in "RD" and procfs.is_shell(pid)
+    return procfs.state_of(pid) in "RD" and procfs.is_shell(pid)

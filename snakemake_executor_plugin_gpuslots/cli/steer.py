@@ -93,7 +93,7 @@ def _by_words(runs: Runs, order: Order) -> list[Run]:
     """Runs in other directories are asked too, to name what matches there. A paused one would hold us up."""
     order.directory = os.getcwd()
     live = [*runs.own(Kind.WORKFLOW), *runs.own(Kind.COMMAND)]
-    meant = [run for run in live if _is_below(run.pid, order.directory) or not _is_paused(run.pid)]
+    meant = [run for run in live if _is_below(run.pid, order.directory) or procfs.state_of(run.pid) != "T"]
     text = " ".join(order.words)
     alike = [
         run for run in meant if run.name != text == run.program != "" and _is_below(run.pid, order.directory)
@@ -119,7 +119,7 @@ def _end_orphans(runs: Runs, order: Order, unreachable: list[str], wanted: str |
     orphans = [lease for lease in runs.leases if _is_orphan(runs, lease, unreachable)]
     if wanted is not None:
         orphans = [lease for lease in orphans if lease.run == runs.named(wanted).id]
-    meant = [lease for lease in orphans if _matches(runs, lease, order, lease.run in unreachable)]
+    meant = [lease for lease in orphans if _matches(lease, order, lease.run in unreachable)]
     for lease in meant:
         supervisor = lease.supervisor_pid if procfs.is_supervisor(lease.supervisor_pid or 0) else None
         stop_orphan(supervisor, os.path.join(runs.ledger.real_path, file_name(lease)), Failure.CANCELLED)
@@ -134,7 +134,7 @@ def _is_orphan(runs: Runs, lease: Lease, unreachable: Iterable[str]) -> bool:
     return os.geteuid() in (0, lease.uid) and bool(lease.left_pid or lease.run not in answering)
 
 
-def _matches(runs: Runs, lease: Lease, order: Order, is_target: bool) -> bool:
+def _matches(lease: Lease, order: Order, is_target: bool) -> bool:
     if ids := ids_in(order.words):
         has_id = is_target and any(lease.job_id in own for own in ids if lease.job_id)
         return has_id or " ".join(order.words) in _pids_of(lease)
@@ -155,11 +155,6 @@ def _pids_of(lease: Lease) -> list[str]:
 
 def _is_below(pid: int, directory: str) -> bool:
     return Path(procfs.link(f"{pid}/cwd") or directory).is_relative_to(directory)
-
-
-def _is_paused(pid: int) -> bool:
-    stat = procfs.stat_of(pid)
-    return stat is not None and stat.state == "T"
 
 
 def _has_matched(pair: tuple[Run, Answer | Silence]) -> bool:

@@ -1,11 +1,11 @@
 """Asks the driver whether a job that is being submitted could ever run."""
 
 import os
-import threading
 from argparse import Namespace
 from contextlib import suppress
 
 from ..broker.caps import Caps
+from ..gpus.deadline import Deadline
 from ..gpus.machine import Machine
 from ..model.errors import Refusal, about
 from ..model.gpu import in_words
@@ -51,24 +51,13 @@ def checked(
 
 def _machine(options: Options, messages: Messages) -> Machine | None:
     """Return None if the driver is slow."""
-    found: list[Machine | Exception] = []
-
-    def look() -> None:
-        try:
-            found.append(Machine(options, SILENT))
-        except Exception as error:
-            found.append(error)
-
-    thread = threading.Thread(target=look, daemon=True)
-    thread.start()
-    thread.join(_DRIVER_SECONDS)
-    if not found:
+    (found,) = Deadline[Options](_DRIVER_SECONDS).each(lambda own: Machine(own, SILENT), [options]).values()
+    if isinstance(found, TimeoutError):
         messages.say("the driver is slow to answer, so the job's request will be checked later.")
-    elif isinstance(found[0], Machine):
-        return found[0]
-    else:
-        raise found[0]
-    return None
+        return None
+    if isinstance(found, Exception):
+        raise found
+    return found
 
 
 def _require_same_gpus(machine: Machine | None, runner: Notes) -> None:

@@ -193,13 +193,6 @@ def _lineage(process: psutil.Process) -> list[int]:
     return pids
 
 
-def state_of(pid: int) -> str:
-    """Return a process's state in psutil's words. One that is gone counts as a zombie."""
-    with suppress(*_UNREADABLE):
-        return psutil.Process(pid).status()
-    return psutil.STATUS_ZOMBIE
-
-
 def _outsider(found: GpuProcess) -> Outsider | None:
     """Describe a process, or return None if we cannot see it."""
     if found.pid == ANY_PID:

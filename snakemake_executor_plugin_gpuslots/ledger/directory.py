@@ -49,7 +49,6 @@ def create_for_everyone(path: str) -> None:
 class LiveFile:
     name: str
     uid: int
-    touched: float
     data: bytes
     private: bool = False  # Only its owner can have written it, and only under this name.
 
@@ -136,6 +135,9 @@ class Directory:
             found = (self._inspect(name, most) for name in names if name.endswith((*suffixes, _DRAFT)))
             return [file for file in found if file]
 
+    def has_run(self, run_id: str, names: Iterable[str]) -> bool:
+        return bool(self.live((name for name in names if name.startswith(f"{run_id}.")), (".run",), most=0))
+
     def sweep(self) -> None:
         """Remove what our user's killed runs and commands have left."""
         self.live(self.names(), (".run", ".order", ".receipt", ".answer"), most=0)
@@ -182,7 +184,7 @@ class Directory:
         except FileNotFoundError:
             return None
         except (PermissionError, BlockingIOError):
-            return LiveFile(name, info.st_uid, info.st_mtime, b"")  # We cannot prove it dead.
+            return LiveFile(name, info.st_uid, b"")  # We cannot prove it dead.
         try:
             if try_lock(fd, fcntl.LOCK_SH):
                 _remove_if_ours(path, info)
@@ -190,7 +192,7 @@ class Directory:
             info = os.fstat(fd)  # The name may have changed hands meanwhile.
             data = os.read(fd, most + 1) if stat.S_ISREG(info.st_mode) else b""
             private = info.st_nlink == 1 and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-            return LiveFile(name, info.st_uid, info.st_mtime, data, private)
+            return LiveFile(name, info.st_uid, data, private)
         finally:
             os.close(fd)
 

@@ -21,7 +21,7 @@ from ..model.text import plain
 from ..settings.table import Options
 from .directory import Directory, LiveFile, OwnFile, new_id
 from .locks import is_at
-from .records import WITH_GPUS, WITHOUT_GPUS, Record, dump, load_lease, load_ticket, unknown_holder
+from .records import WITH_GPUS, WITHOUT_GPUS, Published, dump, load_lease, load_ticket, unknown_holder
 from .root_locks import ID_DIGITS, locked_by_leases, of_our_user
 
 # A ticket that is not refreshed, or a claim that is not confirmed, counts for this long.
@@ -143,14 +143,9 @@ class Ledger:
             elif lease.confirmed or now - lease.claimed < STALE_SECONDS:
                 lease.parts = tuple(own for part in lease.parts for own in _in_our_names(part, gpus))
                 leases.append(_of_file(lease, file))
-        self._mark_orphans(leases, names)
-        return self._scoped(leases + unknown, self._tickets(names, whole_lines)), not unknown
-
-    def _mark_orphans(self, leases: list[Lease], names: list[str]) -> None:
         for lease in leases:
-            if lease.preemptible:
-                own = (name for name in names if name.startswith(f"{lease.run}."))
-                lease.is_orphan = not self.directory.live(own, (".run",), most=0)
+            lease.is_orphan = lease.preemptible and not self.directory.has_run(lease.run, names)
+        return self._scoped(leases + unknown, self._tickets(names, whole_lines)), not unknown
 
     def _without_record(self, files: list[LiveFile], gpus: Collection[Gpu]) -> list[Lease]:
         recorded = {file.name[:ID_DIGITS] for file in files}
@@ -201,7 +196,7 @@ def _in_our_names(part: Part, gpus: Collection[Gpu]) -> list[Part]:
     return [replace(part, uuid=gpu.uuid) for gpu in gpus if may_be(gpu)] or [part]
 
 
-def _of_file(record: Record, file: LiveFile) -> Record:
+def _of_file(record: Published, file: LiveFile) -> Published:
     record.id = plain(file.name.rpartition(".")[0])
     record.user = user_name(file.uid)
     record.uid = file.uid

@@ -130,9 +130,7 @@ def _answer_to(
     ]
     if answer := next(filter(None, replies), None):
         return answer
-    if not replies and not directory.live(
-        (name for name in names if name.startswith(f"{run.id}.")), (".run",), 0
-    ):
+    if not replies and not directory.has_run(run.id, names):
         return Silence.GONE
     if not replies and late > 0:
         return Silence.NOT_TAKEN

@@ -18,7 +18,7 @@ _MAX_GPUS = 1000
 _MAX_PLACEMENTS = 512
 _NOT_STORED = ("id", "uid", "user", "stuck", "is_orphan")
 
-Record = TypeVar("Record", Lease, Ticket)
+Published = TypeVar("Published", Lease, Ticket)
 T = TypeVar("T")
 
 
@@ -53,7 +53,6 @@ def load_lease(data: bytes) -> Lease | None:
         return None
     lease.label = plain(lease.label[:MAX_LABEL])
     lease.stuck = not lease.pid or bool(lease.left_pid)
-    lease.is_orphan = False
     lease.declared = lease.declared and plain(lease.declared[:MAX_LABEL])
     return lease
 

@@ -1,9 +1,9 @@
 """The file that each live run keeps in the ledger."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 
+from ..model.digests import digest
 from ..model.lease import MAX_LABEL
 from ..model.run import Run
 from ..model.text import plain
@@ -46,7 +46,7 @@ def directory_key(path: str) -> str:
         info = os.stat(path)
     except OSError:
         return ""
-    return hashlib.sha256(f"{info.st_dev}:{info.st_ino}".encode()).hexdigest()[:16]
+    return digest(f"{info.st_dev}:{info.st_ino}", 16)
 
 
 def live_runs(directory: Directory) -> list[Run]:

@@ -1,6 +1,6 @@
-"""SHA-256 for the commands that must start fast.
+"""Short SHA-256 digests.
 
-To load OpenSSL, as hashlib does, takes a tenth of their time. So we prefer Python's own, like `random`.
+To load OpenSSL, as hashlib does, takes a tenth of a submit's time. So we prefer Python's own, like `random`.
 """
 
 from typing import TYPE_CHECKING

@@ -42,7 +42,6 @@ class Batch(CommandFrontEnd):
         self.failures: dict[Job, Outcome] = {}  # It has the cancelled jobs too.
         self._recipe = recipe
         self._folder = folder
-        self._pace = pace
         self._needs = ((CORES, pace.threads),)
         self._serials: dict[Job, int] = {}
         self._end_files: dict[Job, EndFile] = {}

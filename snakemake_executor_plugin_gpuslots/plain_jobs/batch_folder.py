@@ -1,7 +1,6 @@
 """A batch's folder: which of its jobs are done, and who is at work in it. docs/internals.md describes it."""
 
 import fcntl
-import hashlib
 import os
 import threading
 import time
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from ..history.file import History
 from ..ledger.locks import try_lock
+from ..model.digests import digest
 from ..model.errors import Refusal
 from ..model.stored import fields_of, from_json, to_json
 from ..model.text import plain
@@ -113,7 +113,7 @@ class BatchFolder:
         """Keep the lines that were piped in for a later call, and return their file's path."""
         os.makedirs(self.path, exist_ok=True)
         self._private.mkdir(0o700, exist_ok=True)
-        path = self._private / f"piped-{hashlib.sha256(piped).hexdigest()[:16]}"
+        path = self._private / f"piped-{digest(piped, 16)}"
         path.write_bytes(piped)
         return str(path)
 
@@ -273,7 +273,7 @@ def _is_ours(variable: str) -> bool:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16] if text else ""
+    return digest(text, 16) if text else ""
 
 
 def _start_of(pid: int) -> str | None:

@@ -103,7 +103,7 @@ class Database:
         import signal  # It would slow every command's start.
 
         holders = re.findall(rb" (\d+) \w+:\w+:%d " % self._file.st_ino, procfs.read("locks"))
-        paused = [pid for pid in map(int, holders) if (stat := procfs.stat_of(pid)) and stat.state == "T"]
+        paused = [pid for pid in map(int, holders) if procfs.state_of(pid) == "T"]
         procfs.send(paused, signal.SIGCONT)
         afterwards.callback(procfs.send, paused, signal.SIGSTOP)
 

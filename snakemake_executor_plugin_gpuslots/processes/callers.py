@@ -58,7 +58,7 @@ def is_still_submitting(caller: int) -> bool:
     for pid in procfs.children(caller):
         pairs = pairwise(procfs.words_of(pid)[:8])
         is_submit = any(first.endswith("gpuslots") and second == "submit" for first, second in pairs)
-        if is_submit and (stat := procfs.stat_of(pid)) and stat.state != "T":
+        if is_submit and procfs.state_of(pid) not in "TZ":
             return True
     return False
 

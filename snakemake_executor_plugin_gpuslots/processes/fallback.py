@@ -34,11 +34,10 @@ def _heirs(lock: int | None) -> list[int]:
 
 
 def _has_inherited(pid: int, path: str) -> bool:
-    with suppress(OSError, TypeError):
+    with suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
             if procfs.link(f"{pid}/fd/{fd}") == path:
-                flags = int(str(procfs.number_in(f"{pid}/fdinfo/{fd}", "flags:") or 0), 8)
-                return not flags & os.O_CLOEXEC
+                return not procfs.flags_of(pid, int(fd)) & os.O_CLOEXEC
     return False
 
 

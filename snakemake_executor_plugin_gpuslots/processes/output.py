@@ -1,6 +1,5 @@
 """What a job writes: the log that we keep of it, and its own files."""
 
-import hashlib
 import os
 import tempfile
 import time
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from urllib.parse import quote
 
+from ..model.digests import digest
 from ..model.errors import Refusal
 from ..model.failure import Failure
 from ..model.job import Outcome
@@ -34,7 +34,7 @@ def log_name(rule: str, wildcards: Mapping[str, str]) -> str:
     )
     name = ".".join(filter(None, [quote(rule, safe=""), values]))
     if len(name) > _MAX_NAME:
-        name = f"{name[: _MAX_NAME - 17]}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+        name = f"{name[: _MAX_NAME - 17]}~{digest(name, 16)}"
     return f"{name}.log"
 
 
@@ -73,7 +73,7 @@ class Log:
 
 def output_key(files: Iterable[str]) -> str:
     """A run knows an earlier start of a job by this key, which shows colleagues none of its paths."""
-    return hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *sorted(files)]))).hexdigest()[:32]
+    return digest(os.fsencode("\0".join([os.getcwd(), *sorted(files)])), 32)
 
 
 def tail_of(path: str) -> bytes | None:

@@ -50,6 +50,12 @@ def stat_of(pid: int) -> Stat | None:
     return Stat(fields[0].decode(), ticks / _TICKS_PER_SECOND, started, int(fields[1]), is_fork)
 
 
+def state_of(pid: int) -> str:
+    """A process that has gone counts as a zombie."""
+    found = stat_of(pid)
+    return found.state if found else "Z"
+
+
 def words_of(pid: int) -> list[str]:
     return os.fsdecode(read(f"{pid}/cmdline")).split("\0")
 
@@ -97,6 +103,11 @@ def open_files(pid: int, for_writing: bool = False) -> set[str]:
                 if not for_writing or entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
                     found.add(os.readlink(entry.path))
     return found
+
+
+def flags_of(pid: int, fd: int) -> int:
+    """Return the flags of an open file, which /proc writes in octal."""
+    return int(str(number_in(f"{pid}/fdinfo/{fd}", "flags:") or 0), 8)
 
 
 def kills_for_ram() -> int:

@@ -19,7 +19,6 @@ from .protocol import STOP_SIGNALS
 STEP_SECONDS = 0.05  # `step` is called this often.
 DYING_SECONDS = 10.0  # After KILL, a process in the driver may take this long to die, or never die.
 _LAST_LINES_SECONDS = 0.5  # A reader such as `tee` has this long to end by itself once its writer has.
-_SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "ksh93", "mksh", "ash", "csh", "tcsh", "fish")
 
 
 class Stopper:
@@ -42,7 +41,7 @@ class Stopper:
         tree = procfs.with_descendants(roots)
         elapsed = time.monotonic() - self.began
         if elapsed >= self.grace:
-            self.has_killed |= any(map(_is_alive, tree))
+            self.has_killed |= any(procfs.state_of(pid) != "Z" for pid in tree)
             procfs.send(tree, signal.SIGKILL)
             return
         if not self._told:
@@ -79,16 +78,10 @@ class Stopper:
             procfs.send([pid], number)
 
 
-def _is_alive(pid: int) -> bool:
-    found = procfs.stat_of(pid)
-    return found is not None and found.state != "Z"
-
-
 def _is_shell(pid: int) -> bool:
     """The Snakemake that runs a `run:` block counts as one, since it passes no signal on."""
     words = procfs.words_of(pid)
-    names = {os.path.basename(path) for path in (procfs.link(f"{pid}/exe"), words[0])}
-    return not names.isdisjoint(_SHELLS) or (words[1:3] == ["-m", "snakemake"] and "--target-jobs" in words)
+    return procfs.is_shell(pid) or (words[1:3] == ["-m", "snakemake"] and "--target-jobs" in words)
 
 
 def _reads_from_one_of(pid: int, tree: list[int]) -> bool:

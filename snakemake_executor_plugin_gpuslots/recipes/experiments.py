@@ -1,6 +1,5 @@
 """Reads a table or a plain list, for a batch or for experiments_csv.smk. Each row is a job."""
 
-import hashlib
 import json
 import os
 import re
@@ -8,6 +7,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 
 from ..model.arguments import abbreviated, harmless, telling
+from ..model.digests import digest
 from ..model.errors import Refusal
 from ..model.text import plain
 from . import table
@@ -138,8 +138,7 @@ def _name(cells: Mapping[str, str]) -> str:
         for column, cell in cells.items()
         if cell
     )
-    digest = hashlib.sha256(json.dumps(filled).encode()).hexdigest()[:10]
-    return f"{_readable(filled)}-{digest}"
+    return f"{_readable(filled)}-{digest(json.dumps(filled))}"
 
 
 def _readable(cells: Iterable[tuple[str, str]]) -> str:

@@ -1,6 +1,5 @@
 """Reads a file of commands, for a batch or for commands.smk. Each line is a job."""
 
-import hashlib
 import os
 import re
 import signal
@@ -9,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..model.arguments import among, options_of, telling
+from ..model.digests import digest
 from ..model.errors import Refusal
 from ..processes.escapes import TOKEN, WORD
 from . import shell
@@ -105,10 +105,10 @@ def _add_jobs(
     seen = Counter[str]()
     for (number, line), program, own, setting in zip(lines, programs, options, shell_options, strict=True):
         stored = former.get(number, line)  # A job that finished under its former name keeps that name.
-        if stored != line and not os.path.exists(f"{recipe.outdir}/done/{_stem(stored)}-{_digest(stored)}"):
+        if stored != line and not os.path.exists(f"{recipe.outdir}/done/{_stem(stored)}-{digest(stored)}"):
             stored = line
         seen[stored] += 1
-        key = _digest(stored) + (f"-{seen[stored]}" if seen[stored] > 1 else "")
+        key = digest(stored) + (f"-{seen[stored]}" if seen[stored] > 1 else "")
         name = f"{_stem(stored)}-{key}"
         numbers = _small_numbers(line)
         telling_options = {
@@ -137,10 +137,6 @@ def _in_bash(line: str, is_rule: bool) -> tuple[str, str]:
 def _stem(line: str) -> str:
     """Folders store a job under this and its digest. Any change would make finished jobs run again."""
     return _readable(_program(line), _small_numbers(line))[:50]
-
-
-def _digest(line: str) -> str:
-    return hashlib.sha256(line.encode()).hexdigest()[:10]
 
 
 def _readable(program: str, options: Mapping[str, str]) -> str:
