@@ -107,12 +107,8 @@ def test_links_and_source_files_exist(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
         headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    paths += [
-        REPO / PACKAGE / name
-        for name in re.findall(
-            r"`((?:plugin|cli|commands|engine|broker|jobs|history|gpus|ledger|planning|model)/\w+\.py)`", text
-        )
-    ]
+    folders = "|".join(path.parent.name for path in (REPO / PACKAGE).glob("*/__init__.py"))
+    paths += [REPO / PACKAGE / name for name in re.findall(rf"`((?:{folders})/\w+\.py)`", text)]
     assert [path for path in paths if not path.exists()] == []
 
 

@@ -1,4 +1,4 @@
-"""A lease that this run owns."""
+"""A lease that this run owns. It joins the `Grant` that a job sees to the `LeaseFile` in the ledger."""
 
 import time
 

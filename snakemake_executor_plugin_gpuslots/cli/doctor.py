@@ -84,7 +84,7 @@ def _checks(options: Options) -> list[Check]:
     options, settings = _settings(options, warnings)
     broker = Broker(options.replaced(usage_dir=None, max_gpus=None, timeout=0), warnings)
     with ThreadPoolExecutor(1) as pool:
-        snakemake = pool.submit(_snakemake)  # it takes longest
+        snakemake = pool.submit(_snakemake)  # It takes longest.
         machine = [_ledger(broker), *_drivers_and_gpus(broker)]
         return [
             _versions(),
@@ -148,7 +148,7 @@ def _usage(folder: str) -> Check:
 
 
 def _is_like_tmp(folder: str) -> bool:
-    """Open to all, and sticky."""
+    """Tell whether the folder is open to all, and sticky."""
     wanted = stat.S_IRWXO | stat.S_ISVTX
     return os.stat(folder).st_mode & wanted == wanted
 
@@ -170,7 +170,7 @@ def _snakemake() -> Check:
 
 def _trial_workflow() -> dict[str, str | None]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SNAKEMAKE_")}
-    environment[machine_file.VARIABLE] = os.devnull  # the file has a check of its own
+    environment[machine_file.VARIABLE] = os.devnull  # The file has a check of its own.
     environment[cuda.VISIBLE] = "0"
     command = [sys.executable, "-m", f"{__name__.partition('.')[0]}.plugin.trial", "findings"]
     with tempfile.TemporaryDirectory(prefix="gpuslots-doctor-") as folder:

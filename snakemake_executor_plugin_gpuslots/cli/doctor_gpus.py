@@ -32,7 +32,7 @@ _SAW_IT = "A trial job saw it and no other"
 
 class Check(NamedTuple):
     name: str
-    result: str  # ok, warning, failed or skipped
+    result: str  # This is ok, warning, failed or skipped.
     detail: str
 
 
@@ -42,7 +42,7 @@ class _Finding(NamedTuple):
 
 
 def try_gpus(broker: Broker) -> list[Check]:
-    """Once their health has been read."""
+    """Call it once the GPUs' health has been read."""
     machine = broker.machine
     others = [
         Check(f"GPU {index}", "failed", f"It is left out: {why}.") for index, why in machine.unusable.items()
@@ -52,7 +52,7 @@ def try_gpus(broker: Broker) -> list[Check]:
         tasks = _lease_all(broker)
         others += _suspicions(broker)
     except LedgerError:
-        pass  # it has a check of its own
+        pass  # The ledger has a check of its own.
     except Refusal as refusal:
         others.append(Check("GPUs", "failed", str(refusal)))
 
@@ -65,7 +65,7 @@ def try_gpus(broker: Broker) -> list[Check]:
 
 
 def _lease_all(broker: Broker) -> dict[str, Task]:
-    """A task for each GPU that we may try, by UUID. Those that are free get their lease."""
+    """Return a task for each GPU that we may try, by UUID. Those that are free get their lease."""
     tasks = {}
     now = time.monotonic()
     rounds = Rounds(broker, Queue())
@@ -82,7 +82,7 @@ def _lease_all(broker: Broker) -> dict[str, Task]:
 
 
 def _suspicions(broker: Broker) -> list[Check]:
-    """What only a live run can have seen."""
+    """Report what only a live run can have seen."""
     suspects = suspects_of(live_runs(broker.ledger.directory))
     return [
         Check(
@@ -143,7 +143,7 @@ class _Trial:
         if child.returncode is None:
             child.kill()
             if not select.select([child], [], [], _LAG_SECONDS)[0]:
-                return  # it hangs in the driver, and its supervisor keeps the GPU for as long as it does
+                return  # It hangs in the driver, and its supervisor keeps the GPU for as long as it does.
         self._attempt.finish(failed=child.wait() != 0)
 
     def _judge_memory(self, child: Supervised) -> _Finding:

@@ -27,7 +27,7 @@ from . import messages
 
 Json = dict[str, Any]
 
-_UNWATCHED_SECONDS = 10  # as after its owner was killed
+_UNWATCHED_SECONDS = 10  # A lease that nobody has sampled for this long has probably lost its run.
 
 
 def main(arguments: Namespace, options: Options) -> int:
@@ -43,7 +43,7 @@ def main(arguments: Namespace, options: Options) -> int:
     elif arguments.json:
         print(json.dumps(_status(machine, options), indent=2))
     else:
-        from . import status_screen  # rich is slow to import, and scripts don't need it
+        from . import status_screen  # Scripts don't need rich, which is slow to import.
 
         status_screen.show(lambda: _status(machine, options), arguments.watch)
     return 0
@@ -118,11 +118,11 @@ def _run(run: Run, now: float) -> Json:
 
 
 def _kept(snapshot: Snapshot, now: float) -> dict[str, Json]:
-    """For whom each GPU is reserved."""
+    """Say for whom each GPU is reserved."""
     reserved = [
         (own, ticket) for ticket in snapshot.tickets for own in ticket.reservations if own.until > now
     ]
-    reserved.sort(key=lambda pair: pair[0].since, reverse=True)  # the oldest stands
+    reserved.sort(key=lambda pair: pair[0].since, reverse=True)  # The oldest stands.
     offset = time.time() - now
     return {
         uuid: {

@@ -25,7 +25,7 @@ Row = tuple[str, ...]
 _COLUMNS = ("GPU", "Job", "PID", "Time", "Left", "Memory", "Share")
 _FIGURES = ("PID", "Time", "Left", "Memory")
 _GAPS = 2 * (len(_COLUMNS) - 1)
-_IDLE_SECONDS = 10  # most programs need a few before they touch their GPU
+_IDLE_SECONDS = 10  # Most programs need a few seconds before they touch their GPU.
 _MAX_WAITING = 15
 
 
@@ -103,7 +103,7 @@ def _counted_mb(lease: Json) -> int:
 
 
 def _holders(state: Json, width: int) -> Iterator[RenderableType]:
-    """Under a heading for each run, which leaves the jobs' labels most of the width."""
+    """Each run gets a heading, which leaves the jobs' labels most of the width."""
     rows = _rows_by_heading(state)
     if not rows:
         return

@@ -21,6 +21,7 @@ from ..model.text import plain, roughly
 from ..processes.causes import TERMINATED, explain, note_ending
 from ..processes.end_file import EndFile, Opening
 from ..processes.environment import environment_of
+from ..processes.limits import Limits
 from ..processes.orphan import stop_orphan
 from ..processes.output import Log
 from ..processes.protocol import Ending, LeaseLocks
@@ -120,23 +121,15 @@ class Attempt:
         if self._stop_order or self._interrupts:
             raise Stopped
         self._dismiss_ended_commands()
-        inherited = options.pop("env", None) or os.environ
-        if self._log:  # Into a file Python prints late, and after errors that came later.
-            inherited = {"PYTHONUNBUFFERED": "1", **inherited}
         spec = self.job.spec
-        if self.job.command:  # Snakemake sets a rule's threads.
-            share = self._share_of_cores()
-            if share and (limits := options.get("limits")):
-                share = min(share, len(limits.cores))
-            inherited = with_threads({**inherited, **(overrides or {})}, spec.threads, share)
+        environment = self._environment(options.pop("env", None), overrides or {}, options.get("limits"))
         options.setdefault("copied", [2] if options.get("stdout") == subprocess.PIPE else [1, 2])
         if self.watch:
             self.watch.is_copied = bool(options["copied"])
             self.watch.own_logs = self._logs.own
-        machine = self._broker.machine if self.grant else None
         started = Supervised(
             command,
-            environment_of(self.job, machine, self._broker.options, inherited, overrides or {}),
+            environment,
             lease=self.holding.locks if self.holding else None,
             end_file=self._end_file.fd if self._end_file else None,
             log=self._log.fd if self._log else None,
@@ -215,8 +208,22 @@ class Attempt:
                 self.watch.fill_in(outcome)
         return outcome
 
+    def _environment(
+        self, given: Mapping[str, str] | None, overrides: Mapping[str, str], limits: Limits | None
+    ) -> dict[str, str]:
+        inherited = given or os.environ
+        if self._log:  # Into a file Python prints late, and after errors that came later.
+            inherited = {"PYTHONUNBUFFERED": "1", **inherited}
+        if self.job.command:  # Snakemake sets a rule's threads.
+            share = self._share_of_cores()
+            if share and limits:
+                share = min(share, len(limits.cores))
+            inherited = with_threads({**inherited, **overrides}, self.job.spec.threads, share)
+        machine = self._broker.machine if self.grant else None
+        return environment_of(self.job, machine, self._broker.options, inherited, overrides)
+
     def _share_of_cores(self) -> int | None:
-        """It is that of one GPU, so each rank of a job with several has its part."""
+        """The share is that of one GPU, so each rank of a job with several has its part."""
         if not self.grant:
             return None
         share = self.grant.weight / len(self.grant.gpus)
@@ -268,9 +275,8 @@ class Attempt:
             outcome.exit_code = None
             self.stopped_for = self.stopped_for or Failure.INTERRUPTED
             outcome.add_note("its start or its end was not recorded, as after a reboot")
-        if ending and (
-            failed or ending.stopped_for or not ending.returncode
-        ):  # A `run:` block may catch one.
+        # A `run:` block may catch a command's failure, and then that exit code does not count.
+        if ending and (failed or ending.stopped_for or not ending.returncode):
             note_ending(outcome, ending, self._logs.own)
         if self.stopped_for:
             self.fail(self.stopped_for)

@@ -124,7 +124,7 @@ class Engine:
                 if job not in self.jobs:
                     self.add(job)
                 self._count(job, -1)
-                job.spec = spec
+                job.spec = spec  # This may change whether the job is counted.
                 self._count(job, 1)
                 self._move(job, State.WAITING)
             needs = (*offer.needs, (_JOBS, len(offer.specs)))
@@ -360,6 +360,7 @@ class Engine:
         return attempt
 
     def _fate(self, attempts: list[Attempt], succeeded: bool, may_retry: bool) -> tuple[State, Sequel]:
+        """Decide the next state of a task's jobs. A job that is to run again is expected anew."""
         if succeeded:
             return State.DONE, Sequel.NOTHING
         if any(attempt.stopped_for is Failure.CANCELLED for attempt in attempts):
@@ -374,6 +375,7 @@ class Engine:
         return State.FAILED, Sequel.NOTHING
 
     def _close(self, attempt: Attempt, state: State, why: str = "") -> None:
+        """Forget an attempt that has ended, and move its job on to this state."""
         job = attempt.job
         if not attempt.outcome.cause:  # Otherwise it was recorded when it ended.
             if state is State.INTERRUPTED:

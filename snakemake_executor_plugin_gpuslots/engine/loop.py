@@ -52,7 +52,7 @@ class NotItsFault(Exception):
 
 
 class Loop:
-    """Puts one run's parts together. The public methods are for the front end's threads."""
+    """Puts one run's parts together. A front end makes one, and its threads call the public methods."""
 
     def __init__(self, front_end: FrontEnd, broker: Broker, history: History | None, most_jobs: int) -> None:
         self.inbox = Inbox()
@@ -202,6 +202,7 @@ class Loop:
         self.guarded(self._publish)
 
     def _pause_between_chores(self) -> float:
+        """The longer nothing has happened, the longer a run that may doze pauses."""
         if not self._own_stamp:
             return POLL_SECONDS / 2
         stamps = self._own_stamp(), self._broker.ledger.directory.stamp()

@@ -214,9 +214,9 @@ class Reruns:
         company = set(watch.company.values())
         with suppress(Refusal):
             neighbours = self._broker.neighbours(grant, job.spec.request)
-            company = company - {watch.company.get(pid) for pid in neighbours.names} | {
-                *neighbours.names.values()
-            }
+            # The ledger knows whose job a process is, so its names replace the monitor's.
+            company -= {watch.company.get(pid) for pid in neighbours.names}
+            company |= set(neighbours.names.values())
             greedy |= neighbours.greedy
         if greedy and kept_to_its_share:
             fix = f"Raise that job's {terms.spell('gpu_mem')}"

@@ -69,7 +69,7 @@ class Watch:
 
     def shrink(self, gpu: Gpu) -> None:
         with self._lock:
-            if not self._is_closed:
+            if not self._is_closed and gpu in self.grown:  # Another thread may have been quicker.
                 self.grown[gpu].release()
                 self.grown = {other: own for other, own in self.grown.items() if other != gpu}
 

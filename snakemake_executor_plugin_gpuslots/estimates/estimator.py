@@ -122,9 +122,7 @@ class Estimates:
     def __init__(self) -> None:
         self._past: defaultdict[str, _RulesPast] = defaultdict(_RulesPast)
         self._rules: dict[str, RuleEstimates] = {}
-        self._cut_short: defaultdict[str, float] = defaultdict(
-            float
-        )  # Each job has run so long since its last success.
+        self._cut_short = defaultdict[str, float](float)  # Each job has run so long since its last success.
         self._outdated: set[str] = set()
         self._running: dict[str, list[Observation]] = {}
         self._by_runtime: set[str] = set()  # The jobs of these rules declare different runtimes.

@@ -33,6 +33,8 @@ class Opening(Struct):
 
 
 class EndFile:
+    """The run that creates one holds its lock. Any process may read it."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.fd: int | None = None  # This has the lock, while the attempt is ours.

@@ -232,9 +232,8 @@ class Supervisor:
         self._end_the_rest()
 
     def _end_the_rest(self) -> None:
-        if (
-            self._stop_at < math.inf
-        ):  # After Ctrl-C, a program may still be saving behind a shell that has gone.
+        # After Ctrl-C, a program may still be saving behind a shell that has gone.
+        if self._stop_at < math.inf:
             self._wait_until(lambda: self._is_alone() or self._stopper is not None)
         if not self._is_alone():
             stopper = self._begin_to_stop()
