@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from ..gpus.backend import SILENCE_SECONDS, Reading
 from ..gpus.machine import Fault, Machine
-from ..gpus.owners import Attribution, Outsider, owner_among, state_of
+from ..gpus.owners import Attribution, Outsider, owner_among
 from ..ledger.ledger import Snapshot
 from ..ledger.other_locks import OtherLocks
 from ..model.gpu import ANY_OUTSIDER, Gpu
 from ..model.lease import Lease, Part
 from ..model.waiting import Wait, WaitCause
 from ..planning.occupancy import UNSEEN, GpuState
+from ..processes import procfs
 from ..settings.table import Options
 
 # Up to this much memory in use by no listed process is taken for the driver's own.
@@ -35,8 +36,9 @@ class Survey:
         self._machine = machine
         self._options = options
         self._other_locks = other_locks
-        self._seen: dict[str, tuple[float, Lease]] = {}  # each lease, and when we last saw it
+        self._seen: dict[str, tuple[float, Lease]] = {}  # Each lease has the time when we last saw it.
         self._live: Sequence[Lease] = ()
+        self._tolerances: set[int] = set()
 
     def states(
         self, snapshot: Snapshot, readings: Mapping[str, Reading], tolerances: Collection[int] = ()
@@ -44,7 +46,7 @@ class Survey:
         """A GPU is closed if its outside processes exceed all `tolerances`, which are our waiting jobs'."""
         self._tolerances = {self._options.busy_mem, self._options.tolerated_mib, *tolerances}
         for lease in snapshot.leases:
-            lease.stuck |= lease.pid != os.getpid() and state_of(lease.pid) == "stopped"
+            lease.stuck |= lease.pid != os.getpid() and procfs.state_of(lease.pid) == "T"
         self._live = snapshot.everything
         ended = self._just_ended(snapshot)
         states = {
@@ -56,7 +58,7 @@ class Survey:
         return states | {uuid: GpuState(Gpu(-1, uuid, UNSEEN)).plus(*snapshot.leases) for uuid in unseen}
 
     def left_by(self, outsider: Outsider) -> str | None:
-        """The job that has ended and left this process behind."""
+        """Name the job that has ended and left this process behind, if there is one."""
         return None if owner_among(outsider.pid, self._live) else outsider.job
 
     def _state(self, gpu: Gpu, snapshot: Snapshot, reading: Reading | None, ended: list[Lease]) -> GpuState:
@@ -64,11 +66,11 @@ class Survey:
         if not snapshot.parents and (why := self._machine.out_of_service().get(gpu.uuid)):
             obstacle = Wait(WaitCause.OUT_OF_SERVICE, f"GPU {gpu.label} is out of service: {why}")
             return replace(self._settled(state, reading or Reading(), ended), obstacle=obstacle)
-        if reading is None:  # it has a fault, or is of no interest to us
+        if reading is None:  # It has a fault, or is of no interest to us.
             fault = self._machine.faults.get(gpu.uuid)
             return replace(state, obstacle=_wait_for(fault, state)) if fault else state
         state = replace(state, is_doubtful=gpu.uuid in self._machine.symptoms)
-        if snapshot.parents:  # an enclosing lease's part is ours to share out, whatever else runs
+        if snapshot.parents:  # The enclosing lease's part is ours to share out, whatever else runs.
             return state
         return self._with_other_locks(self._settled(state, reading, ended))
 
@@ -82,12 +84,13 @@ class Survey:
         """A job keeps its lease until its memory is back. As an outsider it would undo reservations."""
         measured = self._measured(state, reading)
         if measured.obstacle and (settling := state.plus(*ended)).leases != state.leases:
-            living = tuple(process for process in reading.processes if state_of(process.pid) != "zombie")
+            living = tuple(own for own in reading.processes if procfs.state_of(own.pid) != "Z")
             settling = self._measured(settling, replace(reading, processes=living))
             return measured if settling.obstacle else settling
         return measured
 
     def _measured(self, state: GpuState, reading: Reading) -> GpuState:
+        """Add what the driver sees: the memory that each lease uses, displays and outside processes."""
         usage = Attribution(reading, state.leases, state.leases)
         state = replace(state, driver_mib=reading.driver_mib, used_mib=usage.mib)
         unlisted_mib = _beyond_leases(usage.unlisted_mib, state)
@@ -143,7 +146,7 @@ class Survey:
 def _wait_for(fault: Fault, state: GpuState) -> Wait:
     if fault.is_proven:
         return Wait(WaitCause.LOST, fault.text, give_up_after=_BROKEN_SECONDS)
-    runs_our_job = any(lease.pid == os.getpid() for lease in state.leases)  # so it is not dead
+    runs_our_job = any(lease.pid == os.getpid() for lease in state.leases)  # Then the GPU is not dead.
     return Wait(WaitCause.LOST, fault.text, give_up_after=None if runs_our_job else SILENCE_SECONDS)
 
 

@@ -3,22 +3,21 @@
 import math
 import os
 import time
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from ..ledger.ledger import Snapshot
-from ..model.job import Job
 from ..model.lease import MAX_LABEL, Waiting
 from ..model.messages import Messages
-from ..model.text import duration, size
+from ..model.text import duration
 from ..model.waiting import Wait, WaitCause
 from ..planning.queue import Lane, Queue, Task
 from ..planning.reasons import NO_CORES
 from ..settings.table import Options
 
-MAX_LISTED = 20  # kinds of job on a ticket
+MAX_LISTED = 20  # A ticket lists at most so many kinds of job.
 MAX_REASON = 500
-_QUIET_SECONDS = 60  # before we say a reason of the same kind again
+_QUIET_SECONDS = 60  # We wait this long before we give a reason of the same kind again.
 
 
 @dataclass
@@ -26,7 +25,7 @@ class _Said:
     """What we have told the user of one rule's wait."""
 
     gist: Hashable = None
-    times: dict[Hashable, float] = field(default_factory=dict)  # by kind of wait
+    times: dict[Hashable, float] = field(default_factory=dict)  # We last told of each kind of wait then.
 
     def note_if_new(self, wait: Wait, now: float) -> bool:
         self.times = {kind: when for kind, when in self.times.items() if now - when < _QUIET_SECONDS}
@@ -45,12 +44,11 @@ class Waitlist:
         self._options = options
         self._say = messages.say
         self.held_back: dict[Task, Wait] = {}
-        self._said: dict[str, _Said] = {}  # by rule
-        self._short_of_cores: set[str] = set()  # the rules of which we have said so
-        self._oversize: set[str] = set()  # likewise
+        self._said: dict[str, _Said] = {}  # The keys are rules.
+        self._short_of_cores: set[str] = set()  # We have said so of these rules.
 
     def behind_earlier_starts(self, snapshot: Snapshot, run: str) -> Collection[Task]:
-        """Our jobs whose files an earlier start, orphaned by a kill, may still be writing."""
+        """Return the tasks whose files an earlier start, orphaned by a kill, may still be writing."""
         found = {}
         for lease in snapshot.everything:
             is_ours = lease.run == run and lease.pid == os.getpid()
@@ -73,21 +71,12 @@ class Waitlist:
         listed += [_for_others(lane.first, wait, len(lane.tasks)) for lane, wait in waiting.items()]
         return tuple(listed[:MAX_LISTED])
 
-    def tell_of_oversize(self, jobs: Sequence[Job], most_mib: float) -> None:
-        if (rule := jobs[0].rule) not in self._oversize:
-            self._oversize.add(rule)
-            self._say(
-                f"{jobs[0].title} declares {size(sum(job.spec.ram_mib or 0 for job in jobs))} of RAM, but "
-                f"there are only {size(int(most_mib))}. Such jobs run one at a time, with no other job of "
-                "this run that books RAM."
-            )
-
     def reason(self, task: Task) -> str:
         wait = self.held_back.get(task) or task.lane.wait or (None if task.requests else NO_CORES)
         return wait.text if wait else "it is next"
 
     def timed_out(self) -> dict[Task, str]:
-        """The jobs to give up on, each with its message."""
+        """Return the tasks to give up on, each with its message."""
         now = time.monotonic()
         late = self._past_timeout(now)
         for lane in self._queue.lanes.values():
@@ -117,7 +106,7 @@ class Waitlist:
         rules_seen = set()
         for lane, wait in waits.items():
             if wait.cause is WaitCause.CORES:
-                is_new = lane.rule not in self._short_of_cores  # cores come and go with every job
+                is_new = lane.rule not in self._short_of_cores  # Cores come and go with every job.
                 self._short_of_cores.add(lane.rule)
             else:
                 said = self._said.setdefault(lane.rule, _Said())

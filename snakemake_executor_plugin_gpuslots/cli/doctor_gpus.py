@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..broker.broker import Broker
+from ..broker.rounds import Rounds
 from ..engine.attempt import Attempt
 from ..gpus import probe
 from ..gpus.backend import Reading, Unlisted
@@ -31,7 +32,7 @@ _SAW_IT = "A trial job saw it and no other"
 
 class Check(NamedTuple):
     name: str
-    result: str  # ok, warning, failed or skipped
+    result: str  # This is ok, warning, failed or skipped.
     detail: str
 
 
@@ -41,7 +42,7 @@ class _Finding(NamedTuple):
 
 
 def try_gpus(broker: Broker) -> list[Check]:
-    """Once their health has been read."""
+    """Call it once the GPUs' health has been read."""
     machine = broker.machine
     others = [
         Check(f"GPU {index}", "failed", f"It is left out: {why}.") for index, why in machine.unusable.items()
@@ -51,7 +52,7 @@ def try_gpus(broker: Broker) -> list[Check]:
         tasks = _lease_all(broker)
         others += _suspicions(broker)
     except LedgerError:
-        pass  # it has a check of its own
+        pass  # The ledger has a check of its own.
     except Refusal as refusal:
         others.append(Check("GPUs", "failed", str(refusal)))
 
@@ -64,31 +65,24 @@ def try_gpus(broker: Broker) -> list[Check]:
 
 
 def _lease_all(broker: Broker) -> dict[str, Task]:
-    """A task for each GPU that we may try, by UUID. Those that are free get their lease."""
+    """Return a task for each GPU that we may try, by UUID. Those that are free get their lease."""
     tasks = {}
     now = time.monotonic()
-    queue = Queue()
-    broker.serve(queue)
+    rounds = Rounds(broker, Queue())
     try:
         for gpu in broker.pool:
             if broker.machine.backend(gpu).probe(gpu):
-                tasks[gpu.uuid] = Task(
-                    [
-                        Job(
-                            "gpuslots doctor",
-                            spec=Spec(Request(1, (gpu.uuid,), busy_mib=broker.options.tolerated_mib)),
-                        )
-                    ]
-                )
-                queue.add(tasks[gpu.uuid], now)
-        broker.admit(free={})
+                request = Request(1, (gpu.uuid,), busy_mib=broker.options.tolerated_mib)
+                tasks[gpu.uuid] = Task([Job("gpuslots doctor", spec=Spec(request))])
+                rounds.queue.add(tasks[gpu.uuid], now)
+        rounds.admit(free={})
     finally:
-        broker.withdraw()
+        rounds.withdraw()
     return tasks
 
 
 def _suspicions(broker: Broker) -> list[Check]:
-    """What only a live run can have seen."""
+    """Report what only a live run can have seen."""
     suspects = suspects_of(live_runs(broker.ledger.directory))
     return [
         Check(
@@ -149,7 +143,7 @@ class _Trial:
         if child.returncode is None:
             child.kill()
             if not select.select([child], [], [], _LAG_SECONDS)[0]:
-                return  # it hangs in the driver, and its supervisor keeps the GPU for as long as it does
+                return  # It hangs in the driver, and its supervisor keeps the GPU for as long as it does.
         self._attempt.finish(failed=child.wait() != 0)
 
     def _judge_memory(self, child: Supervised) -> _Finding:

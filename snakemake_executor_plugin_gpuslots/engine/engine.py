@@ -4,36 +4,29 @@ import math
 import os
 import sys
 import time
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from enum import Enum
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from ..broker.broker import Broker
-from ..gpus.backend import GpuProcess
-from ..gpus.owners import Outsider
+from ..broker.rounds import Rounds
 from ..model.errors import Refusal
 from ..model.failure import Failure
-from ..model.gpu import Gpu
-from ..model.job import Job, Outcome, Spec, State
-from ..model.lease import HANG_SECONDS, MOST_GRACE
+from ..model.job import Job, Outcome, State
 from ..model.steering import Selection
-from ..model.text import duration
-from ..planning.queue import Needs, Queue, Rank, Task
+from ..planning.queue import Needs, Queue, Task
 from ..processes.end_file import EndFile
 from ..processes.hook import tell_of_failure
-from .attempt import MAY_HANG, Attempt
+from .attempt import Attempt
+from .front_end import STARTS, FrontEnd, Offer, Sequel
 from .journal import Journal
 from .progress import Progress
 from .reruns import Reruns
 from .strays import Remark, Strays
-from .watch import Watch
 
-STARTS = "_job_count"  # as Snakemake names the starts that its rate limit leaves
 _JOBS = "jobs"  # The limit on open files bounds how many run at once.
-_CUT_SHORT = (None, Failure.INTERRUPTED, Failure.REQUEUED)  # causes, of a job that is not done
+_CUT_SHORT = (None, Failure.INTERRUPTED, Failure.REQUEUED)  # With these causes, a job has not failed.
 
 _NEXT_STATES = {
     State.EXPECTED: {State.WAITING, State.FAILED, State.CANCELLED, State.INTERRUPTED},
@@ -43,55 +36,10 @@ _NEXT_STATES = {
 }
 
 
-class FrontEnd(ABC):
-    """Who knows which jobs exist, and how to start one. The engine's thread makes these calls."""
-
-    @property
-    @abstractmethod
-    def stopping(self) -> bool:
-        """Tell whether it will start no more jobs."""
-
-    @abstractmethod
-    def stop(self) -> None:
-        """Let running jobs finish, start no others, and end as a failure."""
-
-    @abstractmethod
-    def wake(self) -> None:
-        """There is something to `admit`."""
-
-    @abstractmethod
-    def settled(self, job: Job, outcome: Outcome | None) -> None:
-        """A job has reached its final state. It has no outcome if nothing is to be said of it."""
-
-    def may_add(self, selection: Selection) -> bool:
-        """Tell whether such jobs may yet turn up."""
-        return False
-
-    def why_not_to_requeue(self) -> str | None:
-        return None
-
-
-class Offer(NamedTuple):
-    """Jobs that are ready, and that must start together."""
-
-    specs: dict[Job, Spec]  # now that their inputs are known
-    needs: Needs
-    rank: Rank
-    handle: Any = None
-
-
-class Sequel(Enum):
-    """What follows an attempt."""
-
-    NOTHING = "the job has reached a final state"
-    RETRY = "it runs again, and spends one of its retries"
-    FREE_RERUN = "it runs again, since the failure was not its own"
-
-
 class Cancelled(NamedTuple):
     running: list[Job]
     waiting: list[Job]
-    skipped: list[Job]  # since they would need the results
+    skipped: list[Job]  # These would need the results of the others.
 
 
 class Engine:
@@ -104,24 +52,24 @@ class Engine:
     def __init__(self, front_end: FrontEnd, broker: Broker, journal: Journal, most_jobs: int) -> None:
         self.front_end = front_end
         self.broker = broker
-        self.capacity: Mapping[str, int] = {}  # cores, and whatever else the front end counts
-        self.interrupts = 0  # how often the user has pressed Ctrl-C
+        self.capacity: Mapping[str, int] = {}  # It has the cores, and all else that the front end counts.
+        self.interrupts = 0  # The user has pressed Ctrl-C so often.
         # This is the graph: each job that is still to give results, with the jobs that need them.
         self.jobs: dict[Job, list[Job]] = {}
         self.queue = Queue()
-        self.tasks: dict[Job, Task] = {}  # of the jobs that wait, run or have ended
-        self.attempts: dict[Job, Attempt] = {}  # of the jobs that run or have ended
+        self.tasks: dict[Job, Task] = {}  # A job has one while it waits, runs or has ended.
+        self.attempts: dict[Job, Attempt] = {}  # A job has one while it runs or has ended.
         self.counts: Counter[State] = Counter()  # Jobs that run nothing are not counted.
+        self.rounds = Rounds(broker, self.queue)
         self.reruns = Reruns(broker, self.queue)
         self.strays = Strays(broker)
-        self.progress = Progress(broker, self.queue, self.reruns, journal, self.attempts)
+        self.progress = Progress(self.rounds, self.reruns, journal, self.attempts)
         self._journal = journal
         self._most_jobs = most_jobs
-        self._offers: dict[Task, Offer] = {}  # of the tasks that wait
+        self._offers: dict[Task, Offer] = {}  # A task has one while it waits.
         self._starts_left = sys.maxsize
         self._awaits_admit = False
         self._standing_cancels: list[Selection] = []
-        broker.serve(self.queue)
 
     @property
     def stopping(self) -> bool:
@@ -130,7 +78,7 @@ class Engine:
     def why_waiting(self, job: Job) -> str:
         if self.stopping:
             return "the run is stopping"
-        reasons = self.broker.waitlist.reason(self.tasks[job]), self.strays.explain(job)
+        reasons = self.rounds.waitlist.reason(self.tasks[job]), self.strays.explain(job)
         return "; ".join(filter(None, reasons))
 
     # From the front end
@@ -145,7 +93,7 @@ class Engine:
         self.jobs |= {job: list(own) for job, own in followers.items()}
         self.progress.lay_out(self.jobs)
         lost = [job for job in followers if job.state.is_final or self._is_being_cancelled(job)]
-        self._skip_followers(lost)
+        self.skip(lost)
         for selection in self._standing_cancels:
             self.cancel(selection.among(job for job in new if job in self.jobs and not job.spec.runs_nothing))
 
@@ -176,7 +124,7 @@ class Engine:
                 if job not in self.jobs:
                     self.add(job)
                 self._count(job, -1)
-                job.spec = spec
+                job.spec = spec  # This may change whether the job is counted.
                 self._count(job, 1)
                 self._move(job, State.WAITING)
             needs = (*offer.needs, (_JOBS, len(offer.specs)))
@@ -188,7 +136,7 @@ class Engine:
         self.progress.enqueue(tasks, self.capacity)
 
     def withdraw(self, jobs: Iterable[Job]) -> None:
-        """They are no longer ready."""
+        """Take these jobs out of the queue, since they are no longer ready."""
         for job in jobs:
             if job.state is State.WAITING:
                 self._leave_queue(self.tasks[job])
@@ -201,14 +149,22 @@ class Engine:
         for job, outcome in outcomes.items():
             outcome.note = reasons[job]
         self._settle_unstarted(outcomes, State.FAILED)
-        self._skip_followers(reasons)
+        self.skip(reasons)
 
-    def skip(self, jobs: Iterable[Job]) -> None:
-        """Cancel jobs that need the results of one which has given none."""
-        self._skip_followers(jobs)
+    def skip(self, jobs: Iterable[Job]) -> list[Job]:
+        """These jobs will give no results. Cancel and return all that have not started or need those."""
+        gone = list(jobs)
+        for job in gone:
+            if job in self.jobs:
+                gone += [*self._remove(job), *job.partners]
+        skipped = [job for job in dict.fromkeys(gone) if job.state in (State.EXPECTED, State.WAITING)]
+        self.withdraw(skipped)
+        for job in skipped:
+            self._settle(job, State.CANCELLED, None)
+        return skipped
 
     def admit(self, starts_left: int = sys.maxsize) -> dict[Task, list[Attempt]]:
-        """The tasks that start now. Their GPUs are leased, so the front end must run each attempt at once."""
+        """Return the tasks that start now. They have leases, so the front end must run them at once."""
         self._awaits_admit = False
         self._starts_left = starts_left
         if self.stopping:
@@ -216,8 +172,8 @@ class Engine:
         self._journal.begin()
         self.progress.prepare_round()
         try:
-            tasks = self.broker.admit(self._free())
-            late = self.broker.waitlist.timed_out()
+            tasks = self.rounds.admit(self._free())
+            late = self.rounds.waitlist.timed_out()
         except Refusal as refusal:
             tasks = []
             late = {task: str(refusal) for task in self.queue if task.gpu_jobs}
@@ -227,14 +183,14 @@ class Engine:
         return started
 
     def ended(self, attempt: Attempt) -> bool:
-        """Its processes are gone, and its GPUs are free. False if we have stopped it, or will rerun it."""
+        """Take note of an attempt's end. Return False if we have stopped it, or will run it again."""
         job = attempt.job
         self._move(job, State.ENDED)
         # A job that saves and exits with 0 when it is told to stop has not done its work.
         if cause := attempt.stopped_for or (Failure.INTERRUPTED if self.interrupts else None):
             attempt.fail(cause)
         if remark := self.strays.judge(attempt):
-            self._remark(attempt, remark)
+            self.remark(attempt, remark)
         if attempt.outcome.cause:
             verdict = self.reruns.judge(attempt)
             job.setbacks = verdict.setbacks
@@ -242,7 +198,7 @@ class Engine:
         elif attempt.grant and attempt.was_opened:
             self.reruns.clear(attempt.grant)
         if job.partners:  # They may go on for hours.
-            self.broker.forget(job)
+            self.rounds.forget(job)
         return not (cause or job.setbacks.reruns_for_free)
 
     def dismiss(self, jobs: Iterable[Job], succeeded: bool = False) -> None:
@@ -259,20 +215,20 @@ class Engine:
     def conclude(
         self, jobs: Sequence[Job], succeeded: bool, may_retry: bool = False, why: str = ""
     ) -> Sequel:
-        """The front end's word on a task whose jobs have all ended. `why` is for one that exited with 0."""
+        """Take the front end's word on a task that has ended. `why` explains a failure after exit code 0."""
         attempts = [self.attempts[job] for job in jobs]
         state, sequel = self._fate(attempts, succeeded, may_retry)
         del self.queue.running[self.tasks[jobs[0]]]
         for attempt in attempts:
             self._close(attempt, state, why)
         if state in (State.FAILED, State.CANCELLED, State.INTERRUPTED):
-            self._skip_followers(jobs)
+            self.skip(jobs)
         return sequel
 
     # From the user
 
     def cancel(self, jobs: Iterable[Job], standing: Selection | None = None) -> Cancelled:
-        """With those that pipes join to them. A `standing` selection holds for later jobs too."""
+        """Cancel these jobs and their partners. A `standing` selection holds for later jobs too."""
         if standing:
             self._standing_cancels.append(standing)
         jobs = [job for job in _with_partners(jobs) if not job.state.is_final]
@@ -281,19 +237,19 @@ class Engine:
         for job in running:
             self.attempts[job].stop(Failure.CANCELLED)
         self._settle_unstarted(self._take_out(waiting, Failure.CANCELLED), State.CANCELLED)
-        skipped = [job for job in self._skip_followers(jobs) if not job.spec.runs_nothing]
+        skipped = [job for job in self.skip(jobs) if not job.spec.runs_nothing]
         self._journal.cancelled(running + waiting, skipped)
         return Cancelled(running, waiting, skipped)
 
     def requeue(self, jobs: Iterable[Job], most_grace: float = math.inf) -> list[Job]:
-        """Stop those that run, with their partners, to start them again later. Returns them all."""
+        """Stop those that run, with their partners, to start them again later. Return them all."""
         running = [job for job in _with_partners(jobs) if job.state is State.RUNNING]
         for job in running:
             self.attempts[job].stop(Failure.REQUEUED, most_grace)
         return running
 
     def prioritize(self, jobs: Iterable[Job]) -> list[Job]:
-        """Before all others, also those of earlier calls. Returns them with all that they need."""
+        """Put these jobs first, even before earlier such jobs. Return them with all that they need."""
         return self.progress.boost(_with_partners(jobs))
 
     def interrupt(self) -> None:
@@ -302,63 +258,42 @@ class Engine:
         for attempt in self.attempts.copy().values():
             attempt.interrupt(self.interrupts)
 
-    # From the monitor
+    # For the oversight of running jobs too
 
-    def strayed(self, watch: Watch, seen: Mapping[Gpu, Sequence[GpuProcess]]) -> None:
-        attempt = self._attempt_of(watch)
-        if not attempt or attempt.stopped_for or self.interrupts:
-            return
-        with (
-            suppress(Refusal),
-            self._learning(watch.job.rule),
-        ):  # Without a ledger, we cannot tell whose it is.
-            if remark := self.strays.act(attempt, seen):
-                self._remark(attempt, remark)
+    def remark(self, attempt: Attempt, remark: Remark) -> None:
+        attempt.outcome.add_note(f"it {remark.text}")
+        self._journal.remark(attempt.job, remark.text, remark.fix)
 
-    def visited(self, watch: Watch, gpu: Gpu, visitor: Outsider) -> None:
-        with suppress(Refusal):
-            if (attempt := self._attempt_of(watch)) and (
-                remark := self.strays.name_visitor(attempt, gpu, visitor)
-            ):
-                self._remark(attempt, remark)
+    @contextmanager
+    def learning(self, rule: str) -> Iterator[None]:
+        """If we learn what a rule's jobs take, those that wait ask anew."""
+        before = self.strays.lesson(rule)
+        yield
+        if self.strays.lesson(rule) != before:
+            offers = [offer for offer in self._offers.values() if rule in (job.rule for job in offer.specs)]
+            self.withdraw([job for offer in offers for job in offer.specs])
+            self.offer(offers)
+            self.front_end.wake()
 
     # From the loop
 
-    def give_way(self) -> None:
-        """Requeue the preemptible jobs that a waiter has named, and show which jobs are stopping."""
-        named = [job for job in self.broker.asked_to_give_way() if not self.attempts[job].stopped_for]
-        for job in self.requeue(named, MOST_GRACE):
-            self.broker.messages.say(f"{job.label} gives way to another job, and will start again.")
-        for attempt in self.attempts.values():
-            attempt.tell_if_stopping()
-
-    def watch_for_hangs(self) -> None:
-        for job, attempt in self.attempts.items():
-            quiet = attempt.watch.quiet_seconds if attempt.watch and job.state is State.RUNNING else 0
-            if quiet >= (job.spec.idle_limit or math.inf) and not attempt.stopped_for:
-                attempt.outcome.add_note(f"its GPUs were idle and it printed nothing for {duration(quiet)}")
-                attempt.stop(Failure.IDLE_LIMIT)
-            if quiet >= HANG_SECONDS and not attempt.may_hang:
-                self._journal.remark(job, MAY_HANG, f"{self.broker.options.flag('idle_limit')} would end it")
-            attempt.may_hang = quiet >= HANG_SECONDS
-
     def review(self) -> None:
         """Keep our place among the other runs, and wake the front end when a waiting job could start."""
-        if self.stopping or not self.broker.has_waiters:
-            self.broker.withdraw()
+        if self.stopping or not self.rounds.has_waiters:
+            self.rounds.withdraw()
         # Until the front end answers, our ticket goes stale and so holds nobody up.
-        elif not self._awaits_admit and self.broker.is_due():
+        elif not self._awaits_admit and self.rounds.is_due():
             self.progress.follow_setbacks()
             try:
-                self._awaits_admit = self.broker.review(self._free())
+                self._awaits_admit = self.rounds.review(self._free())
             except Refusal:
-                self._awaits_admit = True  # `admit` meets it again, and fails the jobs
+                self._awaits_admit = True  # `admit` meets it again, and fails the jobs.
             if self._awaits_admit:
                 self.front_end.wake()
 
     def stop_waiting(self) -> None:
-        """At the run's end, for all that has not started."""
-        self.broker.withdraw()
+        """End all jobs that have not started, since the run is ending."""
+        self.rounds.withdraw()
         unstarted = [job for job in self.jobs if job not in self.attempts]
         wanted_gpus = [job for job in unstarted if job.state is State.WAITING and job.spec.request]
         self._settle_unstarted(self._take_out(wanted_gpus), State.INTERRUPTED)
@@ -368,7 +303,7 @@ class Engine:
                 self._settle(job, State.INTERRUPTED, None)
 
     def close(self) -> None:
-        """Once nothing runs. A job of which the front end has said nothing is not done."""
+        """Call it once nothing runs. A job of which the front end has said nothing is not done."""
         self.stop_waiting()
         for attempt in list(self.attempts.values()):
             if self._is_being_cancelled(attempt.job):
@@ -387,27 +322,6 @@ class Engine:
         self._count(job, -1)
         job.state = state
         self._count(job, 1)
-
-    def _attempt_of(self, watch: Watch) -> Attempt | None:
-        attempt = self.attempts.get(watch.job)
-        return attempt if attempt and attempt.watch is watch and attempt.outcome.seconds is None else None
-
-    def _remark(self, attempt: Attempt, remark: Remark) -> None:
-        attempt.outcome.add_note(f"it {remark.text}")
-        self._journal.remark(attempt.job, remark.text, remark.fix)
-
-    @contextmanager
-    def _learning(self, rule: str) -> Iterator[None]:
-        """If we learn what a rule's jobs take, those that wait ask anew."""
-        before = self.strays.lesson(rule)
-        yield
-        if self.strays.lesson(rule) != before:
-            offers = [
-                offer for task, offer in self._offers.items() if any(job.rule == rule for job in task.jobs)
-            ]
-            self.withdraw([job for offer in offers for job in offer.specs])
-            self.offer(offers)
-            self.front_end.wake()
 
     def _drop_all_but(self, still_expected: Collection[Job]) -> None:
         for job in self.jobs:
@@ -447,6 +361,7 @@ class Engine:
         return attempt
 
     def _fate(self, attempts: list[Attempt], succeeded: bool, may_retry: bool) -> tuple[State, Sequel]:
+        """Decide the next state of a task's jobs. A job that is to run again is expected anew."""
         if succeeded:
             return State.DONE, Sequel.NOTHING
         if any(attempt.stopped_for is Failure.CANCELLED for attempt in attempts):
@@ -461,8 +376,9 @@ class Engine:
         return State.FAILED, Sequel.NOTHING
 
     def _close(self, attempt: Attempt, state: State, why: str = "") -> None:
+        """Forget an attempt that has ended, and move its job on to this state."""
         job = attempt.job
-        if not attempt.outcome.cause:  # else it was recorded when it ended
+        if not attempt.outcome.cause:  # Otherwise it was recorded when it ended.
             if state is State.INTERRUPTED:
                 attempt.fail(Failure.INTERRUPTED)
             elif state is not State.DONE:
@@ -470,7 +386,7 @@ class Engine:
             self._record(attempt)
         del self.attempts[job]
         del self.tasks[job]
-        self.broker.forget(job)
+        self.rounds.forget(job)
         job.grant = None
         job.setbacks = job.setbacks._replace(reruns_for_free=False)
         if state is State.EXPECTED:
@@ -483,7 +399,7 @@ class Engine:
     def _record(self, attempt: Attempt, verdict: str | None = None) -> None:
         if attempt.was_opened and not attempt.job.spec.runs_nothing:
             self.progress.learn(attempt.outcome)
-            with self._learning(attempt.job.rule):
+            with self.learning(attempt.job.rule):
                 self.strays.learn(attempt.outcome)
             self._journal.ended(attempt.job, attempt.outcome, verdict)
 
@@ -512,18 +428,6 @@ class Engine:
         """Take a job out of the graph, and return its followers."""
         self.progress.remove(job)
         return self.jobs.pop(job, [])
-
-    def _skip_followers(self, jobs: Iterable[Job]) -> list[Job]:
-        """These jobs will give no results. Return those that cannot run for that."""
-        gone = list(jobs)
-        for job in gone:
-            if job in self.jobs:
-                gone += [*self._remove(job), *job.partners]
-        skipped = [job for job in dict.fromkeys(gone) if job.state in (State.EXPECTED, State.WAITING)]
-        self.withdraw(skipped)
-        for job in skipped:
-            self._settle(job, State.CANCELLED, None)
-        return skipped
 
 
 def _with_partners(jobs: Iterable[Job]) -> list[Job]:

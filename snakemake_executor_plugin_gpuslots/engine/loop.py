@@ -12,7 +12,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..broker.broker import POLL_SECONDS, Broker
+from ..broker.broker import Broker
+from ..broker.rounds import POLL_SECONDS
 from ..history.file import History
 from ..ledger.mailbox import Mailbox
 from ..ledger.runs import directory_key
@@ -25,21 +26,25 @@ from ..processes.end_file import EndFile
 from ..processes.supervised import room_for_jobs
 from .attempt import Attempt, Logs
 from .bulletin import Bulletin
-from .engine import Engine, FrontEnd
+from .engine import Engine
+from .front_end import FrontEnd
 from .inbox import Inbox
 from .journal import Journal
-from .monitor import Events, Monitor
+from .monitor import Monitor
+from .oversight import Oversight
 from .steering import Steering
 
-PATIENCE_FOR_A_GPU = 60  # seconds, if one hangs when a run starts: it would be left out for the whole run
+# We wait so many seconds for a GPU that hangs at a run's start, or it is left out for the whole run.
+PATIENCE_FOR_A_GPU = 60
 
 _BULLETIN_SECONDS = 0.2
 _DOZING_SECONDS = 2  # A run that may doze still does its chores this often, or its ticket would go stale.
-_START_SECONDS = 1  # for which the forecast gives way to a job that is about to start
+_START_SECONDS = 1  # For this long, the forecast gives way to a job that is about to start.
 _SIGNAL_SECONDS = 2  # Ctrl-C reaches the jobs too, so one may die of it this long before we hear of it.
 _DIED_OF_TERMINAL = (128 + signal.SIGINT, 128 + signal.SIGHUP)
 
-Body = Callable[[Callable[..., object]], object]  # does a job, and starts its processes by the given function
+# Such a function does a job, and starts its processes through the function that it is given.
+Body = Callable[[Callable[..., object]], object]
 
 
 class NotItsFault(Exception):
@@ -47,28 +52,24 @@ class NotItsFault(Exception):
 
 
 class Loop:
-    """Puts one run's parts together. The public methods are for the front end's threads."""
+    """Puts one run's parts together. A front end makes one, and its threads call the public methods."""
 
     def __init__(self, front_end: FrontEnd, broker: Broker, history: History | None, most_jobs: int) -> None:
         self.inbox = Inbox()
-        self.has_failed = False  # by an error of ours
+        self.has_failed = False  # An error of ours has stopped the run.
         self._broker = broker
         self.journal = Journal(broker, history)
         self.engine = Engine(front_end, broker, self.journal, room_for_jobs(most_jobs))
         self.bulletin = Bulletin(self.engine, self.journal)
         self.steering = Steering(self.engine)
-        events = Events(
-            strayed=lambda watch, seen: self.inbox.post(self.engine.strayed, watch, seen),
-            visited=lambda watch, gpu, visitor: self.inbox.post(self.engine.visited, watch, gpu, visitor),
-            failed=lambda error: self.inbox.post(self._fail, error),
-        )
-        self._monitor = Monitor(broker, events)
+        self._oversight = Oversight(self.engine, self.journal)
+        self._monitor = Monitor(broker, self.inbox, self._oversight)
         self._mailbox = Mailbox(broker.ledger.directory, broker.me.run)
         self._thread = threading.Thread(target=self._serve, name="gpuslots engine", daemon=True)
         self._is_closed = False
         self._ignores_hangup = False  # Our jobs do, since we send them INT when the terminal closes.
         self._first_hangup = threading.Lock()
-        self._has_sent_int = False  # to our process group, and so to ourselves
+        self._has_sent_int = False  # We have sent one to our process group, and so to ourselves.
         self._last_chores = 0.0
         self._last_news = 0.0
         self._stamps: object = None
@@ -82,7 +83,7 @@ class Loop:
         own_chore: Callable[[], None] = lambda: None,
         own_stamp: Callable[[], object] | None = None,
     ) -> None:
-        """In those `directories`, steering means this run. The engine's thread often does `own_chore`.
+        """Start the engine's thread, which often does `own_chore`. Steering in `directories` means this run.
 
         A run that has an `own_stamp` dozes while nothing happens, and neither that nor the ledger changes.
         """
@@ -130,11 +131,8 @@ class Loop:
         attempt.finish(failed=error is not None, error=error)
         if attempt.watch:
             self.inbox.post(self._monitor.remove, attempt.watch)
-        if (
-            attempt.outcome.exit_code in _DIED_OF_TERMINAL
-            and not attempt.stopped_for
-            and self.journal.history
-        ):
+        may_be_ctrl_c = attempt.outcome.exit_code in _DIED_OF_TERMINAL and not attempt.stopped_for
+        if may_be_ctrl_c and not attempt.job.spec.starts_once:  # A `gpuslots run` takes its own signals.
             _await(lambda: self.engine.interrupts, _SIGNAL_SECONDS)
         if not self.inbox.call(self.engine.ended, attempt):
             raise NotItsFault
@@ -142,7 +140,7 @@ class Loop:
             raise error
 
     def dismiss(self, jobs: Collection[Job], succeeded: bool) -> None:
-        """Returns once they have all ended."""
+        """End what still runs of these jobs, and wait until it has."""
         if _any_runs(jobs):
             self.inbox.call(self.engine.dismiss, jobs, succeeded)
             _await(lambda: not _any_runs(jobs))
@@ -161,7 +159,7 @@ class Loop:
         self._thread.join()
 
     def guarded(self, step: Callable[..., object], *arguments: object) -> None:
-        """For any thread: an error of ours in `step` stops the run, and never ends the thread in silence."""
+        """Any thread may call it. An error of ours in `step` stops the run, and ends no thread in silence."""
         try:
             step(*arguments)
         except Exception as error:
@@ -171,10 +169,8 @@ class Loop:
         attempt.open(logs, end_file)
         if self.journal.checkouts and attempt.outcome.origin:
             self.journal.checkouts.note_start(attempt.job.code_directory, attempt.outcome.started)
-        if attempt.watch:
-            self.inbox.post(
-                self._monitor.add, attempt.watch
-            )  # Its thread is to have the signal mask of ours.
+        if attempt.watch:  # The monitor's thread must inherit the signal mask of the engine's.
+            self.inbox.post(self._monitor.add, attempt.watch)
         if attempt.grant:
             self._broker.messages.say(
                 f"{attempt.job.label} starts on {self._where(attempt.job, attempt.grant)}"
@@ -194,23 +190,23 @@ class Loop:
     def _serve(self) -> None:
         pause = 0.0
         while not self._is_closed:
-            for event in self.inbox.take(max(self._broker.pause, pause / 10)):
+            for event in self.inbox.take(max(self.engine.rounds.pause, pause / 10)):
                 self.guarded(event)
                 self._last_news = time.monotonic()
             pause = self._pause_between_chores()
             if not self._is_closed and time.monotonic() >= self._last_chores + pause:
                 self._last_chores = time.monotonic()
-                engine = self.engine
-                for chore in (
-                    self._own_chore,
-                    self._obey_orders,
-                    engine.give_way,
-                    engine.review,
-                    self._publish,
-                ):
-                    self.guarded(chore)
+                self._do_chores()
+
+    def _do_chores(self) -> None:
+        self.guarded(self._own_chore)
+        self.guarded(self._obey_orders)
+        self.guarded(self._oversight.give_way)
+        self.guarded(self.engine.review)
+        self.guarded(self._publish)
 
     def _pause_between_chores(self) -> float:
+        """The longer nothing has happened, the longer a run that may doze pauses."""
         if not self._own_stamp:
             return POLL_SECONDS / 2
         stamps = self._own_stamp(), self._broker.ledger.directory.stamp()
@@ -239,7 +235,7 @@ class Loop:
     def _obey_orders(self) -> None:
         for order in self._mailbox.orders():
             answer = self.steering.obey(order)
-            self.bulletin.publish()  # first, so that `status` agrees with the answer
+            self.bulletin.publish()  # This comes first, so that `status` agrees with the answer.
             self._mailbox.answer(order, answer)
             if answer.done:
                 self.bulletin.tell_of(order, answer)
@@ -250,7 +246,7 @@ class Loop:
         if time.monotonic() < self._next_bulletin:
             return
         self._broker.caps.follow()
-        self.engine.watch_for_hangs()
+        self._oversight.watch_for_hangs()
         starting = (own for own in self.engine.attempts.values() if own.is_starting)
         if self._broker.pool_size and not any(attempt.seconds < _START_SECONDS for attempt in starting):
             self.engine.progress.catch_up()
@@ -270,7 +266,7 @@ class Loop:
         self.bulletin.close()
         self._monitor.close()
         self.journal.tell_of_leftovers()
-        self._broker.close()
+        self._broker.ledger.close()
         if self.journal.checkouts:
             self.journal.checkouts.close()
         self.journal.end()

@@ -3,51 +3,43 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from statistics import fmean
-from typing import NamedTuple
 
 from ..broker.broker import Broker
-from ..gpus.backend import Depth, GpuProcess, Reading
+from ..gpus.backend import Depth, Reading
 from ..gpus.machine import Machine
-from ..gpus.owners import ANY_PID, Attribution, Outsider, Proof, stderr_file
+from ..gpus.owners import ANY_PID, Attribution, Proof, stderr_file
 from ..model.gpu import Gpu, labels
 from ..model.lease import Lease
 from ..model.messages import SILENT
 from ..model.text import size
+from .inbox import Inbox
+from .oversight import Oversight
 from .ram_gauge import RamGauge
 from .watch import Watch
 
 # Short jobs need dense samples. Up to each age of the youngest job, in seconds, we pause so long.
 _PAUSES = {2: 0.2, 10: 0.5, math.inf: 1.0}
 _TICK_SECONDS = 0.2
-_GLANCE_SECONDS = 0.9  # between two looks at the GPUs that none of our jobs holds
+_GLANCE_SECONDS = 0.9  # We look this often at the GPUs that none of our jobs holds.
 _REAL_MIB = 64  # Merely to list the GPUs, a program that draws takes a few MiB on each.
 _LINGER_SECONDS = 2  # For this long, a driver may still list what the last job had.
 _GONE_SECONDS = 5  # A job gives back a GPU that it took by itself once it has been off it for this long.
 
 
-class Events(NamedTuple):
-    """The monitor's thread calls these."""
-
-    strayed: Callable[
-        [Watch, dict[Gpu, list[GpuProcess]]], object
-    ]  # It computes on GPUs that it does not hold.
-    visited: Callable[[Watch, Gpu, Outsider], object]  # A process of none of our jobs has come to its GPU.
-    failed: Callable[[Exception], object]
-
-
 class Monitor:
     """It samples in a thread of its own, which starts with the first job. The engine's thread calls it."""
 
-    def __init__(self, broker: Broker, events: Events) -> None:
+    def __init__(self, broker: Broker, inbox: Inbox, oversight: Oversight) -> None:
         self._broker = broker
         self._warn = broker.messages.warn
-        self._events = events
+        self._inbox = inbox
+        self._oversight = oversight
         self._watches: list[Watch] = []
-        self._first_seen: dict[int, float] = {}  # each process on a GPU
+        self._first_seen: dict[int, float] = {}  # We first saw each process on a GPU then.
         self._proof = Proof()
         self._ram = RamGauge()
         self._last_sample = self._last_glance = time.monotonic()
@@ -88,7 +80,7 @@ class Monitor:
             while not self._closed.wait(_TICK_SECONDS):
                 self._tick(time.monotonic())
         except Exception as error:
-            self._events.failed(error)
+            self._inbox.post(_raise, error)  # An error in the engine's thread stops the run.
 
     def _tick(self, now: float) -> None:
         watches = [watch for watch in self._watches if watch.lease.job_pid]
@@ -107,6 +99,7 @@ class Monitor:
             self._last_glance = now
 
     def _sample(self, machine: Machine, watches: list[Watch], seconds: float, glances: bool) -> None:
+        """Read our jobs' GPUs. If it `glances`, also look whether one of our jobs is on any other GPU."""
         held = {gpu.uuid for watch in watches for gpu in watch.gpus}
         readings = machine.read((gpu for gpu in machine.gpus if gpu.uuid in held), Depth.LOAD)
         if glances:
@@ -167,7 +160,7 @@ class Monitor:
             elif not computing and any((process.mib or 0) >= _REAL_MIB for process in own):
                 self._warn_of_drawing(watch, gpu)
         if strays:
-            self._events.strayed(watch, strays)
+            self._inbox.post(self._oversight.strayed, watch, strays)
         for gpu in watch.grown:
             if gpu in usages and now - watch.last_seen_on[gpu] > _GONE_SECONDS:
                 watch.shrink(gpu)
@@ -187,7 +180,7 @@ class Monitor:
         for outsider in usage.outsiders:
             if outsider.pid not in watch.company:
                 watch.company = watch.company | {outsider.pid: outsider.in_words}
-                self._events.visited(watch, gpu, outsider)
+                self._inbox.post(self._oversight.visited, watch, gpu, outsider)
 
     def _has_own_processes(self, watch: Watch, usage: Attribution) -> bool:
         """Where we only guess that they are its own, they must not have been there before it."""
@@ -220,6 +213,10 @@ class Monitor:
                 f"{labels(watch.grant.gpus)}, so its neighbours may run out of memory. "
                 f"Raise its {self._broker.options.terms.spell('gpu_mem')}."
             )
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _pause(age: float) -> float:

@@ -11,14 +11,14 @@ from ..model.terms import Terms
 from ..model.text import counted, some_of
 from .engine import Engine
 
-_MAX_COMMAND = 2000  # characters, in an answer
+_MAX_COMMAND = 2000  # An answer has at most so many characters of a command.
 
 
 class Steering:
     """Turns orders into calls of the engine, on its thread, and the results into answers."""
 
     def __init__(self, engine: Engine) -> None:
-        self.directories: Sequence[str] = ()  # where the run works, and where it was started
+        self.directories: Sequence[str] = ()  # The run works in these, or was started there.
         self._engine = engine
         self._broker = engine.broker
 
@@ -128,7 +128,8 @@ class Steering:
 
     def _limit(self, limit: int | None) -> Answer:
         broker = self._broker
-        broker.set_limit(limit)
+        broker.caps.set_limit(limit)
+        self._engine.rounds.look_soon()
         done = self._of_lifting() if limit is None else self._of_limiting(limit)
         cap = broker.me.user_max_gpus
         if cap and cap < (broker.pool_size + 1 if limit is None else limit):

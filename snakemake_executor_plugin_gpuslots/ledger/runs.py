@@ -1,9 +1,9 @@
 """The file that each live run keeps in the ledger."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 
+from ..model.digests import digest
 from ..model.lease import MAX_LABEL
 from ..model.run import Run
 from ..model.text import plain
@@ -41,12 +41,12 @@ class RunFile:
 
 
 def directory_key(path: str) -> str:
-    """Tells directories apart without showing colleagues their paths."""
+    """Return a key that tells directories apart without showing colleagues their paths."""
     try:
         info = os.stat(path)
     except OSError:
         return ""
-    return hashlib.sha256(f"{info.st_dev}:{info.st_ino}".encode()).hexdigest()[:16]
+    return digest(f"{info.st_dev}:{info.st_ino}", 16)
 
 
 def live_runs(directory: Directory) -> list[Run]:
@@ -63,7 +63,7 @@ def live_runs(directory: Directory) -> list[Run]:
 
 
 def suspects_of(runs: Iterable[Run]) -> dict[str, str]:
-    """Why some run prefers other GPUs to each, by UUID."""
+    """Say why some run prefers other GPUs to each of these, by UUID."""
     return {
         uuid: plain(f"{why[: MAX_LABEL * 2]} (user {run.user})")
         for run in runs

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..broker.broker import Broker
 from ..engine.attempt import Attempt
-from ..engine.engine import Offer
+from ..engine.front_end import Offer
 from ..model.errors import Refusal
 from ..model.job import Job, Outcome, Spec, State
 from ..model.text import job_label, plain
@@ -42,7 +42,6 @@ class Batch(CommandFrontEnd):
         self.failures: dict[Job, Outcome] = {}  # It has the cancelled jobs too.
         self._recipe = recipe
         self._folder = folder
-        self._pace = pace
         self._needs = ((CORES, pace.threads),)
         self._serials: dict[Job, int] = {}
         self._end_files: dict[Job, EndFile] = {}

@@ -1,6 +1,5 @@
 """What a job writes: the log that we keep of it, and its own files."""
 
-import hashlib
 import os
 import tempfile
 import time
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from urllib.parse import quote
 
+from ..model.digests import digest
 from ..model.errors import Refusal
 from ..model.failure import Failure
 from ..model.job import Outcome
@@ -28,13 +28,13 @@ def prepare_log_dir(path: str, flag: str, mode: int = 0o777) -> None:
 
 
 def log_name(rule: str, wildcards: Mapping[str, str]) -> str:
-    """One plain file name for each job, whatever its wildcards hold."""
+    """Return one plain file name for each job, whatever its wildcards hold."""
     values = ",".join(
         f"{name}={quote(os.fsencode(str(value)), safe='')}" for name, value in wildcards.items()
     )
     name = ".".join(filter(None, [quote(rule, safe=""), values]))
     if len(name) > _MAX_NAME:
-        name = f"{name[: _MAX_NAME - 17]}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+        name = f"{name[: _MAX_NAME - 17]}~{digest(name, 16)}"
     return f"{name}.log"
 
 
@@ -67,13 +67,13 @@ class Log:
         os.close(self.fd)
 
     def _note(self, **fields: str) -> None:
-        with suppress(OSError):  # the job is worth more than its log
+        with suppress(OSError):  # The job is worth more than its log.
             os.write(self.fd, "".join(f"# {name}: {plain(text)}\n" for name, text in fields.items()).encode())
 
 
 def output_key(files: Iterable[str]) -> str:
-    """By which a run knows an earlier start of a job, without showing colleagues its paths."""
-    return hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *sorted(files)]))).hexdigest()[:32]
+    """A run knows an earlier start of a job by this key, which shows colleagues none of its paths."""
+    return digest(os.fsencode("\0".join([os.getcwd(), *sorted(files)])), 32)
 
 
 def tail_of(path: str) -> bytes | None:

@@ -18,9 +18,9 @@ SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "ksh93", "mksh", "ash", "csh", "tc
 
 
 class Stat(NamedTuple):
-    state: str  # such as "D" for a process that waits for a disk
-    cpu_seconds: float  # with those of the children that it has waited for
-    started: float  # in seconds since the boot
+    state: str  # This is "T" if it is paused, "Z" for a zombie, and "D" while it waits for a disk.
+    cpu_seconds: float  # They include those of the children that it has waited for.
+    started: float  # This is in seconds since the boot.
     parent: int
     is_fork: bool  # It still runs the program of the process that it was forked from.
 
@@ -48,6 +48,12 @@ def stat_of(pid: int) -> Stat | None:
     started = int(fields[19]) / _TICKS_PER_SECOND
     is_fork = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
     return Stat(fields[0].decode(), ticks / _TICKS_PER_SECOND, started, int(fields[1]), is_fork)
+
+
+def state_of(pid: int) -> str:
+    """A process that has gone counts as a zombie."""
+    found = stat_of(pid)
+    return found.state if found else "Z"
 
 
 def words_of(pid: int) -> list[str]:
@@ -97,6 +103,11 @@ def open_files(pid: int, for_writing: bool = False) -> set[str]:
                 if not for_writing or entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
                     found.add(os.readlink(entry.path))
     return found
+
+
+def flags_of(pid: int, fd: int) -> int:
+    """Return the flags of an open file, which /proc writes in octal."""
+    return int(str(number_in(f"{pid}/fdinfo/{fd}", "flags:") or 0), 8)
 
 
 def kills_for_ram() -> int:

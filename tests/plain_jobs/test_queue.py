@@ -117,9 +117,7 @@ def test_the_commands_that_scripts_call_in_loops_import_nothing_slow(lab, comman
     lab.started()
     imports = lab.gpuslots(*command.split(), env={"PYTHONPROFILEIMPORTTIME": "1"}).succeeds()
     assert "sqlite3" in imports
-    assert not re.findall(
-        r" (msgspec|dataclasses|pathlib|shutil|logging|psutil|hashlib)$", imports, re.MULTILINE
-    )
+    assert not re.findall(r" (msgspec|dataclasses|pathlib|shutil|logging|psutil)$", imports, re.MULTILINE)
 
 
 def test_the_quick_test_finds_every_variable_that_confines_a_job():

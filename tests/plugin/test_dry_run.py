@@ -17,7 +17,7 @@ def table(output):
 def test_it_shows_what_each_rule_will_ask_for_and_takes_no_lease(lab):
     lab.hold("colleague", "--gpus", 2)
     lab.rules(
-        large=(1, 'gpu=2, gpu_time_limit="6h"', ""),
+        large=(1, 'gpu=2, gpu_time_limit="6h", mem_mb=2000', ""),
         late=(1, "gpu=lambda wildcards, input: int(open(input[0]).read())", "", 'input: "other.0"'),
         other=(1, "", ""),
         quarter=(2, "jobs_per_gpu=4", ""),
@@ -25,12 +25,12 @@ def test_it_shows_what_each_rule_will_ask_for_and_takes_no_lease(lab):
     )
     files = set(lab.ledger.iterdir())
     assert table(lab.snakemake("-n", "--gpuslots-log-dir", "logs").succeeds()) == [
-        ["rule", "jobs", "GPUs", "of each GPU", "time limit"],
-        ["large", "1", "2", "all", "6h 00m"],
-        ["late", "1", "?", "?", "?"],
-        ["other", "1", "0", "-", "-"],
-        ["quarter", "2", "1", "1/4", "-"],
-        ["small", "3", "1", "8GB", "-"],
+        ["rule", "jobs", "GPUs", "of each GPU", "RAM", "time limit"],
+        ["large", "1", "2", "all", "1.9 GiB", "6h 00m"],
+        ["late", "1", "?", "?", "?", "?"],
+        ["other", "1", "0", "-", "auto", "-"],
+        ["quarter", "2", "1", "1/4", "auto", "-"],
+        ["small", "3", "1", "8GB", "auto", "-"],
     ]
     assert len(lab.jobs()) == 1 and set(lab.ledger.iterdir()) == files
     assert not (lab.work / "logs").exists() and not (lab.work / ".snakemake/gpuslots").exists()
