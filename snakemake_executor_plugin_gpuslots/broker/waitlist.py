@@ -53,7 +53,7 @@ class Waitlist:
         for lease in snapshot.everything:
             is_ours = lease.run == run and lease.pid == os.getpid()
             if not (is_ours or lease.left_pid) and (task := self._queue.by_output.get(lease.output_key)):
-                text = f"an earlier start of it still runs as PID {lease.job_pid or lease.pid}"
+                text = f"an earlier start of it still runs as PID {lease.shown_pid}"
                 found[task] = Wait(WaitCause.EARLIER_START, f"{text}, and writes the same files")
                 if self.held_back.get(task) != found[task]:
                     self._say(f"{task.label} waits: {found[task].text}.")

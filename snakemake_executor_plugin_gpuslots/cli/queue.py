@@ -81,9 +81,7 @@ def _of_lease(lease: Lease) -> Listed:
     name = f"what {lease.label} left running" if lease.left_pid else lease.label
     gpus = [part.uuid if part.index is None else str(part.index) for part in lease.parts]
     seconds = round(max(0, time.monotonic() - lease.since), 1)
-    return Listed(
-        f"{name} (PID {lease.left_pid or lease.job_pid})", lease.label, {}, gpus, seconds, None, None
-    )
+    return Listed(f"{name} (PID {lease.shown_pid})", lease.label, {}, gpus, seconds, None, None)
 
 
 def _joined(answers: list[Answer]) -> Answer:

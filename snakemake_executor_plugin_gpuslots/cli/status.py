@@ -181,7 +181,7 @@ def _lease(lease: Lease, now: float) -> Json:
     return {
         "id": lease.id,
         "user": lease.user,
-        "pid": lease.left_pid or lease.job_pid or lease.pid or None,
+        "pid": lease.shown_pid or None,
         "owner_pid": lease.pid or None,
         "label": f"left by {lease.label}" if lease.left_pid else lease.label,
         "seconds": round(max(0, now - lease.since), 1) if lease.since else None,

@@ -13,7 +13,7 @@ from . import root_locks, usage
 from .directory import Directory, LedgerError, new_id
 from .ledger import STALE_SECONDS, Ledger
 from .other_locks import OtherLocks
-from .records import MAX_BYTES, dump, file_name, load_lease
+from .records import MAX_BYTES, dump, file_name, load, load_lease
 
 
 class LeaseFile:
@@ -66,6 +66,17 @@ class LeaseFile:
                 _release(self.path, self.fds)
             for fd in self.fds:
                 os.close(fd)
+
+
+def name_job_for_owner(fd: int, job_pid: int, supervisor_pid: int) -> None:
+    """An owner that was killed just as its job started has not put the job's PIDs into the lease."""
+    data = os.pread(fd, MAX_BYTES, 0)
+    lease = load(data, Lease)
+    if lease and lease.supervisor_pid != supervisor_pid:
+        lease.job_pid = job_pid
+        lease.supervisor_pid = supervisor_pid
+        with suppress(OSError):
+            os.pwrite(fd, dump(lease).ljust(len(data)), 0)
 
 
 def end_for_owner(path: str, fds: Sequence[int], usage_dir: str | None, weight: float) -> None:

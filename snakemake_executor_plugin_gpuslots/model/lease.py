@@ -77,6 +77,11 @@ class Lease(Struct, rename={"parts": "cards"}):
         return (self.idle_gpu_seconds + unsaved) / (len(self.parts) or 1)
 
     @property
+    def shown_pid(self) -> int:
+        """Users know the lease by this process. Until its job has started, that is its run."""
+        return self.left_pid or self.job_pid or self.pid
+
+    @property
     def counted_ram_mib(self) -> int:
         """A job that takes more RAM than it has booked counts with what it takes."""
         used = self.used_ram_mib or 0

@@ -253,6 +253,13 @@ class Supervisor:
             self._end_leases(records_usage=False)
         self._wait_until(has_answered)
 
+    def _name_job_in_leases(self) -> None:
+        with suppress(ImportError):  # Our environment may have been deleted.
+            from ..ledger.lease import name_job_for_owner
+
+            for lease in self._leases:
+                name_job_for_owner(lease.fds[0], self._pid, os.getpid())
+
     def _end_leases(self, records_usage: bool) -> None:
         with suppress(ImportError):  # Our environment may have been deleted. Then closing frees the leases.
             from ..ledger.lease import end_for_owner
@@ -324,6 +331,8 @@ class Supervisor:
         match message:
             case None:
                 self._owner = None
+                if self._returncode is None:
+                    self._name_job_in_leases()
             case Stop(cause, most_grace):
                 self._grace = min(self._grace, most_grace)
                 self._stop(cause)

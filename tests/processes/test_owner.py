@@ -44,14 +44,24 @@ def test_a_workflow_of_cpu_jobs_can_be_steered(lab):
     run.refuses("cancelled: other[i=0]")
 
 
+def wait_until_listed(lab, label):
+    until(lambda: [job["label"] for job in json.loads(lab.stdout("queue", "--json"))["running"]] == [label])
+
+
+def test_a_job_whose_run_is_killed_just_as_it_starts_is_listed_by_its_own_pid(lab):
+    when, action = "frame.f_code.co_qualname == 'Holding.started'", "os.kill(os.getpid(), signal.SIGKILL)"
+    owner = lab.interrupted(when, action, "run", "--label", "a", "--", lab.job_script, "a", "hold")
+    assert owner.wait() == -signal.SIGKILL
+    wait_until_listed(lab, f"a (PID {lab.started('a').pid})")
+
+
 def test_the_job_of_a_killed_command_is_listed_and_can_be_cancelled(lab):
     for name, by in (("a", "the listed PID"), ("b", "its owner's PID"), ("c", "its label")):
         run = lab.hold(name)
         job = lab.started(name)
         run.kill()
         run.wait()
-        (listed,) = json.loads(lab.stdout("queue", "--json"))["running"]
-        assert listed["label"] == f"{name} (PID {job.pid})"
+        wait_until_listed(lab, f"{name} (PID {job.pid})")
         word = {"the listed PID": job.pid, "its owner's PID": run.pid, "its label": name}[by]
         assert "Ending 1 running job" in lab.stdout("cancel", word)
         until(lambda: lab.free() == "0,1")
