@@ -26,9 +26,11 @@ from ..model.waiting import Blocker, Wait, WaitCause
 from .backoff import BackOff
 
 CORES = "_cores"  # This is Snakemake's name for them.
-# A job is overdue after this many starts for each GPU of the machine, or for each job that waits in its run.
+# A job is overdue in its run after this many starts for each job that waits there.
 # With one start for each job, a run that has the machine to itself could no longer start its longest first.
 PASSES = 2
+# Among runs it is overdue after one start for each GPU. A single start by a rival is only a fair turn.
+LEAST_RIVAL_PASSES = 2
 
 Needs = tuple[tuple[str, int], ...]
 Blame = dict[Blocker, float]  # How many seconds of a wait each blocker has caused.
@@ -277,7 +279,7 @@ class Queue:
         """Count another run's new lease against the waiting tasks of this `user`'s run."""
         lanes = [lane for lane in self.contending_lanes if lane.since <= lease.since]
         for lane in lanes:
-            lane.count_pass(lease, user, PASSES * max(gpus, 1))
+            lane.count_pass(lease, user, max(gpus, LEAST_RIVAL_PASSES))
         if any(part.uuid in lane.gpus for lane in lanes for part in lease.parts):
             self._count_start()
 

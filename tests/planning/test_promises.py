@@ -49,6 +49,7 @@ def test_progress_fails_if_nothing_is_kept(monkeypatch):
 
 def test_progress_fails_if_no_job_is_ever_overdue(monkeypatch):
     monkeypatch.setattr(queue, "PASSES", math.inf)
+    monkeypatch.setattr(queue, "LEAST_RIVAL_PASSES", math.inf)
     breaks("starves")
 
 

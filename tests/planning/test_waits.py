@@ -71,10 +71,10 @@ def test_a_job_that_gave_way_keeps_its_place_before_overdue_jobs():
     assert ours[-2:] == jobs[1:]
 
 
-def test_a_user_with_a_notebook_gets_another_gpu_after_two_passes_for_each_gpu():
+def test_a_user_with_a_notebook_gets_another_gpu_after_one_pass_for_each_gpu():
     job = Work(100)
     world = World([notebook("a"), stream("b"), stream("c"), Run("a", [job], arrives=1)], gpus=2).run(HOUR)
-    assert starts_before(world, job) == 2 + 4
+    assert starts_before(world, job) == 2 + 2
 
 
 def test_many_kinds_of_job_gain_a_user_no_turns():
