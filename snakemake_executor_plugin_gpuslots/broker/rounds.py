@@ -51,6 +51,7 @@ class Rounds:
         self._stamp = 0.0
         self._changed = 0.0
         self._looked_for_waiters: object = None
+        self._last_admit = 0.0
         self._next_look = 0.0
         self._next_read = 0.0
         self._snapshot = Snapshot()  # A run whose jobs book nothing keeps this for a while.
@@ -77,6 +78,7 @@ class Rounds:
         """Take from the queue what can start now, and lease it. `free` has the run's free cores."""
         if self.line and self.queue.gpu_lanes and self.line.follow():
             return []
+        self._last_admit = time.monotonic()
         for _ in range(_CLAIM_TRIES):
             snapshot, plan = self._look(free)
             try:
@@ -94,7 +96,10 @@ class Rounds:
 
     def is_due(self) -> bool:
         """Tell whether `review` could find anything new. It is cheap enough to ask many times a second."""
-        return time.monotonic() >= self._next_look or self._ledger.directory.stamp() != self._stamp
+        now = time.monotonic()
+        if now - self._last_admit < POLL_SECONDS / 2:  # While jobs start in quick succession, `admit` looks.
+            return False
+        return now >= self._next_look or self._ledger.directory.stamp() != self._stamp
 
     def review(self, free: Mapping[str, int]) -> bool:
         """Keep our place in the queue, and tell whether there is now something to admit or to give up on."""
