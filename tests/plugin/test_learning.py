@@ -9,15 +9,20 @@ import pytest
 from ..lab import until
 
 AUTO = ("--gpuslots-jobs-per-gpu", "auto")
+# With equal times, noise would decide the order, and a large job could come between any two small ones.
 MODELS = """
 MIB = {{"small": 1600, "it's large": 20000}}
+SECONDS = {{"small": 1, "it's large": 0.4}}
 rule all:
     input: expand("{{model}}.{{seed}}", model=MIB, seed=range({seeds}))
 rule train:
     output: touch("{{model}}.{{seed}}")
-    params: mib=lambda wildcards: MIB[wildcards.model], name=lambda wildcards: wildcards.model[-5:]
+    params:
+        mib=lambda wildcards: MIB[wildcards.model],
+        seconds=lambda wildcards: SECONDS[wildcards.model],
+        name=lambda wildcards: wildcards.model[-5:],
     resources: {resources}
-    shell: "$JOB {{params.name}} mib={{params.mib}} util=10 sleep=0.6"
+    shell: "$JOB {{params.name}} mib={{params.mib}} util=10 sleep={{params.seconds}}"
 """
 
 

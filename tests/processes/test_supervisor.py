@@ -85,7 +85,7 @@ def test_a_job_keeps_its_gpu_when_its_owner_and_its_supervisor_are_both_killed(l
 @pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.core)])
 def test_a_time_limit_fails_the_job_even_after_snakemake_is_killed(lab, killed):
     lab.rules(
-        slow=(1, 'gpu=1, gpu_time_limit="2s"', "; echo epoch 1; setsid $JOB rank hold & wait"),
+        slow=(1, 'gpu=1, gpu_time_limit="6s"', "; echo epoch 1; setsid $JOB rank hold & wait"),
         spared=(1, 'gpu=1, gpu_time_limit="none"', "sleep=1.5"),
     )
     run = lab.snakemake("--gpuslots-time-limit", "0.5s", "--keep-going")
