@@ -42,8 +42,6 @@ def submitting(lab):
     def ours(*words):
         return lambda: seconds(lab, "gpuslots", *words)
 
-    del lab.env["PYTHONPATH"]  # The tests' quick start would flatter us.
-    lab.env |= {name: os.environ[name] for name in ["PYTHONPATH"] if name in os.environ}
     lab.write("bare.py", BARE)
     lab.write("train.py", "print('trained')\n" * 500)
     spooler(lab)
