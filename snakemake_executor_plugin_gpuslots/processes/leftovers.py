@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from . import procfs
@@ -12,6 +12,7 @@ LOOK_SECONDS = 0.25  # `look` is called this often.
 _IDLE_SECONDS = 5  # Processes that have not worked for this long are left alone.
 _WINDOW_SECONDS = 1  # We measure the use of the processor over this time.
 _BUSY_CORES = 0.1
+_LEAST_WORK_SECONDS = 0.005  # A small helper, such as `grep`, takes less than this to start.
 _JUST_AFTER_SECONDS = 1  # A KILL this soon after the command's end was the command's own tidying up.
 _DRIVER_SECONDS = 60  # A driver may take this long to start.
 # This is how helpers are meant to end, as in `server & client; kill $!`.
@@ -50,7 +51,7 @@ class _Window(NamedTuple):
     """The start of the time over which we measure a process and all below it."""
 
     since: float
-    cpu_seconds: float
+    spent: procfs.CoreTime
     least_seconds: float  # A burst counts as spread over at least this time.
 
 
@@ -85,29 +86,45 @@ class Leftovers:
 
     def _look_at(self, pid: int, on_gpus: Collection[int]) -> None:
         tree = procfs.with_descendants([pid])
-        stats = list(filter(None, map(procfs.stat_of, tree)))
-        if not stats:
+        stats = {member: stat for member in tree if (stat := procfs.stat_of(member))}
+        if pid not in stats:
             return
-        is_busy = self._is_busy(pid, stats[0].started, sum(stat.cpu_seconds for stat in stats))
-        if is_busy or any(stat.state == "D" for stat in stats) or not set(tree).isdisjoint(on_gpus):
+        is_busy = self._is_busy(pid, stats[pid].started, _spent_by(stats))
+        if is_busy or any(stat.state == "D" for stat in stats.values()) or not set(tree).isdisjoint(on_gpus):
             self._workers.add(pid)
             self._last_work = _now()
 
-    def _is_busy(self, pid: int, started: float, cpu_seconds: float) -> bool:
+    def _is_busy(self, pid: int, started: float, spent: procfs.CoreTime) -> bool:
+        """Waiting for a core does not count as resting, or a busy machine would hide the work."""
         now = _now()
-        from_now_on = _Window(now, cpu_seconds, _WINDOW_SECONDS)
+        from_now_on = _Window(now, spent, _WINDOW_SECONDS)
         # A program that crashes as it starts has worked for all of its short life.
-        first = _Window(started, 0, 0) if now - started < _WINDOW_SECONDS else from_now_on
+        first = _Window(started, procfs.CoreTime(0, 0), 0) if now - started < _WINDOW_SECONDS else from_now_on
         window = self._windows.setdefault(pid, first)
-        if now - window.since >= _WINDOW_SECONDS:
+        elapsed = now - window.since
+        ran = spent.running - window.spent.running
+        waited = max(spent.waiting - window.spent.waiting, 0)
+        enough = _BUSY_CORES * (max(elapsed, window.least_seconds) - waited)
+        is_busy = ran > max(enough, _LEAST_WORK_SECONDS)
+        # A process that has mostly waited gets more time to show its work.
+        if (elapsed if is_busy else elapsed - waited) >= _WINDOW_SECONDS:
             self._windows[pid] = from_now_on
-        return cpu_seconds - window.cpu_seconds > _BUSY_CORES * max(now - window.since, window.least_seconds)
+        return is_busy
 
     def _is_failure(self, returncode: int) -> bool:
         number = -returncode if returncode < 0 else returncode - 128
         if number == signal.SIGKILL and _now() - self._began < _JUST_AFTER_SECONDS:
             return procfs.kills_for_ram() > self._kills_for_ram
         return returncode != 0 and number not in _HARMLESS_SIGNALS
+
+
+def _spent_by(stats: Mapping[int, procfs.Stat]) -> procfs.CoreTime:
+    running = waiting = 0.0
+    for pid, stat in stats.items():
+        main_thread = procfs.core_time_of(pid)
+        running += max(stat.cpu_seconds, main_thread.running)
+        waiting += main_thread.waiting
+    return procfs.CoreTime(running, waiting)
 
 
 def _now() -> float:

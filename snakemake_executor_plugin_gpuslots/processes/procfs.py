@@ -50,6 +50,17 @@ def stat_of(pid: int) -> Stat | None:
     return Stat(fields[0].decode(), ticks / _TICKS_PER_SECOND, started, int(fields[1]), is_fork)
 
 
+class CoreTime(NamedTuple):
+    running: float
+    waiting: float  # It was ready to run, but the cores were taken.
+
+
+def core_time_of(pid: int) -> CoreTime:
+    """Return the seconds of its main thread. They are exact, while `stat` rounds down to whole ticks."""
+    running, waiting = read(f"{pid}/schedstat").split()[:2] or (0, 0)
+    return CoreTime(int(running) / 1e9, int(waiting) / 1e9)
+
+
 def state_of(pid: int) -> str:
     """A process that has gone counts as a zombie."""
     found = stat_of(pid)

@@ -165,7 +165,7 @@ def test_a_job_that_strays_to_another_gpu_is_named(lab):
     run = lab.snakemake()
     run.says("train[i=0] uses GPU 1, but its own is 0")
     run.says("other[i=0] uses GPU 1, but asked for none")
-    assert lab.free() == ""
+    assert "1" not in lab.free()  # The one that was seen first holds it, and the other was stopped.
 
 
 def test_another_tools_locks_are_honoured_and_taken(lab):

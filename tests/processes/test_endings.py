@@ -20,6 +20,7 @@ TRAINING = """
     print("saving", flush=True)
     open("saved", "w").write(f"{len(terms)} TERM, worker {'alive' if worker.poll() is None else 'dead'}")
 """
+ONE_CORE = f"taskset -c {min(os.sched_getaffinity(0))}"
 BUSY = "timeout 1.5 sh -c 'while :; do :; done'"
 
 
@@ -115,6 +116,8 @@ def test_a_job_runs_and_holds_its_gpu_for_as_long_as_what_it_left_is_on_it(lab, 
         (f"({BUSY} || true; touch late) &", "done"),
         (f"({BUSY}; exit 5) &", "failed"),
         ("python -c 'import json, no_such_module' &", "failed"),
+        (f"({ONE_CORE} timeout 2 yes > /dev/null || true) & {ONE_CORE} nice -19 python -m no &", "failed"),
+        ("true 2> >(grep no-match)", "done"),
         ("sh -c 'while :; do :; done' & sleep 0.3; kill $!", "done"),
         ("sh -c 'while :; do :; done' & sleep 0.3; kill -9 $!", "done"),
         ("(sleep 2; exit 1) &", "done"),
