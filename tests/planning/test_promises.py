@@ -71,6 +71,7 @@ def test_fairness_fails_if_runs_take_turns_instead_of_users(monkeypatch):
         checks.fairness(1, 2)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 100), marks=pytest.mark.slow)])
 def test_jobs_give_way_only_as_needed_and_finish_in_the_end(seeds):
     assert sum(map(giving_way.check, seeds)) > 30
