@@ -233,6 +233,7 @@ class Strays:
             return f"has --gpus 0, but uses {in_words(used)}", "Ask for a GPU with --gpus 1"
         if self._is_undeclared(job) and used == self._broker.machine.allowed_by(os.environ)[:1]:
             attempt.outcome.undeclared = True
+            attempt.outcome.peak_mib = mib or None  # The job may end before the monitor's next sample.
             self.learn(attempt.outcome)
             return f"declares no GPU, but uses {in_words(used)}", _GIVE_IT_ONE
         attempt.outcome.undeclared = False

@@ -82,7 +82,7 @@ class Watch:
     def fill_in(self, outcome: Outcome) -> None:
         now = time.monotonic()
         neighbour_seconds = self.neighbour_seconds + sum(now - since for since in self.beside.values())
-        outcome.peak_mib = self.peak_mib
+        outcome.peak_mib = self.peak_mib or outcome.peak_mib
         outcome.peak_ram_mib = self.peak_ram_mib
         outcome.booked_ram_mib = self.lease.ram_mib or None
         outcome.utilisation = round(self.load / self.load_seconds, 1) if self.load_seconds else None

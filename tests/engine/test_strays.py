@@ -77,6 +77,23 @@ def test_small_jobs_that_declare_nothing_still_run_together_also_in_the_next_run
         (lab.events / "go").unlink()
 
 
+def test_the_next_run_knows_the_memory_of_a_job_that_was_seen_only_once(lab):
+    lab.gpus.show(1)
+    colleague = lab.hold("colleague")
+    undeclared(lab, 2, "500 hold")
+    run = lab.snakemake()
+    first = [lab.started("train", count) for count in (1, 2)]
+    until(lambda: not any(alive(job.pid) for job in first))
+    run.terminate()
+    run.wait()
+    colleague.terminate()
+    colleague.wait()
+    run = lab.snakemake("--ignore-incomplete")
+    until(lambda: sorted(holders(lab, 0)) == ["train[i=0]", "train[i=1]"])
+    lab.release()
+    run.succeeds()
+
+
 def test_a_rule_asks_for_no_gpu_again_once_its_jobs_use_none(lab):
     undeclared(lab, 1, "500 sleep=3")
     lab.snakemake().succeeds()

@@ -131,11 +131,13 @@ def test_a_batchs_marker_and_a_file_that_its_line_names(lab, first_commit):
 
 
 def test_a_slow_git_delays_no_job_and_does_not_stay(lab):
-    slow = lab.write("bin/git", "#!/bin/sh\necho $$ > $EVENTS/git; exec sleep 600\n")
+    slow = lab.write("bin/git", "#!/bin/sh\necho $$ >> $EVENTS/git; exec sleep 600\n")
     slow.chmod(0o755)
     lab.snakemake(env={"PATH": f"{slow.parent}:{lab.env['PATH']}"}).succeeds()
     assert made(lab, "out/0.txt")["commit"] is None
-    until(lambda: not alive(int((lab.events / "git").read_text())))
+    pids = [int(pid) for pid in (lab.events / "git").read_text().split()]
+    assert pids
+    until(lambda: not any(map(alive, pids)))
 
 
 def test_git_leaves_the_index_alone(lab, first_commit):
